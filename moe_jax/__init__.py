@@ -1,0 +1,43 @@
+"""Mixture-of-Experts language models in JAX.
+
+The public names load on first use, so that the command line starts fast.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moe_jax.checkpoints.loading import load
+    from moe_jax.config import Config, ModelConfig, MoEConfig
+    from moe_jax.experts import ExpertParams, apply_experts
+    from moe_jax.model import MoE, Transformer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "ExpertParams",
+    "MoE",
+    "MoEConfig",
+    "ModelConfig",
+    "Transformer",
+    "apply_experts",
+    "load",
+]
+
+_HOMES = {
+    "checkpoints.loading": ("load",),
+    "config": ("Config", "ModelConfig", "MoEConfig"),
+    "experts": ("ExpertParams", "apply_experts"),
+    "model": ("MoE", "Transformer"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"moe_jax.{module}"), name)
+    raise AttributeError(f"module 'moe_jax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

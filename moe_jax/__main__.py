@@ -1,0 +1,3 @@
+from moe_jax.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Run folders, and loading a model from one."""

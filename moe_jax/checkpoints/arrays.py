@@ -1,0 +1,79 @@
+"""Orbax checkpoints, one folder per step. A folder gets its name only once it is whole."""
+
+import contextlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from moe_jax.errors import InputError, RunError, first_line
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    """Leaves by dotted path. Stored names then depend on no library's container classes."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _cause(error: Exception) -> str:
+    text = str(error)
+    known = (
+        "No space left on device",
+        "Disk quota exceeded",
+        "File too large",
+        "Permission denied",
+    )
+    return next((cause for cause in known if cause in text), first_line(error))
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+
+    def save(self, step: int, tree: Any, keep: int) -> None:
+        """Writes a checkpoint, and only then deletes all but the newest `keep`."""
+        self._remove_unfinished()
+        try:
+            with contextlib.closing(ocp.Checkpointer(ocp.PyTreeCheckpointHandler())) as writer:
+                writer.save(self.folder / str(step), _named_leaves(tree))
+        except Exception as error:  # TensorStore reports system errors under several types.
+            self._remove_unfinished()
+            raise RunError(f"cannot save step {step} in {self.folder}: {_cause(error)}") from None
+        for old in self.steps()[:-keep]:
+            (self.folder / str(old)).rename(self.folder / f"{old}.deleted")
+        self._remove_unfinished()
+
+    def restore(self, step: int, like: Any) -> Any:
+        """Reads the leaves that `like` has, with its shapes, dtypes and shardings."""
+        default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        wanted = {
+            name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding or default)
+            for name, leaf in _named_leaves(like).items()
+        }
+        options = ocp.checkpoint_utils.construct_restore_args(wanted)
+        request = ocp.args.PyTreeRestore(wanted, options, partial_restore=True)
+        path = self.folder / str(step)
+        try:
+            with contextlib.closing(ocp.Checkpointer(ocp.PyTreeCheckpointHandler())) as reader:
+                found = reader.restore(path, request)
+            missing = [name for name in wanted if not isinstance(found.get(name), jax.Array)]
+            if missing:
+                raise ValueError(f"it lacks {missing[0]}")
+        except Exception as error:
+            advice = "; remove it to use the one before" if step != self.steps()[0] else ""
+            raise InputError(
+                f"cannot read the checkpoint {path}{advice}: {_cause(error)}"
+            ) from None
+        return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
+
+    def _remove_unfinished(self) -> None:
+        for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted"):
+            for path in self.folder.glob(pattern):
+                shutil.rmtree(path, ignore_errors=True)

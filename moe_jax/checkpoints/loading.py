@@ -1,0 +1,41 @@
+"""`load`: a trained model from disk."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from moe_jax.checkpoints.run_folder import RunFolder
+from moe_jax.errors import InputError
+from moe_jax.model import Transformer
+
+
+def load(source: str | Path, dtype: Any = None, *, step: int | None = None) -> Transformer:
+    """The model in a run folder, even one that is still training.
+
+    Args:
+        source: the run folder.
+        dtype: "float32" or "bfloat16", to hold and compute in. By default, what the run computed
+            in. Routers stay in float32.
+        step: which checkpoint to read. By default, the newest.
+    """
+    folder = RunFolder(source)
+    config, steps = folder.read().config, folder.checkpoints.steps()
+    if not steps or step not in (None, *steps):
+        which = "yet" if step is None else f"of step {step}; it has {steps}"
+        raise InputError(f"{folder.path} has no checkpoint {which}")
+
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype or config.model.dtype).name
+    settings = dataclasses.replace(config.model, dtype=name)  # type: ignore[arg-type]
+    moe = dataclasses.replace(config.moe, backend="auto")  # This may be another machine.
+    shapes = jax.eval_shape(lambda: Transformer(settings, moe, rngs=nnx.Rngs(0)))
+
+    def stored_as(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        is_router = ".router." in jax.tree_util.keystr(path)
+        return leaf if is_router else jax.ShapeDtypeStruct(leaf.shape, name)
+
+    like = {"model": jax.tree.map_with_path(stored_as, shapes)}
+    return folder.checkpoints.restore(step or steps[-1], like)["model"]

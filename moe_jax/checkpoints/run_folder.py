@@ -1,0 +1,99 @@
+"""A run's folder: its config, checkpoints and logs, and who may continue it."""
+
+import contextlib
+import fnmatch
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_jax.checkpoints.arrays import Checkpoints
+from moe_jax.config import Config, flatten
+from moe_jax.errors import InputError, first_line
+from moe_jax.files import RUN_LOCK, locked, replacing
+
+RUN_VERSION = 1
+_VERSION_KEY = "moe_jax_run_version"
+
+# Fields that change how a run is carried out or reported, but not what it computes.
+_FREE_FIELDS = (
+    *("steps", "log_every", "eval_every", "eval_batches", "checkpoint_every", "keep_checkpoints"),
+    *("model.remat", "moe.backend", "optimizer.max_skipped_steps"),
+)
+# Fields that matter only through the tokens they give, so that a corpus may move.
+_CORPUS_FIELDS = ("data.path", "data.text_field", "data.exclude", "data.tokenizer")
+
+
+class StoredRun(NamedTuple):
+    config: Config
+    corpus_digest: str
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config_file = self.path / "config.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.tokenizer = self.path / "tokenizer"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    def read(self) -> StoredRun:
+        try:
+            stored = json.loads(self.config_file.read_bytes())
+            version = stored[_VERSION_KEY]
+            if version == RUN_VERSION:
+                return StoredRun(Config.from_dict(stored["config"]), stored["corpus_digest"])
+        except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
+            raise InputError(f"{self.path} is not a moe-jax run folder") from None
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {self.config_file}: {first_line(error)}") from None
+        raise InputError(f"{self.path} has run format {version}, which needs a newer moe-jax")
+
+    @contextlib.contextmanager
+    def claim(self, run: StoredRun) -> Iterator[int]:
+        """Takes the folder for `run` and gives the step to go on from, or refuses unchanged."""
+
+        def refuse() -> None:
+            raise InputError(f"{self.path} is in use by another training process")
+
+        ours = (self.metrics_file, self.tensorboard, self.tokenizer, self.checkpoints.folder)
+        taken = next((path for path in (self.config_file, *ours) if path.exists()), None)
+        if taken and not self._is_run():
+            raise InputError(f"{self.path} is no run folder but has {taken.name}; choose another")
+        self.path.mkdir(parents=True, exist_ok=True)
+        with locked(self.path / RUN_LOCK, refuse):
+            done = max(self.checkpoints.steps(), default=0)
+            if done:  # Before its first checkpoint, a run has nothing to go on from.
+                self._check_fits(self.read(), run, done)
+            stored = {_VERSION_KEY: RUN_VERSION, "corpus_digest": run.corpus_digest}
+            with replacing(self.config_file) as file:
+                file.write(json.dumps(stored | {"config": run.config.to_dict()}, indent=2).encode())
+            yield done
+
+    def _is_run(self) -> bool:
+        return self.config_file.is_file() and _VERSION_KEY.encode() in self.config_file.read_bytes()
+
+    def _check_fits(self, stored: StoredRun, run: StoredRun, done: int) -> None:
+        old, new = flatten(stored.config.to_dict()), flatten(run.config.to_dict())
+        same_text = stored.corpus_digest == run.corpus_digest
+        free = _FREE_FIELDS + (_CORPUS_FIELDS if same_text else ())
+        changes = [
+            f"{name}={old[name]!r}, not {new[name]!r}"
+            for name in new
+            if old[name] != new[name] and not any(fnmatch.fnmatch(name, f) for f in free)
+        ]
+        if changes:
+            raise InputError(
+                f"the run in {self.path} has {'; '.join(changes)}. "
+                "Resume with its config, or choose another --workdir"
+            )
+        if not same_text:
+            raise InputError(
+                f"the text at data.path has changed since the run in {self.path} began. "
+                "Put it back, or choose another --workdir"
+            )
+        if new["steps"] != old["steps"] and new["steps"] <= done:
+            raise InputError(
+                f"the run in {self.path} is at step {done}, so steps must be above that"
+            )

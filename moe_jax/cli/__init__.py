@@ -1,0 +1,1 @@
+"""The `moe-jax` command: one thin module per subcommand."""

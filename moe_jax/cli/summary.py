@@ -1,0 +1,60 @@
+"""What a finished run prints: its losses, each layer's expert load, and where the results are."""
+
+import math
+import sys
+import textwrap
+from typing import Any
+
+from moe_jax.config import Config
+
+_EXPERTS_PER_LINE = 64
+
+
+def _number(value: float | None) -> str:
+    return f"{math.nan if value is None else value:.3f}"
+
+
+def _bars(load: list[int]) -> list[str]:
+    """One bar per expert, as high as its load against the busiest. A dot is an unused expert."""
+    levels = "·▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower() == "utf-8" else ".12345678"
+    bars = "".join(levels[math.ceil(8 * count / max(*load, 1))] for count in load)
+    return textwrap.wrap(bars, _EXPERTS_PER_LINE)
+
+
+def _load_lines(config: Config, record: dict[str, Any]) -> list[str]:
+    layers = [i for i in range(config.model.num_layers) if i not in config.model.dense_layers]
+    even = math.log2(config.moe.num_experts)
+    lines = ["", f"Expert load in the last batch (even load has {even:.2f} bits of entropy):"]
+    for i, layer in enumerate(layers):
+        first, *others = _bars(record["load"][i])
+        lines.append(
+            f"  layer {layer:<3}{first}  {record['entropy'][i]:.2f} bits, "
+            f"{record['dead_experts'][i]} unused{', COLLAPSED' if record['collapsed'][i] else ''}"
+        )
+        lines += [f"{'':<11}{bars}" for bars in others]
+    collapsed = sum(record["collapsed"])
+    return [*lines, f"  Collapsed layers: {collapsed or 'none'}"]
+
+
+def summary(config: Config, record: dict[str, Any], workdir: str) -> str:
+    """`record` is the last line of the run's `metrics.jsonl`."""
+    unit = "nats a byte" if config.data.tokenizer == "bytes" else "nats a token"
+    lines = [f"Step {record['step']}: loss {_number(record['loss'])} {unit}"] if record else []
+    if "validation_loss" in record:
+        domains = [f"{name} {_number(loss)}" for name, loss in record["domain_loss"].items()]
+        detail = f" ({', '.join(domains)})" if 1 < len(domains) <= 8 else ""
+        lines.append(f"Held-out loss: {_number(record['validation_loss'])}{detail}")
+    if record.get("skipped_steps"):
+        lines.append(f"Steps skipped for non-finite gradients: {record['skipped_steps']}")
+    if "load" in record:
+        lines += _load_lines(config, record)
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"Results are in {workdir}:",
+            "  metrics.jsonl   one line per logged step",
+            "  tensorboard/    the same as curves, for `tensorboard --logdir`",
+            f"  checkpoints/    the model, for moe_jax.load({workdir!r})",
+        ]
+    )

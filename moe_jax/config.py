@@ -1,0 +1,284 @@
+"""Frozen, validated settings. `docs/configuration.md` explains each field.
+
+This module imports no JAX, so that the command line can refuse a bad config at once.
+"""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from moe_jax.errors import InputError
+
+
+class _Range(NamedTuple):
+    text: str
+    holds: typing.Callable[[float], bool]
+
+
+Count = Annotated[int, _Range("between 1 and 2³¹ - 1", lambda v: 1 <= v < 2**31)]
+Index = Annotated[int, _Range("between 0 and 2³¹ - 1", lambda v: 0 <= v < 2**31)]
+Positive = Annotated[float, _Range("finite and above 0", lambda v: 0 < v < math.inf)]
+Weight = Annotated[float, _Range("finite and at least 0", lambda v: 0 <= v < math.inf)]
+Share = Annotated[float, _Range("at least 0 and below 1", lambda v: 0 <= v < 1)]
+Fraction = Annotated[float, _Range("between 0 and 1", lambda v: 0 <= v <= 1)]
+
+Backend = Literal["auto", "xla", "cpu"]
+BACKENDS: tuple[str, ...] = typing.get_args(Backend)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def _checked(name: str, value: Any, kind: Any) -> Any:
+    """`value` as a plain Python value of the type and range that the annotation `kind` gives."""
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return None if value is None else _checked(name, value, args[0])
+    if origin is Annotated:
+        value = _checked(name, value, args[0])
+        require(args[1].holds(value), f"{name} must be {args[1].text}, got {value}")
+        return value
+    if origin is Literal:
+        require(value in args, f"{name} must be one of {', '.join(args)}, got {value!r}")
+        return value
+    if origin is tuple:
+        values = value if isinstance(value, list | tuple) else [value]
+        return tuple(_checked(name, item, args[0]) for item in values)
+    accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+    fits = isinstance(value, accepted) and isinstance(value, bool) == (kind is bool)
+    require(fits, f"{name} must be of type {kind.__name__}, got {value!r}")
+    return kind(value) if kind in (int, float) else value
+
+
+@dataclass(frozen=True)
+class _Section:
+    _prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = _checked(self._prefix + field.name, getattr(self, field.name), field.type)
+            object.__setattr__(self, field.name, value)
+        self._check_together()
+
+    def _check_together(self) -> None:
+        """Checks the rules that span several fields."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoEConfig(_Section):
+    """One Mixture-of-Experts block."""
+
+    _prefix = "moe."
+    d_model: Count = 128  # In a Transformer, the model's own width replaces this.
+    d_expert: Count = 128
+    num_experts: Count = 32
+    top_k: Count = 2
+    num_shared_experts: Index = 0
+    router: Literal["linear", "mlp"] = "linear"
+    router_hidden: Count = 128
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    normalize_gates: bool | None = None
+    estimator: Literal["gates", "straight_through", "gumbel"] = "gates"
+    temperature: Positive = 1.0
+    noise_std: Weight = 0.1
+    noise_decay: Weight = 1e-5
+    learn_noise: bool = True
+    balance_loss: Literal["std_mean", "switch", "switch_sequence"] = "std_mean"
+    balance_weight: Weight = 0.01
+    z_weight: Weight = 0.0
+    bias_rate: Weight = 0.0
+    num_groups: Count = 1
+    top_groups: Count = 1
+    capacity_factor: Positive | None = None
+    backend: Backend = "auto"
+
+    @property
+    def renormalizes(self) -> bool:
+        """Whether gates sum to 1. Not by default for k = 1, whose only gate would be constant."""
+        return self.top_k > 1 if self.normalize_gates is None else self.normalize_gates
+
+    def _check_together(self) -> None:
+        k, experts, groups = self.top_k, self.num_experts, self.num_groups
+        require(k <= experts, f"moe.top_k ({k}) is above moe.num_experts ({experts})")
+        require(
+            experts % groups == 0,
+            f"moe.num_groups ({groups}) must divide moe.num_experts ({experts})",
+        )
+        require(
+            self.top_groups <= groups,
+            f"moe.top_groups ({self.top_groups}) is above moe.num_groups ({groups})",
+        )
+        within = self.top_groups * experts // groups
+        require(k <= within, f"moe.top_k ({k}) is above the {within} experts in moe.top_groups")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(_Section):
+    """The transformer around the MoE blocks."""
+
+    _prefix = "model."
+    vocab_size: Count = 256  # Training raises this to the tokenizer's.
+    d_model: Count = 128
+    num_layers: Count = 3
+    num_heads: Count = 4
+    num_kv_heads: Count | None = None
+    head_dim: Count | None = None
+    dense_layers: tuple[Index, ...] = ()
+    d_dense: Count = 512
+    rope_theta: Positive = 10_000.0
+    norm_eps: Positive = 1e-6
+    tie_embeddings: bool = False
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    remat: bool = False
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.d_model // self.num_heads
+
+    def _check_together(self) -> None:
+        heads = self.num_heads
+        require(
+            self.head_dim or self.d_model % heads == 0,
+            f"model.num_heads ({heads}) must divide model.d_model ({self.d_model})",
+        )
+        require(
+            heads % self.kv_heads == 0,
+            f"model.num_kv_heads ({self.kv_heads}) must divide model.num_heads ({heads})",
+        )
+        require(
+            self.head_size % 2 == 0,
+            f"rotary positions need an even model.head_dim, got {self.head_size}",
+        )
+        require(
+            all(layer < self.num_layers for layer in self.dense_layers),
+            f"model.dense_layers {self.dense_layers} must be below model.num_layers "
+            f"({self.num_layers})",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(_Section):
+    """The corpus and how it is cut into batches."""
+
+    _prefix = "data."
+    path: str = ""
+    text_field: str = "text"
+    exclude: tuple[str, ...] = ()
+    tokenizer: str = "bytes"
+    validation_fraction: Share = 0.02
+    batch_size: Count = 16
+    seq_len: Count = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupConfig(_Section):
+    """One parameter group's own rate and clipping norm. None takes the optimizer's."""
+
+    learning_rate: Weight | None = None
+    clip_norm: Positive | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(_Section):
+    """AdamW, for three parameter groups: router, experts and the rest."""
+
+    _prefix = "optimizer."
+    learning_rate: Weight = 4e-3
+    clip_norm: Positive = 1.0
+    router: GroupConfig = GroupConfig()
+    experts: GroupConfig = GroupConfig()
+    warmup_fraction: Fraction = 0.05
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    final_rate_fraction: Fraction = 0.1
+    b1: Share = 0.9
+    b2: Share = 0.95
+    weight_decay: Weight = 0.1
+    microbatches: Count = 1
+    max_skipped_steps: Count = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(_Section):
+    """A training run."""
+
+    steps: Count = 1000
+    seed: Index = 0
+    log_every: Count = 10
+    eval_every: Count = 250
+    eval_batches: Count = 16
+    checkpoint_every: Count = 250
+    keep_checkpoints: Count = 3
+    model: ModelConfig = ModelConfig()
+    moe: MoEConfig = MoEConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+
+    def _check_together(self) -> None:
+        moe = dataclasses.replace(self.moe, d_model=self.model.d_model)
+        object.__setattr__(self, "moe", moe)
+        batch, parts = self.data.batch_size, self.optimizer.microbatches
+        require(
+            batch % parts == 0,
+            f"optimizer.microbatches ({parts}) must divide data.batch_size ({batch})",
+        )
+        require(
+            moe.top_k > 1 or not moe.renormalizes or moe.estimator != "gates",
+            "moe.normalize_gates with moe.top_k = 1 leaves the router without a gradient; "
+            "turn it off or choose another moe.estimator",
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settable fields, as nested plain values."""
+        values = dataclasses.asdict(self)
+        del values["moe"]["d_model"]
+        return values
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Config":
+        """From nested values, or values by dotted name. Fields left out keep their defaults."""
+        flat = flatten(values)
+        check_field_names(flat)
+        return _build(cls, flat, "")
+
+
+def _build(section: Any, flat: Mapping[str, Any], prefix: str) -> Any:
+    values = {}
+    for field in dataclasses.fields(section):
+        name = prefix + field.name
+        if dataclasses.is_dataclass(field.type):
+            values[field.name] = _build(field.type, flat, f"{name}.")
+        elif name in flat:
+            values[field.name] = _checked(name, flat[name], field.type)
+    return section(**values)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested values by dotted name, such as `moe.top_k`."""
+    flat = {}
+    for key, value in values.items():
+        nested = isinstance(value, Mapping)
+        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
+    return flat
+
+
+def check_field_names(names: Iterable[str]) -> None:
+    """Refuses the first dotted name that is no field, and suggests the nearest one."""
+    known = flatten(Config().to_dict())
+    for name in names:
+        if name not in known:
+            same_leaf = [field for field in known if field.split(".")[-1] == name.split(".")[-1]]
+            near = same_leaf or difflib.get_close_matches(name, known, 1)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            raise InputError(f"unknown config field {name}{hint}")

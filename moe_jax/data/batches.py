@@ -1,0 +1,46 @@
+"""Cuts tokens into rows and batches. Row n of a run depends on the seed and n alone, so a run
+resumes from its step number and each process can read just its own rows."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+
+from moe_jax.data.corpus import Corpus
+
+
+class Batch(NamedTuple):
+    tokens: Any  # [B, S + 1] int32. Position i predicts position i + 1.
+    lengths: Any  # [B] int32: how many of a row's S predictions are real.
+
+
+class Windows:
+    """The rows that predict each token of some spans once. A span's last row is padded."""
+
+    def __init__(self, tokens: np.ndarray, spans: Sequence[tuple[int, int]], seq_len: int) -> None:
+        self._tokens, self._spans, self._seq_len = tokens, spans, seq_len
+        counts = [-(-max(0, end - start - 1) // seq_len) for start, end in spans]
+        self._firsts = np.cumsum([0, *counts])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> Batch:
+        span = int(np.searchsorted(self._firsts, index, side="right")) - 1
+        start, end = self._spans[span]
+        start += (index - self._firsts[span]) * self._seq_len
+        real = self._tokens[start : min(end, start + self._seq_len + 1)]
+        row = np.zeros(self._seq_len + 1, np.int32)
+        row[: len(real)] = real
+        return Batch(row, np.int32(len(real) - 1))
+
+
+def training_rows(corpus: Corpus, seq_len: int, seed: int) -> grain.MapDataset:
+    """The training rows of all domains, without end, in a new order each epoch."""
+    windows = Windows(corpus.tokens, [(d.start, d.boundary) for d in corpus.domains], seq_len)
+    return grain.MapDataset.source(windows).shuffle(seed).repeat()
+
+
+def read_batch(rows: Iterable[Any]) -> Batch:
+    return Batch(*map(np.stack, zip(*rows, strict=True)))

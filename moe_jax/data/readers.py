@@ -1,0 +1,122 @@
+"""Reads the documents in one file, a piece at a time, so that memory does not follow file size."""
+
+import contextlib
+import io
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from moe_jax.errors import InputError, first_line
+
+PIECE_CHARS = 1 << 16
+MAX_LINE_CHARS = 1 << 28  # Of JSON Lines, which are parsed whole.
+
+Document = Iterable[str]  # Its text, in pieces that end at line breaks where there are any.
+
+_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
+
+
+def _pieces(file: TextIO) -> Iterator[str]:
+    while piece := file.read(PIECE_CHARS):
+        yield piece + file.readline(PIECE_CHARS)
+
+
+def as_document(text: Any, where: object) -> Document:
+    """A record's text as a document. A null is an empty one."""
+    if text is not None and not isinstance(text, str):
+        raise InputError(f"{where}: the text field holds {type(text).__name__}, not a string")
+    return _pieces(io.StringIO(text)) if text and len(text) > PIECE_CHARS else [text or ""]
+
+
+def find_field(names: Iterable[str], wanted: str, where: object) -> str:
+    """The field called `wanted`, in any letter case."""
+    names = list(names)
+    matches = [wanted] if wanted in names else [n for n in names if n.lower() == wanted.lower()]
+    if len(matches) != 1:
+        raise InputError(
+            f"{where} has no field {wanted!r}; set data.text_field to one of {names[:10]}"
+        )
+    return matches[0]
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not UTF-8 text; convert it, or leave it out with data.exclude"
+        ) from None
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"cannot read {path}: {first_line(error)}") from None
+
+
+def _open_text(path: Path) -> TextIO:
+    """Unpacks by suffix, drops a byte order mark and reads every kind of line break as \\n."""
+    suffix = path.suffix.lower()
+    codec = pa.Codec.detect(f"file{suffix}").name if suffix in _COMPRESSED else None
+    raw = path.open("rb")
+    return io.TextIOWrapper(pa.input_stream(raw, codec) if codec else raw, encoding="utf-8-sig")
+
+
+def _text_pieces(path: Path) -> Iterator[str]:
+    with _reading(path), _open_text(path) as file:
+        for piece in _pieces(file):
+            if "\0" in piece:
+                raise UnicodeError
+            yield piece
+
+
+def _json_lines(path: Path, field: str) -> Iterator[Document]:
+    with _reading(path), _open_text(path) as file:
+        for number in itertools.count(1):
+            line, where = file.readline(MAX_LINE_CHARS), f"{path} line {number}"
+            if not line:
+                return
+            if len(line) == MAX_LINE_CHARS:
+                raise InputError(f"{where} is over the limit of {MAX_LINE_CHARS:,} characters")
+            if line.isspace():
+                continue
+            try:
+                record = json.loads(line, strict=False)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise InputError(f"{where} is not a JSON object; JSON Lines has one on each line")
+            text = record[field if field in record else find_field(record, field, where)]
+            if isinstance(text, str) and not text.isascii():
+                try:
+                    text.encode()
+                except UnicodeEncodeError:
+                    raise InputError(f"{where} holds half of a \\u surrogate pair") from None
+            yield as_document(text, where)
+
+
+def _parquet(path: Path, field: str) -> Iterator[Document]:
+    # With a buffer size, Arrow reads a page at a time rather than a whole row group.
+    with _reading(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        column = find_field(file.schema_arrow.names, field, path)
+        for rows in file.iter_batches(256, columns=[column], use_threads=False):
+            for text in rows.column(0).to_pylist():
+                yield as_document(text, path)
+
+
+def file_format(path: Path, alone: bool) -> str:
+    """By suffix. Among other files, an uncompressed `.json` is taken to be source code."""
+    compressed = path.suffix.lower() in _COMPRESSED
+    suffix = Path(path.stem if compressed else path.name).suffix.lower()
+    if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and (alone or compressed)):
+        return "JSON Lines"
+    return "Parquet" if suffix == ".parquet" else "text"
+
+
+def read_documents(path: Path, kind: str, field: str) -> Iterable[Document]:
+    """A text file is one document. In the other formats, each record's `field` is one."""
+    if kind == "text":
+        return [_text_pieces(path)]
+    return _parquet(path, field) if kind == "Parquet" else _json_lines(path, field)

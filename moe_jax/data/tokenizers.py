@@ -1,0 +1,80 @@
+"""Text to tokens: UTF-8 bytes, or any Hugging Face tokenizer."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from moe_jax.errors import InputError, first_line, import_extra
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+    separator: int  # The token that ends a document.
+    fingerprint: str  # Changes when the tokens of some text would.
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def save(self, folder: Path) -> None: ...
+
+
+class ByteTokenizer:
+    """A token is a byte. 255, which UTF-8 never uses, ends a document."""
+
+    vocab_size, separator, fingerprint = 256, 255, "bytes"
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(int(t) for t in tokens if t < self.separator).decode(errors="replace")
+
+    def save(self, folder: Path) -> None:
+        """There is nothing to save."""
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, name: str) -> None:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # We need no PyTorch.
+        transformers = import_extra("transformers", "hf")
+        try:
+            self._inner = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # The hub, the network and each parser raise their own kinds.
+            raise InputError(f"cannot load data.tokenizer {name}: {first_line(error)}") from None
+        inner = self._inner
+        ends = [
+            i for i in (inner.eos_token_id, inner.sep_token_id, inner.bos_token_id) if i is not None
+        ]
+        if not ends:
+            raise InputError(f"data.tokenizer {name} has no token to end a document with")
+        vocab = inner.get_vocab()
+        self.vocab_size: int = max(vocab.values()) + 1
+        self.separator: int = ends[0]
+        rules = inner.backend_tokenizer.to_str() if inner.is_fast else repr(sorted(vocab.items()))
+        self.fingerprint = hashlib.sha256(f"{self.separator}{rules}".encode()).hexdigest()
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encoded = self._inner(
+            list(texts),
+            add_special_tokens=False,
+            split_special_tokens=True,  # A text that spells out a special token stays text.
+            return_attention_mask=False,
+            verbose=False,
+        )
+        return [np.array(ids, np.uint32) for ids in encoded["input_ids"]]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._inner.decode(tokens, skip_special_tokens=True)
+
+    def save(self, folder: Path) -> None:
+        self._inner.save_pretrained(folder)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """`bytes`, or a Hugging Face tokenizer's hub name or folder."""
+    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)

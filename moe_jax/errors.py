@@ -1,0 +1,28 @@
+"""The errors that the command line reports in one line, without a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A config, corpus or run folder that cannot be used. The message names the cause."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on. The message says what is left on disk."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports a module that one of the package's extras provides."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{error.name} is not installed; install moe-jax with its `{extra}` extra, "
+            f'as in: pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,92 @@
+"""The dropless expert layer. T tokens of width D each go to K of E experts."""
+
+import functools
+import importlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from moe_jax.config import BACKENDS
+from moe_jax.experts import xla
+from moe_jax.experts.params import ExpertParams, Inputs
+from moe_jax.kernels.derivative import Passes, run_passes
+from moe_jax.kernels.varying import vary_like
+
+
+def choose_backend(backend: str, dtype: jax.typing.DTypeLike) -> str:
+    """The backend that `backend` stands for on this machine. Raises ValueError if it cannot run."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
+    on_cpu = jax.default_backend() == "cpu"
+    if backend == "auto":
+        return "cpu" if on_cpu and dtype != jnp.float64 else "xla"
+    if backend == "cpu" and dtype == jnp.float64:
+        raise ValueError("the cpu backend computes in float32; use backend='xla' for float64")
+    if backend == "cpu" and not on_cpu:
+        raise ValueError(
+            f"the cpu backend cannot run on {jax.default_backend()}; use backend='xla'"
+        )
+    return backend
+
+
+def check_inputs(params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array) -> None:
+    params.check()
+    if x.ndim != 2 or x.shape[1] != params.gate.shape[1]:
+        raise ValueError(f"x must be [T, {params.gate.shape[1]}], got {x.shape}")
+    if experts.ndim != 2 or len(experts) != len(x) or gates.shape != experts.shape:
+        raise ValueError(
+            f"experts and gates must both be [{len(x)}, K], got {experts.shape} and {gates.shape}"
+        )
+    if not jnp.issubdtype(experts.dtype, jnp.integer):
+        raise ValueError(f"experts must be integers, got {experts.dtype}")
+
+
+def apply_experts(
+    params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array, backend: str = "auto"
+) -> jax.Array:
+    """y[t] = Σₖ gates[t, k] · expert[experts[t, k]](x[t]), with no token dropped.
+
+    Args:
+        params: the experts' weights.
+        x: [T, D] tokens.
+        experts: [T, K] integers. -1, like any index outside [0, E), skips the slot: it adds
+            nothing, whatever its token and gate hold, and gets a zero gradient.
+        gates: [T, K] weights.
+        backend: "xla" (pure JAX, any device), "cpu" (tuned host kernel) or "auto".
+
+    Returns:
+        [T, D], in the common dtype of x and the weights. Sums are taken in float32.
+    """
+    check_inputs(params, x, experts, gates)
+    backend = choose_backend(backend, jnp.result_type(x, *params))
+    return apply_bounded(params, x, experts, gates, backend, experts.size)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def apply_bounded(
+    params: ExpertParams,
+    x: jax.Array,
+    experts: jax.Array,
+    gates: jax.Array,
+    backend: str,
+    rows: int,
+) -> jax.Array:
+    """`apply_experts` for a caller who knows that at most `rows` slots are not skipped."""
+    dtype = jnp.result_type(x, *params)
+    if rows == 0:
+        return jnp.zeros_like(x, dtype)
+    gates = gates.astype(jnp.promote_types(dtype, jnp.float32))
+    inputs = Inputs(params.astype(dtype), x.astype(dtype), gates), experts.astype(jnp.int32)
+    return run_passes(backend_passes(backend, rows), *vary_like(inputs, inputs))
+
+
+def backend_passes(backend: str, rows: int) -> Passes:
+    """A backend's passes, for calls in which at most `rows` slots are not skipped.
+
+    Every backend saves the same for its backward pass: the pre-activations, in expert order.
+    """
+    module = importlib.import_module(f"moe_jax.experts.{backend}")  # Numba is slow to import.
+    functions = module.forward, module.backward, xla.plain
+    bound: list[Any] = [functools.partial(function, rows) for function in functions]
+    return Passes(*bound)

@@ -1,0 +1,36 @@
+"""Locks and all-or-nothing writes, for files that must survive a kill at any moment."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+RUN_LOCK = ".moe-jax.lock"  # Also marks a folder as a run, which is never read as a corpus.
+
+
+@contextlib.contextmanager
+def locked(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
+    """Holds a lock that ends with the process. If it is taken, calls `when_busy` and waits."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            when_busy()
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,130 @@
+"""A single-threaded matrix product for float32 and bfloat16, summed in float32.
+
+It stands in for BLAS because NumPy's has no bfloat16, and because an expert's weights meet few
+rows: the next block of them has to arrive from memory while this one is multiplied.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from moe_jax.kernels import simd
+from moe_jax.kernels.runtime import CACHE_LINE, helper, scratch
+from moe_jax.kernels.simd import LANES, TILE_COLUMNS, TILE_ROWS
+
+# The right operand is copied one block at a time to where it stays in L2.
+_BLOCK_WORDS = 384
+_BLOCK_COLUMNS = 128
+
+Workspace = tuple[np.ndarray, np.ndarray]
+
+
+def workspace(max_rows: int, dtype: Any) -> Workspace:
+    """Scratch memory for one thread's products, whose results have up to `max_rows` rows."""
+    paired_rows = max_rows if dtype == np.uint16 else 1
+    return (
+        scratch(_BLOCK_WORDS, _BLOCK_COLUMNS, np.float32),
+        scratch(_BLOCK_WORDS, paired_rows, np.float32),
+    )
+
+
+@helper
+def ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@helper
+def _address(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@helper
+def _pack(words: np.ndarray, b: np.ndarray) -> None:
+    """Writes b [depth, columns], stored by rows or columns, as words[depth in words, columns]."""
+    per_word = 4 // b.itemsize
+    depth, columns = b.shape
+    target, target_row, source = _address(words), words.strides[0], _address(b)
+    whole_words, whole_columns = depth // per_word, columns - columns % LANES
+    if b.strides[1] == b.itemsize:
+        for k in range(whole_words):
+            for j in range(0, whole_columns, LANES):
+                start = source + k * per_word * b.strides[0] + j * b.itemsize
+                simd.copy_words(b, target + k * target_row + 4 * j, start, b.strides[0])
+    else:
+        whole_words -= whole_words % LANES
+        for j in range(0, whole_columns, LANES):
+            for k in range(0, whole_words, LANES):
+                start = source + j * b.strides[1] + 4 * k
+                simd.transpose_square(
+                    target + k * target_row + 4 * j, target_row, start, b.strides[1]
+                )
+
+    # The ragged edges go value by value. A zero completes the last word of an odd depth.
+    values = words.view(b.dtype)
+    whole_depth = whole_words * per_word
+    for k in range(whole_depth if whole_columns == columns else 0, depth + depth % per_word):
+        for j in range(whole_columns if k < whole_depth else 0, columns):
+            values[k // per_word, j * per_word + k % per_word] = b[k, j] if k < depth else 0
+
+
+@helper
+def _prefetch_plan(block: np.ndarray, tiles: int, words: int) -> tuple[int, int, int, int]:
+    """Spreads the fetching of a block over `tiles` tiles, each taking part of a column of lines.
+
+    Returns the tiles that have work, tiles per column, lines per tile and the lines' stride.
+    """
+    axis = 0 if block.strides[1] == block.itemsize else 1
+    columns = ceil_divide(block.shape[1 - axis] * block.itemsize, CACHE_LINE) if block.size else 0
+    parts = max(tiles // max(columns, 1), ceil_divide(block.shape[axis], words), 1)
+    return columns * parts, parts, ceil_divide(block.shape[axis], parts), block.strides[axis]
+
+
+@helper
+def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
+    packed, pairs = work
+    per_word = 4 // a.itemsize
+    (m, depth), n = a.shape, b.shape[1]
+    unit = LANES * per_word
+    step = unit * ceil_divide(depth, unit * ceil_divide(depth, _BLOCK_WORDS * per_word))
+    for k in range(0, depth, step):
+        left = a[:, k : k + step]
+        words = ceil_divide(left.shape[1], per_word)
+        a_start, a_row, a_step = _address(left), a.strides[0], a.strides[1] * per_word
+        if per_word == 2 and a.strides[1] != a.itemsize:
+            _pack(pairs, left.T)
+            a_start, a_row, a_step = _address(pairs), 4, pairs.strides[0]
+        for j in range(0, n, _BLOCK_COLUMNS):
+            stop = min(j + _BLOCK_COLUMNS, n)
+            _pack(packed, b[k : k + step, j:stop])
+
+            next_k, next_j = (k, stop) if stop < n else (k + step, 0)
+            upcoming = b[next_k : next_k + step, next_j : next_j + _BLOCK_COLUMNS]
+            tiles = ceil_divide(m, TILE_ROWS) * ceil_divide(stop - j, TILE_COLUMNS)
+            fetching, parts, lines, stride = _prefetch_plan(upcoming, tiles, words)
+            rate, tile = 256 * lines // words, 0
+
+            for i in range(0, m, TILE_ROWS):
+                for column in range(j, stop, TILE_COLUMNS):
+                    offset = tile // parts * CACHE_LINE + tile % parts * lines * stride
+                    ahead = _address(upcoming) + offset
+                    simd.multiply_tile(
+                        a,
+                        (_address(c) + i * c.strides[0] + 4 * column, c.strides[0]),
+                        (a_start + i * a_row, a_row, a_step),
+                        (_address(packed) + 4 * (column - j), packed.strides[0]),
+                        (m - i, stop - column, words),
+                        (ahead, stride, rate) if tile < fetching else (a_start, 0, 0),
+                        add or k > 0,
+                    )
+                    tile += 1
+
+
+@helper
+def matmul(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
+    """c [M, N] (+)= a [M, K] @ b [K, N], with K > 0.
+
+    c is float32 and stored by rows. a and b are stored by rows or by columns. A bfloat16 `a` that
+    is stored by rows needs an even K.
+    """
+    # Strided views all have one type, so the product is compiled once whatever the layouts.
+    _multiply(c[::1, ::1], a[::1, ::1], b[::1, ::1], add, work)

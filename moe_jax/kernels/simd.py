@@ -1,0 +1,188 @@
+"""The vector instructions that Numba cannot express, as LLVM IR sized for this CPU.
+
+A *word* is 32 bits: one float32, or two bfloat16 values that are neighbours along the summed
+axis. Counting in words lets one matrix product serve both types. Addresses and strides are bytes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+
+from moe_jax.kernels.runtime import intrinsic
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+
+# A tile's sums, one row of its right operand and a broadcast word must fit in the registers.
+_TILE_VECTORS = 4 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 2
+TILE_ROWS = 6
+TILE_COLUMNS = _TILE_VECTORS * LANES
+
+_I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+_FLOATS = ir.VectorType(_F32, LANES)
+_ZIPPED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # a0 b0 a1 b1 ...
+
+
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _pointer(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type, index: int = 0) -> ir.Value:
+    return builder.gep(builder.inttoptr(address, kind.as_pointer()), [_I64(index)])
+
+
+def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    return builder.shuffle_vector(a, b, ir.VectorType(_I32, len(lanes))(list(lanes)))
+
+
+def _broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    vector = ir.VectorType(scalar.type, LANES)(ir.Undefined)
+    return _shuffle(builder, builder.insert_element(vector, scalar, _I32(0)), vector, [0] * LANES)
+
+
+def _multiply_add(
+    builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value, paired: bool
+) -> ir.Value:
+    if not paired:
+        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, total)
+    # llvmlite has no bfloat type; LLVM upgrades this older, integer form of the intrinsic.
+    a, b = (builder.bitcast(words, ir.VectorType(_I32, LANES)) for words in (a, b))
+    return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, a, b)
+
+
+def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    line = _pointer(builder, address, ir.IntType(8))
+    read, into_l2, data = _I32(0), _I32(2), _I32(1)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, into_l2, data)
+
+
+def _load_lanes(builder: ir.IRBuilder, pointer: ir.Value, mask: ir.Value) -> ir.Value:
+    name = f"llvm.masked.load.v{LANES}f32.p0"
+    return _call(builder, name, _FLOATS, pointer, _I32(4), mask, _FLOATS(None))
+
+
+def _store_lanes(builder: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.Value) -> None:
+    _call(
+        builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, pointer, _I32(4), mask
+    )
+
+
+def _for_width(builder: ir.IRBuilder, columns: ir.Value, tile: Callable[[list], None]) -> None:
+    """Emits `tile(masks)`, with a mask per vector, for a whole, a wide and a narrow tile."""
+    width = _broadcast(builder, builder.trunc(columns, _I32))
+    lanes = [width.type(list(range(j, j + LANES))) for j in range(0, TILE_COLUMNS, LANES)]
+    masks = [builder.icmp_signed("<", lane, width) for lane in lanes]
+    with builder.if_else(builder.icmp_signed(">=", columns, _I64(TILE_COLUMNS))) as (whole, edge):
+        with whole:  # Constant masks compile to plain loads and stores.
+            tile([masks[0].type([1] * LANES)] * len(masks))
+        with edge:
+            is_wide = builder.icmp_signed(">", columns, _I64(TILE_COLUMNS // 2))
+            with builder.if_else(is_wide) as (wide, narrow):
+                with wide:
+                    tile(masks)
+                with narrow:
+                    tile(masks[: len(masks) // 2])
+
+
+@intrinsic
+def multiply_tile(
+    _: Any, like: Any, c: Any, a: Any, b: Any, size: Any, ahead: Any, add: Any
+) -> Any:
+    """c[rows, columns] (+)= a[rows, depth] @ b[depth, columns] for one tile, held in registers.
+
+    Args:
+        like: any array of the operands' type.
+        c: (address, row stride) of float32 values.
+        a: (address, row stride, stride from word to word).
+        b: (address, row stride) of words. TILE_COLUMNS of each row must be readable.
+        size: (rows, columns, depth in words). Rows and columns past a tile are left alone.
+        ahead: (address, stride, rate). Step k prefetches address + stride · ⌊k · rate / 256⌋.
+        add: whether to add to c or overwrite it.
+    """
+    paired = like.dtype == types.uint16
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        (c, c_row), (a, a_row, a_step), (b, b_row), (rows, columns, depth), ahead = (
+            cgutils.unpack_tuple(builder, values) for values in args[1:6]
+        )
+
+        def at(base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
+            return builder.add(base, builder.mul(index, stride))
+
+        # A short tile repeats its last row, so no code is needed for that edge.
+        last = builder.sub(rows, _I64(1))
+        row = [_call(builder, "llvm.smin.i64", _I64, _I64(i), last) for i in range(TILE_ROWS)]
+
+        def tile(masks: list[ir.Value]) -> None:
+            vectors = range(len(masks))
+            cells = [(i, j) for i in range(TILE_ROWS) for j in vectors]
+            sums = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in cells}
+            out = {(i, j): _pointer(builder, at(c, row[i], c_row), _FLOATS, j) for i, j in cells}
+            with builder.if_then(args[6]):
+                for i, j in cells:
+                    builder.store(_load_lanes(builder, out[i, j], masks[j]), sums[i, j])
+            with cgutils.for_range(builder, depth) as loop:
+                k = loop.index
+                line = builder.lshr(builder.mul(k, ahead[2]), _I64(8))
+                _prefetch(builder, at(ahead[0], line, ahead[1]))
+                right = [_pointer(builder, at(b, k, b_row), _FLOATS, j) for j in vectors]
+                right = [builder.load(pointer, align=4) for pointer in right]
+                for i in range(TILE_ROWS):
+                    word = _pointer(builder, at(at(a, row[i], a_row), k, a_step), _F32)
+                    left = _broadcast(builder, builder.load(word, align=2))
+                    for j in vectors:
+                        total = builder.load(sums[i, j])
+                        total = _multiply_add(builder, total, left, right[j], paired)
+                        builder.store(total, sums[i, j])
+            for i, j in cells:
+                _store_lanes(builder, builder.load(sums[i, j]), out[i, j], masks[j])
+
+        _for_width(builder, columns, tile)
+
+    two, three = (types.UniTuple(types.int64, n) for n in (2, 3))
+    return types.void(like, two, three, two, three, three, types.boolean), emit
+
+
+@intrinsic
+def transpose_square(_: Any, target: Any, target_row: Any, source: Any, source_row: Any) -> Any:
+    """Writes the transpose of LANES × LANES words."""
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        def row(base: ir.Value, stride: ir.Value, index: int) -> ir.Value:
+            return _pointer(builder, builder.add(base, builder.mul(stride, _I64(index))), _FLOATS)
+
+        half = LANES // 2
+        rows = [builder.load(row(args[2], args[3], i), align=2) for i in range(LANES)]
+        for _ in range(half.bit_length()):  # log2(LANES) perfect shuffles are a transpose.
+            rows = [
+                _shuffle(builder, rows[i], rows[i + half], lanes)
+                for i in range(half)
+                for lanes in (_ZIPPED[:LANES], _ZIPPED[LANES:])
+            ]
+        for i in range(LANES):
+            builder.store(rows[i], row(args[0], args[1], i), align=4)
+
+    return types.void(*[types.int64] * 4), emit
+
+
+@intrinsic
+def copy_words(_: Any, like: Any, target: Any, source: Any, source_row: Any) -> Any:
+    """Writes LANES words: from one row of float32, or zipped from two rows of bfloat16."""
+    paired = like.dtype == types.uint16
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        _, target, source, source_row = args
+        kind = ir.VectorType(ir.IntType(16), LANES) if paired else _FLOATS
+        words = builder.load(_pointer(builder, source, kind), align=2)
+        if paired:
+            below = builder.load(_pointer(builder, builder.add(source, source_row), kind), align=2)
+            words = _shuffle(builder, words, below, _ZIPPED)
+        builder.store(words, _pointer(builder, target, words.type), align=4)
+
+    return types.void(like, *[types.int64] * 3), emit

@@ -1,0 +1,25 @@
+"""How large a model is."""
+
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+
+from moe_jax.model.transformer import Transformer
+
+
+class ParameterCounts(NamedTuple):
+    total: int
+    active: int  # Used for one token: its k experts and all else, embeddings included.
+
+
+def count_parameters(model: Transformer) -> ParameterCounts:
+    """Counts from shapes alone, so a model made by `nnx.eval_shape` will do."""
+
+    def size(module: nnx.Module) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(module, nnx.Param)))
+
+    total, routed = size(model), sum(size(layer.experts) for layer in model.moe_layers.values())
+    return ParameterCounts(
+        total, total - routed + routed * model.moe.top_k // model.moe.num_experts
+    )

@@ -1,0 +1,93 @@
+"""The Mixture-of-Experts feed-forward block."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from moe_jax.config import MoEConfig
+from moe_jax.experts import ExpertParams, apply_experts
+from moe_jax.model.layers import SwiGLU, random_param
+from moe_jax.routing import Controls, RouterParams, Routing, init_router, route, update_bias
+
+
+class SelectionBias(nnx.Variable):
+    """The bias of loss-free balancing. It is no `nnx.Param`, so no optimizer decays or moves it."""
+
+
+class Router(nnx.Module):
+    def __init__(self, config: MoEConfig, *, rngs: nnx.Rngs) -> None:
+        weight, hidden, log_noise, bias = init_router(config, rngs.params())
+        self.weight = nnx.Param(weight)
+        self.hidden = None if hidden is None else nnx.Param(hidden)
+        self.log_noise = None if log_noise is None else nnx.Param(log_noise)
+        self.bias = None if bias is None else SelectionBias(bias)
+
+    @property
+    def params(self) -> RouterParams:
+        optional = (self.hidden, self.log_noise, self.bias)
+        return RouterParams(self.weight[...], *(None if v is None else v[...] for v in optional))
+
+
+class Experts(nnx.Module):
+    def __init__(self, config: MoEConfig, *, rngs: nnx.Rngs) -> None:
+        count, d_model, width = config.num_experts, config.d_model, config.d_expert
+        self.gate = random_param(rngs, count, d_model, width)
+        self.up = random_param(rngs, count, d_model, width)
+        self.down = random_param(rngs, count, width, d_model)
+
+    @property
+    def params(self) -> ExpertParams:
+        return ExpertParams(self.gate[...], self.up[...], self.down[...])
+
+
+class MoE(nnx.Module):
+    """A drop-in feed-forward block: `layer(x)` maps [..., D] to [..., D].
+
+    A call changes no state, and `forward` returns the router's losses as values, so none is lost
+    under `scan` or `remat`.
+    """
+
+    def __init__(self, config: MoEConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.router = Router(config, rngs=rngs)
+        self.experts = Experts(config, rngs=rngs)
+        shared_width = config.num_shared_experts * config.d_expert
+        self.shared = SwiGLU(config.d_model, shared_width, rngs=rngs) if shared_width else None
+
+    def __call__(self, x: jax.Array, **options: jax.Array | Controls | int | None) -> jax.Array:
+        """The output of `forward` alone."""
+        return self.forward(x, **options)[0]  # type: ignore[arg-type]
+
+    @jax.jit
+    def forward(
+        self,
+        x: jax.Array,
+        *,
+        mask: jax.Array | None = None,
+        key: jax.Array | None = None,
+        step: ArrayLike = 0,
+        controls: Controls | None = None,
+    ) -> tuple[jax.Array, Routing]:
+        """The output and its routing record. The options are those of `moe_jax.routing.route`."""
+        config = self.config
+        if x.shape[-1:] != (config.d_model,) or not jnp.issubdtype(x.dtype, jnp.floating):
+            raise ValueError(f"x must be floats [..., {config.d_model}], got {x.dtype} {x.shape}")
+        routing = route(
+            self.router.params, x, config, mask=mask, key=key, step=step, controls=controls
+        )
+        y = apply_experts(
+            self.experts.params.astype(x.dtype),
+            x.reshape(-1, config.d_model),
+            routing.experts.reshape(-1, config.top_k),
+            routing.gates.reshape(-1, config.top_k),
+            config.backend,
+        ).reshape(x.shape)
+        if self.shared is not None:
+            y += self.shared(x if mask is None else jnp.where(mask[..., None], x, 0))
+        return y, routing
+
+    def update_bias(self, load: jax.Array) -> None:
+        """Takes one step of loss-free balancing, if it is on, from a training step's load [E]."""
+        if self.router.bias is not None:
+            self.router.bias[...] = update_bias(self.router.bias[...], load, self.config.bias_rate)

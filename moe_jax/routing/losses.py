@@ -1,0 +1,56 @@
+"""What keeps the load even. `load` [..., E] counts assignments; `probs` [..., E] is the mean
+router probability of the same tokens. Every loss is 0 where there are no tokens."""
+
+import jax
+import jax.numpy as jnp
+
+from moe_jax.config import MoEConfig
+from moe_jax.routing.measures import load_share
+from moe_jax.routing.record import Routing
+
+
+def std_mean_loss(load: jax.Array, probs: jax.Array) -> jax.Array:
+    """std(u) / mean(u), where u has the value of the load's shares and the gradient of `probs`."""
+    usage = load_share(load) + (probs - jax.lax.stop_gradient(probs))
+    # The square root has no derivative at 0. The counts tell that case without rounding.
+    uneven = load.max(-1) > load.min(-1)
+    spread = jnp.sqrt(jnp.where(uneven, usage.var(-1), 1))
+    return jnp.where(uneven, spread / jnp.where(uneven, usage.mean(-1), 1), 0)
+
+
+def switch_loss(load: jax.Array, probs: jax.Array) -> jax.Array:
+    """E · Σ f·P with Σ f = 1, which is 1 at even load (Fedus et al., arXiv:2101.03961)."""
+    return load.shape[-1] * jnp.sum(load_share(load) * probs, axis=-1)
+
+
+def _masked_mean(values: jax.Array, mask: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
+    return jnp.where(mask, values, 0).sum(axis) / jnp.maximum(mask.sum(axis), 1)
+
+
+def z_loss(logits: jax.Array, mask: jax.Array) -> jax.Array:
+    """The mean of logsumexp(logits)² over real tokens (Zoph et al., arXiv:2202.08906)."""
+    return _masked_mean(jax.nn.logsumexp(logits, axis=-1) ** 2, mask, tuple(range(mask.ndim)))
+
+
+def balance_loss(kind: str, chosen: jax.Array, probs: jax.Array, mask: jax.Array) -> jax.Array:
+    """The loss named `kind`, from chosen [..., S, E], probs [..., S, E], mask [..., S]."""
+    if kind == "switch_sequence":
+        chosen, probs, mask = chosen[None, None], probs[None, None], mask[None, None]
+        losses = switch_loss(chosen.sum(-2), _masked_mean(probs, mask[..., None], -2))
+        return _masked_mean(losses, mask.any(-1), tuple(range(losses.ndim)))
+    tokens = tuple(range(mask.ndim))
+    loss = switch_loss if kind == "switch" else std_mean_loss
+    return loss(chosen.sum(tokens), _masked_mean(probs, mask[..., None], tokens))
+
+
+def auxiliary_loss(routing: Routing, config: MoEConfig) -> jax.Array:
+    """What to add to the task's loss: the weighted router losses, averaged over layers."""
+    return jnp.mean(config.balance_weight * routing.balance_loss + config.z_weight * routing.z_loss)
+
+
+def update_bias(bias: jax.Array, load: jax.Array, rate: float) -> jax.Array:
+    """Moves each selection bias by `rate` towards even load (Wang et al., arXiv:2408.15664)."""
+    # Integer division, since a float32 mean is not exact for large counts.
+    mean, remainder = jnp.divmod(load.sum(-1, keepdims=True), load.shape[-1])
+    direction = jnp.where(load == mean, remainder > 0, jnp.sign(mean - load))
+    return bias + rate * direction.astype(jnp.float32)

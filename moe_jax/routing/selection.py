@@ -1,0 +1,43 @@
+"""The discrete part of routing: which experts a token gets. Nothing here has a gradient."""
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+# A policy for `jax.checkpoint`. Recomputed logits may round differently and flip a near-tie,
+# which would send the gradient to an expert that the forward pass never used.
+KEEP_ROUTING = jax.checkpoint_policies.save_only_these_names("moe_experts")
+
+
+def one_hot(experts: jax.Array, num_experts: int) -> jax.Array:
+    """[..., K] indices as [..., K, E] booleans. -1 gives a row of False."""
+    return experts[..., None] == jax.lax.broadcast(jnp.arange(num_experts), (1,) * experts.ndim)
+
+
+def top_experts(preference: jax.Array, k: int) -> jax.Array:
+    """The k best of [..., E], the lower index first among equals. -1 in place of any at -inf."""
+    values, experts = jax.lax.top_k(preference, k)
+    return checkpoint_name(jnp.where(values == -jnp.inf, -1, experts), "moe_experts")
+
+
+def limit_groups(scores: jax.Array, num_groups: int, top_groups: int, k: int) -> jax.Array:
+    """Sets scores [..., E] to -inf outside each token's best groups of neighbouring experts.
+
+    A group counts as the sum of its best k / top_groups scores (DeepSeek-V3, arXiv:2412.19437).
+    """
+    grouped = scores.reshape(*scores.shape[:-1], num_groups, scores.shape[-1] // num_groups)
+    best = jax.lax.top_k(grouped, max(1, k // top_groups))[0]
+    worth = jnp.where(best[..., 0] == -jnp.inf, -jnp.inf, best.sum(-1, where=best != -jnp.inf))
+    kept = one_hot(jax.lax.top_k(worth, top_groups)[1], num_groups).any(-2)
+    return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
+
+
+def apply_capacity(experts: jax.Array, num_experts: int, capacity: jax.Array | int) -> jax.Array:
+    """Sets to -1 each assignment that finds its expert already holding `capacity` tokens.
+
+    Earlier tokens are served first, so that no token's fate depends on the text after it.
+    """
+    chosen = one_hot(experts.reshape(-1, experts.shape[-1]), num_experts)
+    place = jnp.cumsum(chosen.any(-2), axis=0)
+    over = (chosen & (place > capacity)[:, None]).any(-1)
+    return jnp.where(over.reshape(experts.shape), -1, experts)

@@ -1,0 +1,18 @@
+"""Keeps the C allocator from giving a step's memory back to the system after every step."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse freed memory. This holds for the whole process, so only programs call it.
+
+    On CPU, XLA allocates a program's temporaries anew for each call. By default glibc maps and
+    unmaps such large blocks, and every step then pays a fault for each page that it touches.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

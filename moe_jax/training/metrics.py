@@ -1,0 +1,123 @@
+"""What is logged about a step, and the files that it goes to."""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+
+from moe_jax import routing
+from moe_jax.checkpoints.run_folder import RunFolder
+from moe_jax.config import Config
+from moe_jax.training.optimizer import rate_factor
+from moe_jax.training.step import Totals, TrainState
+
+Record = dict[str, Any]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _measure(config: Config, state: TrainState, totals: Totals, norms: dict) -> Record:
+    factor = rate_factor(config.optimizer, config.steps, state.step - 1)
+    record = {
+        "loss": totals.loss,
+        "learning_rate": config.optimizer.learning_rate * factor,
+        "grad_norm": norms,
+        "skipped_steps": state.skipped,
+    }
+    if totals.load is None or totals.dropped is None:
+        return record
+    thetas = [layer.router.params.log_noise for layer in state.model.moe_layers.values()]
+    noise = [routing.noise_scale(config.moe, state.step - 1, theta).mean() for theta in thetas]
+    return record | {
+        "balance_loss": totals.balance_loss,
+        "z_loss": totals.z_loss,
+        "noise_scale": jnp.stack(noise),
+        "entropy": routing.entropy(totals.load),
+        "imbalance": routing.imbalance(totals.load),
+        "load_std": routing.load_std(totals.load),
+        "dead_experts": routing.dead_experts(totals.load),
+        "collapsed": routing.collapsed(totals.load, config.moe.top_k),
+        "dropped": totals.dropped,
+        "load": totals.load,
+    }
+
+
+def step_record(config: Config, state: TrainState, totals: Totals, norms: dict) -> Record:
+    """The step that led to `state`, in plain Python values. Lists go by MoE layer."""
+    values = jax.tree.map(lambda v: v.tolist(), _measure(config, state, totals, norms))
+    return {"step": int(state.step), "loss": values.pop("loss"), **values}
+
+
+def _strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as null."""
+    if isinstance(value, dict):
+        return {key: _strict_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _scalars(record: Record) -> Iterator[tuple[str, float]]:
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}/{key}", item) for key, item in value.items())
+        elif isinstance(value, list) and name != "load":
+            yield from ((f"{name}/moe_layer_{i}", item) for i, item in enumerate(value))
+        elif name not in ("step", "time", "load"):
+            yield name, value
+
+
+class MetricsLog(contextlib.AbstractContextManager):
+    """`metrics.jsonl`, and TensorBoard events that mirror it."""
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        """Opens the log of a run that goes on from `step`. Later lines will be made again."""
+        self.last: Record | None = None
+        shutil.rmtree(folder.tensorboard, ignore_errors=True)
+        folder.tensorboard.mkdir()
+        # This writer has no thread, so a full disk is an error here and not a lost one there.
+        self._events = EventsWriter(str(folder.tensorboard.absolute() / "events"))
+        self._file = folder.metrics_file.open("a+b")
+        self._file.seek(0)
+        kept = 0
+        for line in self._file:
+            with contextlib.suppress(ValueError):  # A kill can leave half of the last line.
+                record = json.loads(line)
+                if line.endswith(b"\n") and record["step"] <= step:
+                    kept = self._file.tell()
+                    self._mirror(record)
+        self._file.truncate(kept)
+
+    def write(self, record: Record) -> None:
+        record = _strict_json(record)
+        self._file.write(json.dumps(record).encode() + b"\n")
+        self._file.flush()
+        self._mirror(record)
+        self._events.flush()
+
+    def sync(self) -> None:
+        """Puts the lines on disk. A checkpoint must not get there before them."""
+        os.fsync(self._file.fileno())
+
+    def _mirror(self, record: Record) -> None:
+        self.last = record
+        values = [
+            Summary.Value(tag=tag, simple_value=math.nan if value is None else value)
+            for tag, value in _scalars(record)
+        ]
+        event = Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values))
+        self._events.write_event(event)
+
+    def __exit__(self, *error: object) -> None:
+        for file in (self._file, self._events):
+            with contextlib.suppress(OSError):  # Each write was flushed, so it has been reported.
+                file.close()

@@ -1,0 +1,57 @@
+"""Progress on standard error: a bar in a terminal, and a line now and then in a log file."""
+
+import contextlib
+import logging
+import math
+import statistics
+import time
+
+from rich import progress
+from rich.console import Console
+
+from moe_jax.training.metrics import Record
+
+log = logging.getLogger(__name__)
+
+_BAR_SECONDS, _LINE_SECONDS = 0.25, 10.0
+
+
+def _describe(record: Record) -> str:
+    parts = [f"loss {record['loss']:.3f}", f"{record['tokens_per_second']:,.0f} tokens/s"]
+    if "entropy" in record:
+        parts.append(f"entropy {statistics.fmean(record['entropy']):.2f} bits")
+    return "  ".join(parts)
+
+
+class Progress(contextlib.AbstractContextManager):
+    def __init__(self, done: int, steps: int) -> None:
+        console = Console(stderr=True)
+        self._steps, self._shown = steps, -math.inf
+        self._bar = progress.Progress(
+            progress.BarColumn(None),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+            progress.TextColumn("{task.description}"),
+            console=console,
+            auto_refresh=False,  # Its thread would take the GIL from the CPU kernels' callers.
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("compiling", total=steps, completed=done)
+        self._bar.start()
+
+    def update(self, step: int, record: Record | None) -> None:
+        """Notes a finished step, and its record if it is a logged one."""
+        text, waited = _describe(record) if record else None, time.monotonic() - self._shown
+        if not self._bar.disable:
+            text = text or ("" if waited == math.inf else None)
+            self._bar.update(self._task, completed=step, description=text)
+            if waited > _BAR_SECONDS:
+                self._bar.refresh()
+                self._shown = time.monotonic()
+        elif text and (waited > _LINE_SECONDS or step == self._steps):
+            log.info("Step %d/%d  %s", step, self._steps, text)
+            self._shown = time.monotonic()
+
+    def __exit__(self, *error: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()

@@ -1,0 +1,100 @@
+"""Timing, tables, inputs and peers that several benchmarks use."""
+
+import statistics
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moe_jax import ExpertParams
+
+SETTLE_SECONDS = 0.03  # Lets the last contender's threads stop spinning.
+
+
+def interleaved(contenders, rounds=7, patience=3.0):
+    """Median seconds per call of each named function. They take turns, so drift hits all alike.
+
+    After one untimed call, each turn repeats a function for 0.1 s. One that has used `patience`
+    seconds and had three turns takes no more.
+    """
+    times = {name: [] for name in contenders}
+    for run in contenders.values():
+        run()
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            if len(times[name]) >= 3 and sum(times[name]) > patience:
+                continue
+            time.sleep(SETTLE_SECONDS)
+            calls, start = 0, time.perf_counter()
+            while not calls or time.perf_counter() - start < 0.1:
+                run()
+                calls += 1
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def table(title, *header):
+    """Starts a Markdown table, and returns the function that prints its rows."""
+
+    def row(*cells):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+    print(f"\n{title}\n")
+    row(*header)
+    row(*["---"] * len(header))
+    return row
+
+
+def layer_inputs(shape, dtype, skew):
+    """Random params, x, experts, gates and dy. Experts' log-popularity has spread `skew`."""
+    tokens, d_model, width, num_experts, top_k = shape
+    keys = iter(jax.random.split(jax.random.key(0), 6))
+
+    def normal(*size, std=1.0):
+        return (std * jax.random.normal(next(keys), size)).astype(dtype)
+
+    params = ExpertParams.from_weights(
+        normal(num_experts, d_model, width, std=d_model**-0.5),
+        normal(num_experts, d_model, width, std=d_model**-0.5),
+        normal(num_experts, width, d_model, std=width**-0.5),
+    )
+    rng = np.random.default_rng(0)
+    preference = skew * rng.normal(size=num_experts) + rng.gumbel(size=(tokens, num_experts))
+    experts = jnp.asarray(np.argsort(-preference)[:, :top_k], jnp.int32)
+    gates = jax.nn.softmax(jax.random.normal(next(keys), (tokens, top_k)))
+    return params, normal(tokens, d_model), experts, gates, normal(tokens, d_model)
+
+
+def ragged_dot_layer(params, x, experts, gates):
+    """The expert layer as one writes it with `jax.lax.ragged_dot`."""
+    order = jnp.argsort(experts.ravel())
+    sizes = jnp.bincount(experts.ravel(), length=len(params.gate))
+    rows = x[order // experts.shape[1]]
+    gate, up = (jax.lax.ragged_dot(rows, w, sizes) for w in (params.gate, params.up))
+    out = jax.lax.ragged_dot(jax.nn.silu(gate) * up, params.down, sizes)
+    out = out[jnp.argsort(order)].reshape(*experts.shape, -1)
+    return jnp.einsum("tkd,tk->td", out, gates.astype(x.dtype))
+
+
+def forward_backward(layer):
+    """A jitted function of `layer_inputs` that returns the output and all gradients."""
+
+    def run(params, x, experts, gates, dy):
+        y, pullback = jax.vjp(lambda p, x, g: layer(p, x, experts, g), params, x, gates)
+        return y, pullback(dy)
+
+    return jax.jit(run)
+
+
+def blocking(function, *args):
+    return lambda: jax.block_until_ready(function(*args))
+
+
+def to_torch(array, device="cpu"):
+    import torch
+
+    if jnp.issubdtype(array.dtype, jnp.integer):
+        return torch.tensor(np.asarray(array), dtype=torch.int64, device=device)
+    dtype = getattr(torch, array.dtype.name)
+    return torch.tensor(np.asarray(array, np.float32), device=device).to(dtype)
