@@ -51,6 +51,7 @@ def main() -> NoReturn:
         sys.exit(_run(sys.argv[1:]))
     except (InputError, RunError, OSError, MemoryError, flags.Error) as error:
         message = str(error) if isinstance(error, InputError | RunError) else first_line(error)
+        sys.unraisablehook = lambda _: None  # Orbax's other reads fail too, each with a traceback.
         print(f"moe-jax: error: {message}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError | flags.Error) else 1)
     except KeyboardInterrupt:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax.config import BACKENDS
+from moe_jax.errors import InputError
 from moe_jax.experts import xla
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.kernels.derivative import Passes, run_passes
@@ -24,7 +25,7 @@ def choose_backend(backend: str, dtype: jax.typing.DTypeLike) -> str:
     if backend == "cpu" and dtype == jnp.float64:
         raise ValueError("the cpu backend computes in float32; use backend='xla' for float64")
     if backend == "cpu" and not on_cpu:
-        raise ValueError(
+        raise InputError(
             f"the cpu backend cannot run on {jax.default_backend()}; use backend='xla'"
         )
     return backend

@@ -9,6 +9,8 @@ from moe_jax.kernels.matmul import Workspace, matmul, workspace
 from moe_jax.kernels.runtime import helper, kernel, scratch, share_work, take_next, threads_for
 from moe_jax.kernels.scalar import ONE, add_in_any_order, exp, maximum
 
+_BLOCK_QUERIES = 64
+
 Array = np.ndarray
 
 
@@ -16,16 +18,16 @@ Array = np.ndarray
 def _softmax(row: Array, visible: int) -> None:
     """Turns a row's first `visible` scores into probabilities, and the others into 0."""
     top, total = row[0], np.float32(0)
-    for j in range(visible):
+    # Every loop runs over the whole row, which spares it a scalar tail.
+    for j in range(len(row)):
+        row[j] = row[j] if j < visible else np.float32(-np.inf)
         top = maximum(top, row[j])
-    # Running on to the end of a 16-lane vector spares the loops a slow scalar tail.
-    end = min(len(row), -(-visible // 16) * 16)
-    for j in range(end):
-        row[j] = exp(row[j] - top) if j < visible else np.float32(0)
+    for j in range(len(row)):
+        row[j] = exp(row[j] - top)
         total = add_in_any_order(total, row[j])
     scale = ONE / total
     for j in range(len(row)):
-        row[j] = row[j] * scale if j < visible else np.float32(0)
+        row[j] *= scale
 
 
 @helper
@@ -89,8 +91,7 @@ def _backward_tasks(
 
 
 def _block(length: int) -> Array:
-    """Room for a block's scores. Short sequences take short blocks, to skip more of the future."""
-    return scratch(32 if length <= 128 else 64 if length <= 512 else 96, length, np.float32)
+    return scratch(_BLOCK_QUERIES, length, np.float32)
 
 
 def forward(y: Array, q: Array, k: Array, v: Array) -> None:

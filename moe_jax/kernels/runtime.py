@@ -28,7 +28,8 @@ intrinsic: Callable[..., Callable[..., Any]] = numba.extending.intrinsic
 
 def helper(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compiles a function that only other kernels call."""
-    return numba.njit(**_OPTIONS | {"no_cpython_wrapper": True} | options)(function)
+    options["no_cpython_wrapper"] = True
+    return numba.njit(**_OPTIONS, **options)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

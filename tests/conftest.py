@@ -1,0 +1,46 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# The tests' programs are tiny, so nearly all of their time is compilation.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    os.environ["MOE_JAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session")
+def corpus_folder(tmp_path_factory):
+    """Two domains of short documents that a tiny model learns quickly."""
+    root = tmp_path_factory.mktemp("corpus")
+    for domain, line in [("sums", "{0} + {0} = {1}\n"), ("words", "the cat {0} sat on mat {1}\n")]:
+        (root / domain).mkdir()
+        for i in range(40):
+            (root / domain / f"{i}.txt").write_text(line.format(i, 2 * i))
+    return root
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(tmp_path_factory):
+    """A real Hugging Face tokenizer with 300 tokens."""
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tokenizer = ByteLevelBPETokenizer()
+    texts = [f"the cat {i} sat on mat {2 * i} and other words" for i in range(200)]
+    tokenizer.train_from_iterator(texts, 300, special_tokens=["<end>"], show_progress=False)
+    tokenizer.save(str(folder / "raw.json"))
+    fast = PreTrainedTokenizerFast(tokenizer_file=str(folder / "raw.json"), eos_token="<end>")
+    fast.save_pretrained(folder)
+    return folder

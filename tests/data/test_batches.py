@@ -1,0 +1,34 @@
+import chex
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moe_jax.data import Corpus, Windows, read_batch, training_rows
+from moe_jax.data.corpus import Domain
+
+
+def targets(rows):
+    return [int(token) for row in rows for token in row.tokens[1 : row.lengths + 1]]
+
+
+@given(st.lists(st.integers(0, 20), min_size=1, max_size=5), st.integers(1, 8))
+def test_windows_predict_each_token_once(sizes, seq_len):
+    ends = np.cumsum(sizes)
+    spans = list(zip(ends - sizes, ends, strict=True))
+    windows = Windows(np.arange(ends[-1]), spans, seq_len)
+    expected = [token for start, end in spans for token in range(start + 1, end)]
+    assert targets(windows[i] for i in range(len(windows))) == expected
+
+
+def test_each_epoch_has_all_training_rows_in_a_new_order():
+    corpus = Corpus(np.arange(200), [Domain("a", 0, 81, 100), Domain("b", 100, 181, 200)], "")
+
+    def epoch(number, seed=0):
+        rows = training_rows(corpus, 4, seed)
+        return [rows[i] for i in range(40 * number, 40 * (number + 1))]
+
+    chex.assert_shape(read_batch(epoch(0)).tokens, (40, 5))
+    first, second = targets(epoch(0)), targets(epoch(1))
+    assert sorted(first) == sorted(second) == [*range(1, 81), *range(101, 181)]
+    assert second != first == targets(epoch(0))
+    assert targets(epoch(0, seed=1)) != first

@@ -1,0 +1,186 @@
+import functools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, layer_case, random_choices, reference, with_gradients
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from moe_jax import ExpertParams, apply_experts
+from moe_jax.experts.apply import choose_backend
+
+TOLERANCE = {"float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3}
+both_backends = pytest.mark.parametrize("backend", ["xla", "cpu"])
+both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+@functools.cache
+def layer(backend):
+    return with_gradients(functools.partial(apply_experts, backend=backend))
+
+
+def groups(*sizes):
+    return np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))[:, None]
+
+
+CASES = {  # experts, D, F, E
+    "tile edges": (groups(257, 255), 72, 160, 2),
+    "odd widths": (random_choices(37, 3, 5), 7, 13, 5),
+    "one token": ([[3, 1]], 32, 48, 64),
+    "one busy expert": (groups(1500, 0, 3), 130, 66, 3),
+    "deep products": (random_choices(40, 2, 3), 802, 790, 3),
+    "same expert twice": ([[0, 0], [1, 1], [0, 1]], 8, 8, 2),
+}
+
+
+@both_backends
+@both_dtypes
+@pytest.mark.parametrize("name", CASES)
+def test_output_and_gradients_equal_the_dense_reference(backend, dtype, name):
+    case = layer_case(*CASES[name], dtype)
+    y, (d_params, dx, d_gates) = result = layer(backend)(*case)
+    chex.assert_type([y, dx, *d_params], dtype)
+    chex.assert_shape(d_gates, case[2].shape)
+    assert_close(result, reference(*case), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("backend", "examples"), [("cpu", 30), ("xla", 6)])
+def test_any_shape_and_skew(backend, examples):
+    @settings(max_examples=examples)
+    @given(
+        shape=st.tuples(*(st.integers(1, top) for top in (300, 150, 150, 12, 4))),
+        skew=st.sampled_from([0, 2, 50]),
+        skipped=st.sampled_from([0, 0.3]),
+    )
+    def check(shape, skew, skipped):
+        tokens, d_model, width, num_experts, top_k = shape
+        experts = random_choices(tokens, top_k, num_experts, skew)
+        experts[np.random.default_rng(1).random(experts.shape) < skipped] = -1
+        case = layer_case(experts, d_model, width, num_experts)
+        assert_close(layer(backend)(*case), reference(*case), 2e-5)
+
+    check()
+
+
+@both_backends
+def test_empty_experts_get_zero_gradients_whatever_they_hold(backend):
+    params, *rest = layer_case(groups(3, 0, 5, 0), 8, 8, 4)
+    poisoned = ExpertParams(*(w.at[1::2].set(jnp.nan) for w in params))
+    result = layer(backend)(poisoned, *rest)
+    assert_close(result, reference(params, *rest))
+    for gradient in result[1][0]:
+        np.testing.assert_array_equal(gradient[1::2], 0)
+
+
+@both_backends
+@both_dtypes
+def test_nan_in_skipped_rows_changes_nothing(backend, dtype):
+    experts = [[0, 1], [-1, -1], [2, -1], [7, -5], [1, 2]]
+    params, x, experts, gates, dy = case = layer_case(experts, 8, 8, 3, dtype)
+    x, dy = x.at[1::2].set(jnp.nan), dy.at[1::2].set(jnp.nan)
+    gates = np.where((experts < 0) | (experts > 2), np.nan, gates)
+    assert_close(layer(backend)(params, x, experts, gates, dy), reference(*case), TOLERANCE[dtype])
+
+
+@both_backends
+@both_dtypes
+def test_nan_in_a_real_token_reaches_that_token_alone(backend, dtype):
+    params, x, experts, gates, _ = layer_case([[0], [0], [0]], 8, 8, 1, dtype)
+    y = apply_experts(params, x.at[1, 2].set(jnp.nan), experts, gates, backend)
+    np.testing.assert_array_equal(jnp.isnan(y).all(1), [False, True, False])
+
+
+@both_backends
+def test_no_work_gives_zeros(backend):
+    for experts in (np.zeros((0, 2)), np.full((3, 2), -1)):
+        case = layer_case(experts, 4, 4, 2)
+        assert_close(layer(backend)(*case), reference(*case))
+
+
+@both_backends
+def test_saturated_activations(backend):
+    params, x, *rest = layer_case(random_choices(20, 2, 3), 8, 40, 3)
+    assert_close(layer(backend)(params, x * 300, *rest), reference(params, x * 300, *rest))
+
+
+@both_backends
+def test_other_dtypes(backend):
+    case = layer_case(random_choices(20, 2, 3), 8, 8, 3, "float16")
+    assert_close(layer(backend)(*case), reference(*case), TOLERANCE["float16"])
+    params, x, experts, gates, dy = layer_case(random_choices(20, 2, 3), 8, 8, 3)
+    mixed = params.astype(jnp.bfloat16), x, experts.astype(np.uint8), gates.astype(jnp.bfloat16)
+    assert_close(apply_experts(*mixed, backend), reference(*mixed, dy)[0])
+
+
+def test_float64_is_exact_on_xla_and_refused_on_cpu():
+    with jax.enable_x64():
+        params, x, experts, gates, dy = layer_case(random_choices(20, 2, 3), 8, 8, 3, "float64")
+        case = params, x, experts, gates.astype(np.float64), dy
+        assert_close(layer("auto")(*case), reference(*case), 1e-13)
+        with pytest.raises(ValueError, match="use backend='xla'"):
+            apply_experts(*case[:4], backend="cpu")
+
+
+def test_cpu_results_do_not_depend_on_thread_timing():
+    case = layer_case(random_choices(2000, 4, 8, skew=3), 64, 64, 8)
+    first = layer("cpu")(*case)
+    for _ in range(10):
+        chex.assert_trees_all_equal(layer("cpu")(*case), first)
+
+
+def test_auto_is_the_tuned_kernel_on_cpu():
+    assert choose_backend("auto", jnp.float32) == "cpu"
+
+
+def test_xla_has_static_loops_and_work_that_follows_k_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    tokens, top_k, d_model, width = 32768, 2, 1024, 512
+
+    def products(jaxpr, repeats=1):
+        for equation in jaxpr.eqns:
+            assert equation.primitive.name not in ("while", "cond")
+            if equation.primitive.name == "dot_general":
+                summed = equation.params["dimension_numbers"][0][0][0]
+                yield (
+                    repeats * equation.outvars[0].aval.size * equation.invars[0].aval.shape[summed]
+                )
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from products(inner, repeats * equation.params.get("length", 1))
+
+    for num_experts in (8, 256):
+        shape = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
+        wide, x = shape((num_experts, d_model, width)), shape((tokens, d_model))
+        params = ExpertParams(wide, wide, shape((num_experts, width, d_model)))
+        experts = jax.ShapeDtypeStruct((tokens, top_k), jnp.int32)
+        traced = layer("xla").trace(params, x, experts, shape(experts.shape), x)
+        least = 9 * tokens * top_k * d_model * width
+        assert least <= sum(products(traced.jaxpr.jaxpr)) <= 1.6 * least
+
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        sizes = [np.prod(list(map(int, s.split("x")))) for s in re.findall(r"<([\dx]+)x\D", text)]
+        assert max(sizes) < num_experts * tokens * width / 2
+
+
+@pytest.mark.parametrize(
+    ("position", "value", "message"),
+    [
+        (1, np.zeros((3, 5)), r"x must be \[T, 4\]"),
+        (2, np.zeros((2, 1), int), r"must both be \[3, K\]"),
+        (2, np.zeros((3, 1)), "experts must be integers"),
+        (4, "gpu", "backend must be one of auto, xla, cpu"),
+    ],
+)
+def test_bad_arguments_are_named(position, value, message):
+    arguments = [*layer_case([[0], [1], [0]], 4, 6, 2)[:4], "auto"]
+    arguments[position] = value
+    with pytest.raises(ValueError, match=message):
+        apply_experts(*arguments)
+
+
+def test_weights_of_the_wrong_shape_are_refused():
+    with pytest.raises(ValueError, match=r"\[E, F, D\], got"):
+        ExpertParams.from_weights(*[np.zeros((2, 4, 6))] * 3)

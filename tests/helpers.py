@@ -1,0 +1,128 @@
+"""A float64 reference for the expert layer, and what else several test files share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moe_jax import Config, ExpertParams
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    "steps": 6,
+    "log_every": 1,
+    "eval_batches": 1,
+    "model.d_model": 16,
+    "model.num_layers": 1,
+    "moe.d_expert": 16,
+    "moe.num_experts": 8,
+    "data.batch_size": 8,
+    "data.seq_len": 16,
+    "data.validation_fraction": 0.1,
+}
+
+
+def tiny_config(changes=None):
+    return Config.from_dict(TINY | (changes or {}))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Compares leaf by leaf, relative to the largest value in each expected leaf."""
+    pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
+    for (path, got), want in pairs:
+        got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
+        chex.assert_shape(got, want.shape)
+        limit = tolerance * np.abs(want).max(initial=0)
+        np.testing.assert_allclose(got, want, 0, limit, equal_nan=False, err_msg=str(path))
+
+
+def layer_case(experts, d_model, width, num_experts, dtype="float32", seed=0):
+    """Random params, x, gates and dy around the given choices: the arguments of `reference`."""
+    rng, experts = np.random.default_rng(seed), np.asarray(experts, np.int32)
+
+    def normal(*shape, std=1.0):
+        return jnp.asarray((std * rng.standard_normal(shape)).astype(jnp.dtype(dtype)))
+
+    params = ExpertParams.from_weights(
+        normal(num_experts, d_model, width, std=d_model**-0.5),
+        normal(num_experts, d_model, width, std=d_model**-0.5),
+        normal(num_experts, width, d_model, std=width**-0.5),
+    )
+    gates = rng.uniform(0.1, 1, experts.shape).astype(np.float32)
+    return params, normal(len(experts), d_model), experts, gates, normal(len(experts), d_model)
+
+
+def random_choices(tokens, top_k, num_experts, skew=0.0, seed=0):
+    rng = np.random.default_rng(seed)
+    preference = skew * rng.normal(size=num_experts) + rng.gumbel(size=(tokens, num_experts))
+    return np.argsort(-preference)[:, :top_k]
+
+
+def reference(params, x, experts, gates, dy):
+    """y and its gradients by params, x and gates: every expert on every token, in NumPy float64."""
+    w_gate, w_up, w_down, x, gates, dy = (
+        np.asarray(a).astype(np.float64) for a in (*params, x, gates, dy)
+    )
+    chosen = np.asarray(experts)[None] == np.arange(len(w_gate))[:, None, None]  # [E, T, K]
+    weight = (chosen * gates).sum(-1, keepdims=True)
+    gate, up = x @ w_gate, x @ w_up
+    s = (1 + np.tanh(gate / 2)) / 2
+    out = (gate * s * up) @ w_down
+    d_hidden = (weight * dy) @ w_down.mT
+    d_gate, d_up = d_hidden * up * (s + gate * s * (1 - s)), d_hidden * gate * s
+    d_params = x.T @ d_gate, x.T @ d_up, (gate * s * up).mT @ (weight * dy)
+    dx = (d_gate @ w_gate.mT + d_up @ w_up.mT).sum(0)
+    d_gates = (chosen * (out * dy).sum(-1, keepdims=True)).sum(0)
+    return (weight * out).sum(0), (d_params, dx, d_gates)
+
+
+def with_gradients(layer):
+    """`layer(params, x, experts, gates)` as a jitted function like `reference`."""
+
+    def run(params, x, experts, gates, dy):
+        y, pullback = jax.vjp(lambda p, x, g: layer(p, x, experts, g), params, x, gates)
+        return y, pullback(dy)
+
+    return jax.jit(run)
+
+
+def train_command(workdir, changes):
+    fields = [f"--config.{name}={value}" for name, value in (TINY | changes).items()]
+    return [sys.executable, "-m", "moe_jax", "train", f"--workdir={workdir}", *fields]
+
+
+def run(command, **options):
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def start(command, **options):
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def lines_logged(workdir):
+    file = Path(workdir, "metrics.jsonl")
+    return file.read_bytes().count(b"\n") if file.exists() else 0
+
+
+def read_metrics(workdir):
+    return [json.loads(line) for line in Path(workdir, "metrics.jsonl").read_text().splitlines()]
+
+
+def logged_losses(workdir):
+    return [(r["step"], r["loss"], r.get("validation_loss")) for r in read_metrics(workdir)]
