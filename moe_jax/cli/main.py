@@ -4,7 +4,7 @@ import importlib
 import logging
 import signal
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from absl import flags
 
@@ -40,18 +40,29 @@ def _run(arguments: list[str]) -> int:
     return command.main(arguments)
 
 
-def main() -> NoReturn:
+def _set_up_logging() -> None:
     logger = logging.getLogger("moe_jax")
     logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)
-    # Orbax logs a traceback through these before it raises the error that we report.
+
+    # When one of Orbax's reads or writes fails, we report it. Its others then fail too, and each
+    # would print a traceback in one of these three ways.
+    def unless_loop_closed(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if str(error) != "Event loop is closed":
+            sys.__excepthook__(kind, error, trace)
+
+    sys.excepthook = unless_loop_closed
+    sys.unraisablehook = lambda _: None
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def main() -> NoReturn:
+    _set_up_logging()
     try:
         sys.exit(_run(sys.argv[1:]))
     except (InputError, RunError, OSError, MemoryError, flags.Error) as error:
         message = str(error) if isinstance(error, InputError | RunError) else first_line(error)
-        sys.unraisablehook = lambda _: None  # Orbax's other reads fail too, each with a traceback.
         print(f"moe-jax: error: {message}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError | flags.Error) else 1)
     except KeyboardInterrupt:

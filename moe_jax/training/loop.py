@@ -46,27 +46,31 @@ def train(config: Config, workdir: str | Path) -> Result:
     _check_memory(shapes)
 
     folder = RunFolder(workdir)
-    with folder.claim(StoredRun(config, corpus.digest)) as done:
-        _introduce(config, corpus, shapes, backend)
-        try:
-            with MetricsLog(folder, done) as metrics:
-                if done == config.steps:
-                    log.info("The run is complete. Raise --config.steps to go on")
-                    return Result(done, metrics.last, None)
-                if done:
-                    log.info("Resuming from step %d", done)
-                    state = folder.checkpoints.restore(done, shapes)
-                else:
-                    tokenizer.save(folder.tokenizer)
-                    state = jax.jit(init_state, static_argnums=0)(config)
-                return _run_steps(config, corpus, state, folder, metrics)
-        except (RunError, OSError) as error:
-            cause = (
-                f"cannot write in {folder.path}: {error}" if isinstance(error, OSError) else error
-            )
-            saved = folder.checkpoints.steps()
-            left = f"The checkpoint of step {saved[-1]} is intact" if saved else "No step was saved"
-            raise RunError(f"{cause}. {left}") from None
+    try:
+        with (
+            folder.claim(StoredRun(config, corpus.digest)) as done,
+            MetricsLog(folder, done) as metrics,
+        ):
+            _introduce(config, corpus, shapes, backend)
+            if done == config.steps:
+                log.info("The run is complete. Raise --config.steps to go on")
+                return Result(done, metrics.last, None)
+            if done:
+                log.info("Resuming from step %d", done)
+                state = folder.checkpoints.restore(done, shapes)
+            else:
+                tokenizer.save(folder.tokenizer)
+                state = jax.jit(init_state, static_argnums=0)(config)
+            return _run_steps(config, corpus, state, folder, metrics)
+    except (RunError, OSError) as error:
+        cause = (
+            f"cannot write in {folder.path}: {error.strerror}"
+            if isinstance(error, OSError)
+            else error
+        )
+        saved = folder.checkpoints.steps()
+        left = f"The checkpoint of step {saved[-1]} is intact" if saved else "No step was saved"
+        raise RunError(f"{cause}. {left}") from None
 
 
 def _run_steps(
@@ -79,7 +83,7 @@ def _run_steps(
 
     take_step = jax.jit(functools.partial(train_step, config), donate_argnums=0)
     validate, step = Validation(corpus, config), int(state.step)
-    batch, tokens, seconds = batch_after(step), 0, 0.0
+    batch, first_step, tokens, seconds = batch_after(step), step + 1, 0, 0.0
     with deferred_signals() as signals, Progress(step, config.steps) as progress:
         while True:
             start, step, tokens = time.perf_counter(), step + 1, tokens + int(batch.lengths.sum())
@@ -96,6 +100,7 @@ def _run_steps(
                 record = step_record(config, state, totals, norms)
                 record |= {"tokens_per_second": tokens / seconds, "time": time.time()}
                 metrics.write(record | (validate(state.model) if validates else {}))
+            if record or step == first_step:  # The first step's time is mostly compilation.
                 tokens, seconds = 0, 0.0
             progress.update(step, record)
             if diverged:
@@ -136,6 +141,6 @@ def _introduce(config: Config, corpus: Corpus, shapes: TrainState, backend: str)
     )
     total, active = count_parameters(shapes.model)
     log.info(
-        "Model: %s parameters, %s active per token; top-%d of %d experts on the %s backend",
+        "Model: %s parameters, %s active; top-%d of %d experts; %s backend",
         *(f"{total:,}", f"{active:,}", config.moe.top_k, config.moe.num_experts, backend),
     )

@@ -28,7 +28,7 @@ class Progress(contextlib.AbstractContextManager):
         console = Console(stderr=True)
         self._steps, self._shown = steps, -math.inf
         self._bar = progress.Progress(
-            progress.BarColumn(None),
+            progress.BarColumn(12),
             progress.MofNCompleteColumn(),
             progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
             progress.TextColumn("{task.description}"),

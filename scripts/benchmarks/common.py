@@ -9,25 +9,27 @@ import numpy as np
 
 from moe_jax import ExpertParams
 
-SETTLE_SECONDS = 0.03  # Lets the last contender's threads stop spinning.
+_SETTLE_SECONDS, _TURN_SECONDS, _SLOW_SECONDS = 0.03, 0.1, 3.0
 
 
-def interleaved(contenders, rounds=7, patience=3.0):
+def interleaved(contenders, rounds=7):
     """Median seconds per call of each named function. They take turns, so drift hits all alike.
 
-    After one untimed call, each turn repeats a function for 0.1 s. One that has used `patience`
-    seconds and had three turns takes no more.
+    A turn waits for the last contender's threads to stop spinning, makes an untimed call that takes
+    back the caches and memory, and then repeats the function for 0.1 s. A function that needs over
+    3 s gets three turns and no untimed calls but the first.
     """
     times = {name: [] for name in contenders}
-    for run in contenders.values():
-        run()
     for _ in range(rounds):
         for name, run in contenders.items():
-            if len(times[name]) >= 3 and sum(times[name]) > patience:
+            is_slow = min(times[name], default=0) > _SLOW_SECONDS
+            if is_slow and len(times[name]) >= 3:
                 continue
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(_SETTLE_SECONDS)
+            if not is_slow:
+                run()
             calls, start = 0, time.perf_counter()
-            while not calls or time.perf_counter() - start < 0.1:
+            while not calls or time.perf_counter() - start < _TURN_SECONDS:
                 run()
                 calls += 1
             times[name].append((time.perf_counter() - start) / calls)

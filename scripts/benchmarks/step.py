@@ -82,7 +82,7 @@ def main():
         batch = Batch(tokens, np.full(rows, length, np.int32))
         (our_step, size), (peer_step, peer_size) = ours(config, batch), peer(config, batch)
         assert size == peer_size + layers * num_experts  # Ours also learns a noise scale.
-        seconds = interleaved({"ours": our_step, "peer": peer_step}, patience=10)
+        seconds = interleaved({"ours": our_step, "peer": peer_step})
         row(
             f"{name}: {', '.join(map(str, shape))}",
             f"{size / 1e6:.0f} M",

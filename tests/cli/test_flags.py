@@ -1,4 +1,3 @@
-import logging
 import sys
 
 import pytest
@@ -88,8 +87,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(flags, message, tmp_path, mo
     (tmp_path / "misspelt.py").write_text("def get_config(): return {'moe': {'num_expert': 4}}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["moe-jax", "train", "--workdir=run", *flags.split()])
-    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
-    monkeypatch.setattr(logging.getLogger("moe_jax"), "handlers", [])
+    monkeypatch.setattr("moe_jax.cli.main._set_up_logging", lambda: None)
     monkeypatch.setattr("moe_jax.training.allocator.keep_freed_memory", lambda: None)
     with pytest.raises(SystemExit, match="2"):
         main()
