@@ -1,6 +1,6 @@
 """The large reference run: 24 layers, 32 experts, top-2; 20 billion parameters, 1.7 active.
 
-It needs the `hf` extra and a corpus: --config.data.path=...
+It needs 32 devices, the `hf` extra and a corpus: --config.data.path=...
 """
 
 from moe_jax import default_config
@@ -40,4 +40,7 @@ def get_config():
     config.optimizer.router.clip_norm = 1.0
     config.optimizer.experts.learning_rate = 3e-5
     config.optimizer.experts.clip_norm = 0.1
+
+    config.mesh.expert = 8
+    config.mesh.model = 4
     return config

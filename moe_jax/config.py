@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import math
 import numbers
+import os
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -52,6 +53,9 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     if origin is tuple:
         values = value if isinstance(value, list | tuple) else [value]
         return tuple(_checked(name, item, args[0]) for item in values)
+    if kind is bool and isinstance(value, str):  # As a flag spells it.
+        value = {"true": True, "false": False}.get(value.lower(), value)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
     fits = isinstance(value, accepted) and isinstance(value, bool) == (kind is bool)
     require(fits, f"{name} must be of type {kind.__name__}, got {value!r}")
@@ -210,6 +214,21 @@ class OptimizerConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MeshConfig(_Section):
+    """How many devices each axis of the mesh spans."""
+
+    _prefix = "mesh."
+    data: Count = 1
+    expert: Count = 1
+    model: Count = 1
+    shard_over_data: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.data, self.expert, self.model
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config(_Section):
     """A training run."""
 
@@ -224,6 +243,7 @@ class Config(_Section):
     moe: MoEConfig = MoEConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    mesh: MeshConfig = MeshConfig()
 
     def _check_together(self) -> None:
         moe = dataclasses.replace(self.moe, d_model=self.model.d_model)
@@ -247,7 +267,7 @@ class Config(_Section):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
-        """From nested values, or values by dotted name. Fields left out keep their defaults."""
+        """From a ConfigDict, nested values or dotted names. Fields left out keep their defaults."""
         flat = flatten(values)
         check_field_names(flat)
         return _build(cls, flat, "")
@@ -268,7 +288,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested values by dotted name, such as `moe.top_k`."""
     flat = {}
     for key, value in values.items():
-        nested = isinstance(value, Mapping)
+        nested = hasattr(value, "items")  # A ConfigDict is no Mapping.
         flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
     return flat
 

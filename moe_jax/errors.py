@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+LOST_PEER = "lost contact with another process; start them all again to resume"
+
 
 class InputError(ValueError):
     """A config, corpus or run folder that cannot be used. The message names the cause."""

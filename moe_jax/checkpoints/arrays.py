@@ -8,18 +8,24 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from moe_jax.errors import InputError, RunError, first_line
+from moe_jax.errors import InputError, RunError
+from moe_jax.parallel import hosts
+from moe_jax.trees import path_names
 
 
 def _named_leaves(tree: Any) -> dict[str, Any]:
     """Leaves by dotted path. Stored names then depend on no library's container classes."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return {".".join(path_names(path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _checkpointer() -> contextlib.closing:
+    # With OCDBT, Orbax writes an unreadable checkpoint, in silence, under a path like `lr[3]/`.
+    return contextlib.closing(ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)))
 
 
 def _cause(error: Exception) -> str:
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
     text = str(error)
     known = (
         "No space left on device",
@@ -27,7 +33,7 @@ def _cause(error: Exception) -> str:
         "File too large",
         "Permission denied",
     )
-    return next((cause for cause in known if cause in text), first_line(error))
+    return next((cause for cause in known if cause in text), hosts.explain(error))
 
 
 class Checkpoints:
@@ -37,16 +43,20 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
+    def latest(self) -> int:
+        """The newest saved step, or 0."""
+        return max(self.steps(), default=0)
+
     def save(self, step: int, tree: Any, keep: int) -> None:
         """Writes a checkpoint, and only then deletes all but the newest `keep`."""
         self._remove_unfinished()
         try:
-            with contextlib.closing(ocp.Checkpointer(ocp.PyTreeCheckpointHandler())) as writer:
+            with _checkpointer() as writer:
                 writer.save(self.folder / str(step), _named_leaves(tree))
         except Exception as error:  # TensorStore reports system errors under several types.
             self._remove_unfinished()
             raise RunError(f"cannot save step {step} in {self.folder}: {_cause(error)}") from None
-        for old in self.steps()[:-keep]:
+        for old in self.steps()[:-keep] if hosts.is_leader() else ():
             (self.folder / str(old)).rename(self.folder / f"{old}.deleted")
         self._remove_unfinished()
 
@@ -61,19 +71,19 @@ class Checkpoints:
         request = ocp.args.PyTreeRestore(wanted, options, partial_restore=True)
         path = self.folder / str(step)
         try:
-            with contextlib.closing(ocp.Checkpointer(ocp.PyTreeCheckpointHandler())) as reader:
+            with _checkpointer() as reader:
                 found = reader.restore(path, request)
             missing = [name for name in wanted if not isinstance(found.get(name), jax.Array)]
             if missing:
                 raise ValueError(f"it lacks {missing[0]}")
         except Exception as error:
-            advice = "; remove it to use the one before" if step != self.steps()[0] else ""
+            advice = ". Remove it to use the one before" if step != self.steps()[0] else ""
             raise InputError(
-                f"cannot read the checkpoint {path}{advice}: {_cause(error)}"
+                f"cannot read the checkpoint {path}: {_cause(error)}{advice}"
             ) from None
         return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
     def _remove_unfinished(self) -> None:
-        for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted"):
+        for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted") if hosts.is_leader() else ():
             for path in self.folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)

@@ -11,6 +11,7 @@ from flax import nnx
 from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.errors import InputError
 from moe_jax.model import Transformer
+from moe_jax.trees import path_names
 
 
 def load(source: str | Path, dtype: Any = None, *, step: int | None = None) -> Transformer:
@@ -18,14 +19,14 @@ def load(source: str | Path, dtype: Any = None, *, step: int | None = None) -> T
 
     Args:
         source: the run folder.
-        dtype: "float32" or "bfloat16", to hold and compute in. By default, what the run computed
-            in. Routers stay in float32.
+        dtype: "float32" or "bfloat16", to hold the weights and compute in; routers and norm
+            scales stay in float32. By default the model is just as it was in training.
         step: which checkpoint to read. By default, the newest.
     """
     folder = RunFolder(source)
     config, steps = folder.read().config, folder.checkpoints.steps()
     if not steps or step not in (None, *steps):
-        which = "yet" if step is None else f"of step {step}; it has {steps}"
+        which = "yet" if step is None else f"of step {step!r}; it has {steps}"
         raise InputError(f"{folder.path} has no checkpoint {which}")
 
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype or config.model.dtype).name
@@ -34,8 +35,8 @@ def load(source: str | Path, dtype: Any = None, *, step: int | None = None) -> T
     shapes = jax.eval_shape(lambda: Transformer(settings, moe, rngs=nnx.Rngs(0)))
 
     def stored_as(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        is_router = ".router." in jax.tree_util.keystr(path)
-        return leaf if is_router else jax.ShapeDtypeStruct(leaf.shape, name)
+        stays = dtype is None or leaf.ndim == 1 or "router" in path_names(path)
+        return leaf if stays else jax.ShapeDtypeStruct(leaf.shape, name)
 
     like = {"model": jax.tree.map_with_path(stored_as, shapes)}
     return folder.checkpoints.restore(step or steps[-1], like)["model"]

@@ -18,7 +18,7 @@ _VERSION_KEY = "moe_jax_run_version"
 # Fields that change how a run is carried out or reported, but not what it computes.
 _FREE_FIELDS = (
     *("steps", "log_every", "eval_every", "eval_batches", "checkpoint_every", "keep_checkpoints"),
-    *("model.remat", "moe.backend", "optimizer.max_skipped_steps"),
+    *("mesh.*", "model.remat", "moe.backend", "optimizer.max_skipped_steps"),
 )
 # Fields that matter only through the tokens they give, so that a corpus may move.
 _CORPUS_FIELDS = ("data.path", "data.text_field", "data.exclude", "data.tokenizer")
@@ -27,6 +27,11 @@ _CORPUS_FIELDS = ("data.path", "data.text_field", "data.exclude", "data.tokenize
 class StoredRun(NamedTuple):
     config: Config
     corpus_digest: str
+
+    def identity(self) -> str:
+        """Equal for runs that do the same, wherever they keep their text."""
+        fields = flatten(self.config.to_dict())
+        return repr(([v for k, v in fields.items() if k not in _CORPUS_FIELDS], self.corpus_digest))
 
 
 class RunFolder:
@@ -45,31 +50,36 @@ class RunFolder:
             if version == RUN_VERSION:
                 return StoredRun(Config.from_dict(stored["config"]), stored["corpus_digest"])
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
-            raise InputError(f"{self.path} is not a moe-jax run folder") from None
+            raise InputError(
+                f"{self.path} is not a moe-jax run folder, with its config.json"
+            ) from None
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {self.config_file}: {first_line(error)}") from None
         raise InputError(f"{self.path} has run format {version}, which needs a newer moe-jax")
 
     @contextlib.contextmanager
-    def claim(self, run: StoredRun) -> Iterator[int]:
-        """Takes the folder for `run` and gives the step to go on from, or refuses unchanged."""
+    def claim(self, run: StoredRun) -> Iterator[None]:
+        """Takes the folder for `run`, or refuses and leaves it unchanged."""
 
         def refuse() -> None:
             raise InputError(f"{self.path} is in use by another training process")
 
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file, not a folder")
         ours = (self.metrics_file, self.tensorboard, self.tokenizer, self.checkpoints.folder)
         taken = next((path for path in (self.config_file, *ours) if path.exists()), None)
         if taken and not self._is_run():
             raise InputError(f"{self.path} is no run folder but has {taken.name}; choose another")
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path / RUN_LOCK, refuse):
-            done = max(self.checkpoints.steps(), default=0)
-            if done:  # Before its first checkpoint, a run has nothing to go on from.
+            done = self.checkpoints.latest()
+            # A run that failed before it logged or saved anything leaves nothing to protect.
+            if done or (self.metrics_file.exists() and self.metrics_file.stat().st_size):
                 self._check_fits(self.read(), run, done)
             stored = {_VERSION_KEY: RUN_VERSION, "corpus_digest": run.corpus_digest}
             with replacing(self.config_file) as file:
                 file.write(json.dumps(stored | {"config": run.config.to_dict()}, indent=2).encode())
-            yield done
+            yield
 
     def _is_run(self) -> bool:
         return self.config_file.is_file() and _VERSION_KEY.encode() in self.config_file.read_bytes()
@@ -84,6 +94,7 @@ class RunFolder:
             if old[name] != new[name] and not any(fnmatch.fnmatch(name, f) for f in free)
         ]
         if changes:
+            changes += [] if same_text else ["other text"]
             raise InputError(
                 f"the run in {self.path} has {'; '.join(changes)}. "
                 "Resume with its config, or choose another --workdir"
@@ -93,7 +104,5 @@ class RunFolder:
                 f"the text at data.path has changed since the run in {self.path} began. "
                 "Put it back, or choose another --workdir"
             )
-        if new["steps"] != old["steps"] and new["steps"] <= done:
-            raise InputError(
-                f"the run in {self.path} is at step {done}, so steps must be above that"
-            )
+        if new["steps"] < done:
+            raise InputError(f"the run in {self.path} is at step {done}, so steps cannot be lower")

@@ -1,9 +1,9 @@
 """Builds a `Config` from the defaults, a config file and `--config.FIELD=VALUE` flags."""
 
 import dataclasses
+import json
 import re
 import runpy
-import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,20 @@ from moe_jax.errors import InputError, first_line
 
 
 def read_config_file(path: str) -> dict[str, Any]:
-    """The fields that the file's `get_config()` returns, by dotted name."""
-    if not Path(path).expanduser().is_file():
+    """By dotted name, the fields of a file's `get_config()` or of a run's `config.json`."""
+    file = Path(path).expanduser()
+    if not file.is_file():
         raise InputError(f"--config {path} is not a file")
     try:
-        get_config = runpy.run_path(str(Path(path).expanduser())).get("get_config")
-        values = get_config() if get_config else None
+        if file.name == "config.json":
+            values = json.loads(file.read_bytes()).get("config")
+        else:
+            values = runpy.run_path(str(file)).get("get_config", lambda: None)()
     except Exception as error:  # It is the user's own code, and may raise anything.
         raise InputError(f"{path}: {type(error).__name__}: {first_line(error)}") from None
-    values = values.to_dict() if isinstance(values, ConfigDict) else values
-    if not isinstance(values, Mapping):
+    if not isinstance(values, Mapping | ConfigDict):
         raise InputError(f"{path} must be Python with a get_config() that returns a ConfigDict")
-    return flatten(values)
+    return flatten(dict(values))
 
 
 def _typed(section: Any) -> ConfigDict:
@@ -38,8 +40,7 @@ def _typed(section: Any) -> ConfigDict:
         if dataclasses.is_dataclass(value):
             fields[field.name] = _typed(value)
         elif value is None:  # An `object` is parsed as a Python literal, so None is allowed.
-            kind = bool if bool in typing.get_args(field.type) else object
-            fields[field.name] = FieldReference(None, kind)
+            fields[field.name] = FieldReference(None, object)
         else:
             fields[field.name] = value
     return ConfigDict(fields)
@@ -50,7 +51,11 @@ def _read_overrides(argv: list[str]) -> dict[str, Any]:
     check_field_names(match[1] for match in matches if match)
     parser = flags.FlagValues()
     config_flags.DEFINE_config_dict("config", _typed(Config()), flag_values=parser, sys_argv=argv)
-    extra = parser(argv)[1:]
+    extra = parser(argv, known_only=True)[1:]
+    if extra and extra[0].startswith("-"):
+        name = extra[0].lstrip("-").partition("=")[0]
+        hint = f"; did you mean --config.{name}?" if name in flatten(Config().to_dict()) else ""
+        raise InputError(f"unknown flag --{name}{hint}")
     if extra:
         raise InputError(f"unexpected argument {extra[0]!r}; flags are written --name=value")
     return parser["config"].override_values  # type: ignore[attr-defined]

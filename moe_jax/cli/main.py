@@ -1,24 +1,17 @@
 """Picks the subcommand, and turns its errors into one line and an exit status."""
 
 import importlib
-import logging
 import signal
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from absl import flags
 
 import moe_jax
-from moe_jax.errors import InputError, RunError, first_line
+from moe_jax.cli.report import report, set_up_logging
+from moe_jax.errors import InputError, RunError
 
 COMMANDS = {"train": "Train a model, or resume its run"}
-
-
-class _StderrHandler(logging.Handler):
-    """Looks up `sys.stderr` for each line, since a progress bar replaces it while it shows."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)
 
 
 def _usage() -> str:
@@ -40,30 +33,12 @@ def _run(arguments: list[str]) -> int:
     return command.main(arguments)
 
 
-def _set_up_logging() -> None:
-    logger = logging.getLogger("moe_jax")
-    logger.handlers, logger.propagate = [_StderrHandler()], False
-    logger.setLevel(logging.INFO)
-
-    # When one of Orbax's reads or writes fails, we report it. Its others then fail too, and each
-    # would print a traceback in one of these three ways.
-    def unless_loop_closed(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        if str(error) != "Event loop is closed":
-            sys.__excepthook__(kind, error, trace)
-
-    sys.excepthook = unless_loop_closed
-    sys.unraisablehook = lambda _: None
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-
-
 def main() -> NoReturn:
-    _set_up_logging()
+    # Until a command has work to save, Ctrl-C ends it at once. As a KeyboardInterrupt it could be
+    # swallowed in JAX's callbacks, or unwind the interpreter under a running compiler.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    set_up_logging()
     try:
         sys.exit(_run(sys.argv[1:]))
     except (InputError, RunError, OSError, MemoryError, flags.Error) as error:
-        message = str(error) if isinstance(error, InputError | RunError) else first_line(error)
-        print(f"moe-jax: error: {message}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError | flags.Error) else 1)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(report(error))

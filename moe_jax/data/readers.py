@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import lzma
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,7 +19,14 @@ MAX_LINE_CHARS = 1 << 28  # Of JSON Lines, which are parsed whole.
 
 Document = Iterable[str]  # Its text, in pieces that end at line breaks where there are any.
 
-_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
+_CODECS = {
+    ".gz": "gzip",
+    ".bz2": "bz2",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".lz4": "lz4",
+    ".xz": None,
+}
 
 
 def _pieces(file: TextIO) -> Iterator[str]:
@@ -28,6 +36,7 @@ def _pieces(file: TextIO) -> Iterator[str]:
 
 def as_document(text: Any, where: object) -> Document:
     """A record's text as a document. A null is an empty one."""
+    text = text.decode() if isinstance(text, bytes) else text  # Some Parquet writers omit the type.
     if text is not None and not isinstance(text, str):
         raise InputError(f"{where}: the text field holds {type(text).__name__}, not a string")
     return _pieces(io.StringIO(text)) if text and len(text) > PIECE_CHARS else [text or ""]
@@ -38,9 +47,7 @@ def find_field(names: Iterable[str], wanted: str, where: object) -> str:
     names = list(names)
     matches = [wanted] if wanted in names else [n for n in names if n.lower() == wanted.lower()]
     if len(matches) != 1:
-        raise InputError(
-            f"{where} has no field {wanted!r}; set data.text_field to one of {names[:10]}"
-        )
+        raise InputError(f"{where} has no field {wanted!r} (data.text_field); it has {names[:10]}")
     return matches[0]
 
 
@@ -52,15 +59,15 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(
             f"{path} is not UTF-8 text; convert it, or leave it out with data.exclude"
         ) from None
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
         raise InputError(f"cannot read {path}: {first_line(error)}") from None
 
 
 def _open_text(path: Path) -> TextIO:
     """Unpacks by suffix, drops a byte order mark and reads every kind of line break as \\n."""
     suffix = path.suffix.lower()
-    codec = pa.Codec.detect(f"file{suffix}").name if suffix in _COMPRESSED else None
-    raw = path.open("rb")
+    raw = lzma.open(path) if suffix == ".xz" else path.open("rb")  # noqa: SIM115
+    codec = _CODECS.get(suffix)
     return io.TextIOWrapper(pa.input_stream(raw, codec) if codec else raw, encoding="utf-8-sig")
 
 
@@ -70,6 +77,14 @@ def _text_pieces(path: Path) -> Iterator[str]:
             if "\0" in piece:
                 raise UnicodeError
             yield piece
+
+
+def _parse(line: str) -> dict | None:
+    try:
+        record = json.loads(line, strict=False)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
 
 
 def _json_lines(path: Path, field: str) -> Iterator[Document]:
@@ -82,12 +97,9 @@ def _json_lines(path: Path, field: str) -> Iterator[Document]:
                 raise InputError(f"{where} is over the limit of {MAX_LINE_CHARS:,} characters")
             if line.isspace():
                 continue
-            try:
-                record = json.loads(line, strict=False)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise InputError(f"{where} is not a JSON object; JSON Lines has one on each line")
+            record = _parse(line)
+            if record is None:
+                raise InputError(f"{where} is not a JSON object; write one per line, with no array")
             text = record[field if field in record else find_field(record, field, where)]
             if isinstance(text, str) and not text.isascii():
                 try:
@@ -106,17 +118,23 @@ def _parquet(path: Path, field: str) -> Iterator[Document]:
                 yield as_document(text, path)
 
 
-def file_format(path: Path, alone: bool) -> str:
-    """By suffix. Among other files, an uncompressed `.json` is taken to be source code."""
-    compressed = path.suffix.lower() in _COMPRESSED
-    suffix = Path(path.stem if compressed else path.name).suffix.lower()
-    if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and (alone or compressed)):
-        return "JSON Lines"
-    return "Parquet" if suffix == ".parquet" else "text"
+def _holds_records(path: Path, field: str) -> bool:
+    """Whether a `.json` among other files is JSON Lines, as Spark writes them, or source code."""
+    with _reading(path), _open_text(path) as file:
+        first, _, rest = next(_pieces(file), "").lstrip().partition("\n")
+    if len(first) >= PIECE_CHARS:  # Too long to parse here, so go by its start.
+        return first.startswith("{") and f'"{field}"' in first
+    record = _parse(first)
+    return record is not None and (field in record or bool(rest.strip()))
 
 
-def read_documents(path: Path, kind: str, field: str) -> Iterable[Document]:
+def read_documents(path: Path, field: str, alone: bool) -> Iterable[Document]:
     """A text file is one document. In the other formats, each record's `field` is one."""
-    if kind == "text":
-        return [_text_pieces(path)]
-    return _parquet(path, field) if kind == "Parquet" else _json_lines(path, field)
+    suffix = Path(path.stem if path.suffix.lower() in _CODECS else path.name).suffix.lower()
+    if suffix == ".parquet":
+        return _parquet(path, field)
+    if suffix in (".jsonl", ".ndjson") or (
+        suffix == ".json" and (alone or _holds_records(path, field))
+    ):
+        return _json_lines(path, field)
+    return [_text_pieces(path)]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_jax.config import DataConfig
-from moe_jax.data.readers import Document, as_document, file_format, find_field, read_documents
+from moe_jax.data.readers import Document, as_document, find_field, read_documents
 from moe_jax.errors import InputError, first_line, import_extra
 from moe_jax.files import RUN_LOCK
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _NOT_TEXT = """
     .png .jpg .jpeg .gif .bmp .ico .icns .tif .tiff .webp .psd .ttf .otf .woff .woff2 .eot
     .mp3 .wav .flac .ogg .mp4 .mov .avi .mkv .webm .pdf .doc .docx .xls .xlsx .ppt .pptx .odt .epub
-    .zip .tar .tgz .xz .7z .rar .whl .jar .tar.gz .tar.bz2 .tar.zst
+    .zip .tar .tgz .7z .rar .whl .jar .tar.gz .tar.bz2 .tar.xz .tar.zst
     .class .pyc .pyd .so .dll .dylib .exe .o .a .wasm .mo .bin .db .sqlite
     .pkl .npy .npz .pt .pth .safetensors .onnx .h5
 """
@@ -34,13 +34,18 @@ class Source(NamedTuple):
     domains: dict[str, Iterable[Document]]  # Read lazily, and once.
 
 
-def _walk(root: Path, exclude: tuple[str, ...]) -> Iterator[Path]:
+def _matches(path: str, pattern: str) -> bool:
+    pattern = os.path.normpath(pattern)
+    return path == pattern or fnmatch.fnmatchcase(path, pattern)
+
+
+def _walk(root: Path, exclude: tuple[str, ...], must_match: bool) -> Iterator[Path]:
     """The files below `root` in a fixed order, without hidden ones, excluded ones and runs."""
 
     def fail(error: OSError) -> None:
         raise error
 
-    seen = set()
+    seen, unused = set(), set(exclude)
     for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
         relative, real = Path(folder).relative_to(root), os.path.realpath(folder)
         if real in seen or RUN_LOCK in names:
@@ -50,11 +55,14 @@ def _walk(root: Path, exclude: tuple[str, ...]) -> Iterator[Path]:
 
         def wanted(name: str, relative: Path = relative) -> bool:
             forms = (name, (relative / name).as_posix())
-            excluded = any(fnmatch.fnmatch(f, p.rstrip("/")) for p in exclude for f in forms)
+            excluded = {p for p in exclude for form in forms if _matches(form, p)}
+            unused.difference_update(excluded)
             return not (excluded or name.startswith(".") or name in ("__pycache__", "__MACOSX"))
 
         subfolders[:] = sorted(filter(wanted, subfolders))
         yield from (Path(folder, name) for name in sorted(filter(wanted, names)))
+    if unused and must_match:
+        raise InputError(f"data.exclude {min(unused)!r} matches no name or path within {root}")
 
 
 def _stamp(files: Iterable[Path]) -> list:
@@ -63,13 +71,13 @@ def _stamp(files: Iterable[Path]) -> list:
 
 def _documents(files: list[Path], field: str, alone: bool = False) -> Iterator[Document]:
     for file in files:
-        yield from read_documents(file, file_format(file, alone), field)
+        yield from read_documents(file, field, alone)
 
 
 def _folder(root: Path, config: DataConfig) -> Source:
     files: dict[str, list[Path]] = collections.defaultdict(list)
     skipped = []
-    for file in _walk(root, config.exclude):
+    for file in _walk(root, config.exclude, must_match=True):
         if file.name.lower().endswith(_NOT_TEXT_SUFFIXES) or (file.exists() and not file.is_file()):
             skipped.append(file.name)
         else:
@@ -87,7 +95,7 @@ def _standard_library(config: DataConfig) -> Source:
     root = Path(sysconfig.get_path("stdlib"))
     # The build's settings are no code to learn from, and they name this machine's paths.
     exclude = (*_NOT_LIBRARY, "config-*", "_sysconfigdata*", *config.exclude)
-    files = [file for file in _walk(root, exclude) if file.suffix == ".py"]
+    files = [file for file in _walk(root, exclude, must_match=False) if file.suffix == ".py"]
     domains: dict = {"code": _documents(files, ""), "prose": ([topics[t]] for t in sorted(topics))}
     return Source(f"python:{root}", (sys.version, _stamp(files)), domains)
 
@@ -95,6 +103,7 @@ def _standard_library(config: DataConfig) -> Source:
 def _hugging_face(config: DataConfig) -> Source:
     datasets = import_extra("datasets", "hf")
     name, subset, split = [*config.path.removeprefix("hf:").split(":"), "", ""][:3]
+    name = os.path.expanduser(name)
     try:
         if _is_saved_dataset(Path(name)):
             dataset = datasets.load_from_disk(name)
@@ -120,7 +129,7 @@ def find_source(config: DataConfig) -> Source:
         return _standard_library(config)
     path = Path(os.path.abspath(os.path.expanduser(config.path)))
     try:
-        if config.path.startswith("hf:") or _is_saved_dataset(Path(config.path)):
+        if config.path.startswith("hf:") or _is_saved_dataset(path):
             return _hugging_face(config)
         if path.is_dir():
             return _folder(path, config)

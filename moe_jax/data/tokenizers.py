@@ -18,9 +18,13 @@ class Tokenizer(Protocol):
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]: ...
 
-    def decode(self, tokens: Sequence[int]) -> str: ...
-
     def save(self, folder: Path) -> None: ...
+
+
+def _as_list(texts: Sequence[str]) -> list[str]:
+    if isinstance(texts, str):  # Each character would silently become a text of its own.
+        raise TypeError("encode takes a list of texts, not one string")
+    return list(texts)
 
 
 class ByteTokenizer:
@@ -29,10 +33,7 @@ class ByteTokenizer:
     vocab_size, separator, fingerprint = 256, 255, "bytes"
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return bytes(int(t) for t in tokens if t < self.separator).decode(errors="replace")
+        return [np.frombuffer(text.encode(), np.uint8) for text in _as_list(texts)]
 
     def save(self, folder: Path) -> None:
         """There is nothing to save."""
@@ -45,7 +46,17 @@ class HuggingFaceTokenizer:
         try:
             self._inner = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # The hub, the network and each parser raise their own kinds.
-            raise InputError(f"cannot load data.tokenizer {name}: {first_line(error)}") from None
+            cause = (
+                "the folder has no tokenizer that loads"
+                if Path(name).is_dir()
+                else first_line(error)
+            )
+            cause = (
+                "no such folder"
+                if name.startswith((".", "/")) and not Path(name).exists()
+                else cause
+            )
+            raise InputError(f"cannot load data.tokenizer {name}: {cause}") from None
         inner = self._inner
         ends = [
             i for i in (inner.eos_token_id, inner.sep_token_id, inner.bos_token_id) if i is not None
@@ -60,16 +71,13 @@ class HuggingFaceTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = self._inner(
-            list(texts),
+            _as_list(texts),
             add_special_tokens=False,
             split_special_tokens=True,  # A text that spells out a special token stays text.
             return_attention_mask=False,
             verbose=False,
         )
         return [np.array(ids, np.uint32) for ids in encoded["input_ids"]]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._inner.decode(tokens, skip_special_tokens=True)
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)

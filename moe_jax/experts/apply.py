@@ -32,6 +32,8 @@ def choose_backend(backend: str, dtype: jax.typing.DTypeLike) -> str:
 
 
 def check_inputs(params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array) -> None:
+    if not isinstance(params, ExpertParams):
+        raise TypeError("params must come from ExpertParams.from_weights")
     params.check()
     if x.ndim != 2 or x.shape[1] != params.gate.shape[1]:
         raise ValueError(f"x must be [T, {params.gate.shape[1]}], got {x.shape}")
@@ -61,25 +63,26 @@ def apply_experts(
     """
     check_inputs(params, x, experts, gates)
     backend = choose_backend(backend, jnp.result_type(x, *params))
-    return apply_bounded(params, x, experts, gates, backend, experts.size)
+    return _apply(backend, params, x, experts, gates)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def apply_bounded(
-    params: ExpertParams,
-    x: jax.Array,
-    experts: jax.Array,
-    gates: jax.Array,
-    backend: str,
-    rows: int,
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(
+    backend: str, params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array
 ) -> jax.Array:
-    """`apply_experts` for a caller who knows that at most `rows` slots are not skipped."""
+    return run_layer(backend_passes(backend, experts.size), params, x, experts, gates)
+
+
+def run_layer(
+    passes: Passes, params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array
+) -> jax.Array:
+    """Runs `passes` on the arguments of `apply_experts`, brought to the types that they expect."""
     dtype = jnp.result_type(x, *params)
-    if rows == 0:
+    if not experts.size:
         return jnp.zeros_like(x, dtype)
     gates = gates.astype(jnp.promote_types(dtype, jnp.float32))
     inputs = Inputs(params.astype(dtype), x.astype(dtype), gates), experts.astype(jnp.int32)
-    return run_passes(backend_passes(backend, rows), *vary_like(inputs, inputs))
+    return run_passes(passes, *vary_like(inputs, inputs))
 
 
 def backend_passes(backend: str, rows: int) -> Passes:

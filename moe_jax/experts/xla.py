@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax.experts.params import ExpertParams, Inputs
-from moe_jax.experts.sorting import sort_by_expert
+from moe_jax.experts.rows import as_bits, sort_by_expert, take_rows
 from moe_jax.kernels.varying import vary_like
 
 _MAX_TILE = 1024
@@ -48,37 +48,28 @@ def _tiles(rows: int, inputs: Inputs, experts: jax.Array) -> _Tiles:
 
     index = jnp.arange(steps * per_step).reshape(steps, per_step)
     expert = jnp.searchsorted(tile_ends, index, side="right", method="compare_all")
-    start = _take(ends - counts - (tile_ends - tile_counts) * size, expert) + index * size
+    start = take_rows(ends - counts - (tile_ends - tile_counts) * size, expert) + index * size
     row = start[..., None] + jnp.arange(size)[None, None]
-    slots = jnp.where(row < _take(ends, expert)[..., None], _take(order, row), experts.size)
-    scale = _take(inputs.gates.ravel(), slots)[..., None]
+    slots = jnp.where(row < take_rows(ends, expert)[..., None], take_rows(order, row), experts.size)
+    scale = take_rows(inputs.gates.ravel(), slots)[..., None]
     return _Tiles(expert, slots, slots // experts.shape[1], scale)
-
-
-def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
-    return array.at[indices].get(mode="fill", fill_value=0)
 
 
 def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(spec, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
-def _bits(array: jax.Array) -> jax.Array:
-    """16-bit floats as integers. To slice them as floats, XLA's CPU widens the whole array."""
-    return array.view(jnp.uint16) if array.itemsize == 2 else array
-
-
 def forward(rows: int, inputs: Inputs, experts: jax.Array, save: bool) -> tuple[jax.Array, Any]:
     dtype = inputs.x.dtype
-    params, x, gates = jax.tree.map(_bits, inputs)
+    params, x, gates = jax.tree.map(as_bits, inputs)
 
     def body(y: jax.Array, tile: _Tiles) -> Any:
         w_gate, w_up, w_down = (w[tile.expert].view(dtype) for w in params)
-        tokens = _take(x, tile.tokens).view(dtype)
+        tokens = take_rows(x, tile.tokens).view(dtype)
         gate, up = _dot("gtd,gdf->gtf", tokens, w_gate), _dot("gtd,gdf->gtf", tokens, w_up)
         hidden = (tile.scale * jax.nn.silu(gate) * up).astype(dtype)
         y = y.at[tile.tokens].add(_dot("gtf,gfd->gtd", hidden, w_down), mode="drop")
-        return y, (_bits(gate.astype(dtype)), _bits(up.astype(dtype))) if save else None
+        return y, (as_bits(gate.astype(dtype)), as_bits(up.astype(dtype))) if save else None
 
     zeros = vary_like(jnp.zeros(x.shape, gates.dtype), x)
     y, saved = lax.scan(body, zeros, _tiles(rows, inputs, experts))
@@ -93,12 +84,15 @@ def plain(rows: int, inputs: Inputs, experts: jax.Array) -> jax.Array:
 
 def backward(rows: int, inputs: Inputs, experts: jax.Array, saved: Any, dy: jax.Array) -> Inputs:
     dtype = dy.dtype
-    (params, x, gates), dy = jax.tree.map(_bits, (inputs, dy))
+    (params, x, gates), dy = jax.tree.map(as_bits, (inputs, dy))
 
     def body(sums: Any, step: Any) -> Any:
         (d_params, dx), (tile, saved) = sums, step
         w_gate, w_up, w_down = (w[tile.expert].view(dtype) for w in params)
-        tokens, d_tokens = _take(x, tile.tokens).view(dtype), _take(dy, tile.tokens).view(dtype)
+        tokens, d_tokens = (
+            take_rows(x, tile.tokens).view(dtype),
+            take_rows(dy, tile.tokens).view(dtype),
+        )
         gate, up = (half.view(dtype).astype(gates.dtype) for half in saved)
         hidden, pullback = jax.vjp(lambda gate, up: jax.nn.silu(gate) * up, gate, up)
         d_hidden = _dot("gtd,gfd->gtf", d_tokens, w_down)

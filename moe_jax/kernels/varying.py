@@ -5,16 +5,16 @@ from typing import Any
 import jax
 
 
-def _axes(x: jax.Array) -> frozenset:
+def varying_axes(x: jax.Array) -> frozenset:
     return jax.typeof(x).manual_axis_type.varying
 
 
 def vary_like(tree: Any, others: Any) -> Any:
     """Marks each leaf of `tree` as varying wherever any of `others` does. A no-op elsewhere."""
-    wanted = frozenset().union(*map(_axes, jax.tree.leaves(others)))
+    wanted = frozenset().union(*map(varying_axes, jax.tree.leaves(others)))
 
     def mark(x: jax.Array) -> jax.Array:
-        missing = tuple(sorted(wanted - _axes(x)))
+        missing = tuple(sorted(wanted - varying_axes(x)))
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(mark, tree)

@@ -10,6 +10,7 @@ from moe_jax.experts.apply import choose_backend
 from moe_jax.kernels.derivative import Passes, run_passes
 from moe_jax.kernels.host import host_call
 from moe_jax.model.layers import linear, random_param
+from moe_jax.parallel.sharding import TOKEN_AXES, current_mesh, fitting_spec
 
 
 def rotary_frequencies(head_size: int, theta: float) -> np.ndarray:
@@ -48,23 +49,34 @@ def _host_plain(heads: _Heads, _indices: None) -> jax.Array:
     return jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True).swapaxes(1, 2)
 
 
-def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
-    """softmax(q·kᵀ / √head)·v over the past, for [B, S, H, head]. k and v may have fewer heads."""
-    if choose_backend(backend, q.dtype) != "cpu":
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+def _on_host(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     wide_q, wide_k, wide_v = (array.astype(jnp.float32).swapaxes(1, 2) for array in (q, k, v))
     heads = wide_q * q.shape[-1] ** -0.5, wide_k, wide_v
     y = run_passes(Passes(_host_forward, _host_backward, _host_plain), heads, None)
     return y.swapaxes(1, 2).astype(q.dtype)
 
 
+def _on_device(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
+    """softmax(q·kᵀ / √head)·v over the past, for [B, S, H, head]. k and v may have fewer heads."""
+    attend = _on_host if choose_backend(backend, q.dtype) == "cpu" else _on_device
+    mesh = current_mesh()
+    if mesh is not None:  # The compiler cannot split a kernel, so give each device its own heads.
+        spec = fitting_spec(mesh, k.shape, TOKEN_AXES, (), ("model",))
+        attend = jax.shard_map(attend, in_specs=spec, out_specs=spec, check_vma=True)
+    return attend(q, k, v)
+
+
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, backend: str, *, rngs: nnx.Rngs) -> None:
         self.config, self.backend = config, backend
         d_model, size = config.d_model, config.head_size
-        self.query = random_param(rngs, d_model, config.num_heads * size)
-        self.key = random_param(rngs, d_model, config.kv_heads * size)
-        self.value = random_param(rngs, d_model, config.kv_heads * size)
+        self.queries = random_param(rngs, d_model, config.num_heads * size)
+        self.keys = random_param(rngs, d_model, config.kv_heads * size)
+        self.values = random_param(rngs, d_model, config.kv_heads * size)
         self.out = random_param(rngs, config.num_heads * size, d_model)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -72,7 +84,7 @@ class Attention(nnx.Module):
         config = self.config
         q, k, v = (
             linear(x, weight).reshape(*x.shape[:2], -1, config.head_size)
-            for weight in (self.query, self.key, self.value)
+            for weight in (self.queries, self.keys, self.values)
         )
         q, k = rotate(q, config.rope_theta), rotate(k, config.rope_theta)
         heads = causal_attention(q, k, v, self.backend)

@@ -1,13 +1,18 @@
 """The Mixture-of-Experts feed-forward block."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from moe_jax.config import MoEConfig
-from moe_jax.experts import ExpertParams, apply_experts
+from moe_jax.experts import ExpertParams
 from moe_jax.model.layers import SwiGLU, random_param
+from moe_jax.parallel import apply_experts_sharded
+from moe_jax.parallel.sharding import with_auto_axes
 from moe_jax.routing import Controls, RouterParams, Routing, init_router, route, update_bias
 
 
@@ -55,9 +60,9 @@ class MoE(nnx.Module):
         shared_width = config.num_shared_experts * config.d_expert
         self.shared = SwiGLU(config.d_model, shared_width, rngs=rngs) if shared_width else None
 
-    def __call__(self, x: jax.Array, **options: jax.Array | Controls | int | None) -> jax.Array:
+    def __call__(self, x: jax.Array, **options: Any) -> jax.Array:
         """The output of `forward` alone."""
-        return self.forward(x, **options)[0]  # type: ignore[arg-type]
+        return self.forward(x, **options)[0]
 
     @jax.jit
     def forward(
@@ -73,10 +78,15 @@ class MoE(nnx.Module):
         config = self.config
         if x.shape[-1:] != (config.d_model,) or not jnp.issubdtype(x.dtype, jnp.floating):
             raise ValueError(f"x must be floats [..., {config.d_model}], got {x.dtype} {x.shape}")
-        routing = route(
-            self.router.params, x, config, mask=mask, key=key, step=step, controls=controls
-        )
-        y = apply_experts(
+        tokens, whole = PartitionSpec(*jax.typeof(x).sharding.spec[:-1]), PartitionSpec()
+        specs = tokens, Routing(tokens, tokens, whole, whole, whole, whole)  # type: ignore[arg-type]
+        options = {"mask": mask, "key": key, "step": step, "controls": controls}
+        return with_auto_axes(MoE._forward, specs)(self, x, options)
+
+    def _forward(self, x: jax.Array, options: dict[str, Any]) -> tuple[jax.Array, Routing]:
+        config, mask = self.config, options["mask"]
+        routing = route(self.router.params, x, config, **options)
+        y = apply_experts_sharded(
             self.experts.params.astype(x.dtype),
             x.reshape(-1, config.d_model),
             routing.experts.reshape(-1, config.top_k),
@@ -84,7 +94,7 @@ class MoE(nnx.Module):
             config.backend,
         ).reshape(x.shape)
         if self.shared is not None:
-            y += self.shared(x if mask is None else jnp.where(mask[..., None], x, 0))
+            y += self.shared(x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0))
         return y, routing
 
     def update_bias(self, load: jax.Array) -> None:

@@ -13,6 +13,7 @@ from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.model.attention import Attention
 from moe_jax.model.layers import RMSNorm, SwiGLU, random_param
 from moe_jax.model.moe import MoE
+from moe_jax.parallel.sharding import gathered, split_by_token
 from moe_jax.routing import KEEP_ROUTING, Controls, Routing
 
 
@@ -32,11 +33,13 @@ class Block(nnx.Module):
 
     @jax.jit  # Layers that are alike are traced once.
     def __call__(self, x: jax.Array, **options: Any) -> tuple[jax.Array, Routing | None]:
-        x += self.attention(self.attention_norm(x))
-        if isinstance(self.ffn, MoE):
-            y, routing = self.ffn.forward(self.ffn_norm(x), **options)
-            return x + y, routing
-        return x + self.ffn(self.ffn_norm(x)), None
+        block = gathered(self)
+        x = split_by_token(x + block.attention(block.attention_norm(x)))
+        if isinstance(block.ffn, MoE):
+            y, routing = block.ffn.forward(block.ffn_norm(x), **options)
+        else:
+            y, routing = block.ffn(block.ffn_norm(x)), None
+        return split_by_token(x + y), routing
 
 
 class Transformer(nnx.Module):
@@ -81,17 +84,23 @@ class Transformer(nnx.Module):
         vocab = self.config.vocab_size
         if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(f"tokens must be integers [B, S], got {ids.dtype} {ids.shape}")
-        if not isinstance(ids, jax.core.Tracer) and not 0 <= ids.min() <= ids.max() < vocab:
-            raise ValueError(f"tokens must be in [0, {vocab}), got {ids.min()} to {ids.max()}")
+        if isinstance(ids, np.ndarray) or (
+            not isinstance(ids, jax.core.Tracer) and ids.is_fully_addressable
+        ):
+            low, high = int(np.asarray(ids).min()), int(np.asarray(ids).max())
+            if low < 0 or high >= vocab:
+                raise ValueError(f"tokens must be in [0, {vocab}), got {low} to {high}")
         mask = None
         if lengths is not None:
             mask = jnp.arange(ids.shape[1])[None] < jnp.asarray(lengths)[:, None]
-        return self._forward(ids, key, mask=mask, step=step, controls=controls)
+        return self._forward(ids.astype(np.int32), key, mask=mask, step=step, controls=controls)
 
     @jax.jit
     def _forward(self, tokens: jax.Array, key: jax.Array | None, **options: Any) -> Output:
         config = self.config
-        x = jnp.take(self.embedding[...], tokens, axis=0).astype(config.dtype)  # [B, S, D]
+        ends = gathered({"embedding": self.embedding, "head": self.head})
+        x = jnp.take(ends["embedding"][...], tokens, axis=0)
+        x = split_by_token(x.astype(config.dtype))  # [B, S, D]
         run = (
             jax.checkpoint(Block.__call__, policy=KEEP_ROUTING) if config.remat else Block.__call__
         )
@@ -101,6 +110,6 @@ class Transformer(nnx.Module):
             x, routing = run(block, x, key=layer_key, **options)
             if routing is not None:
                 records.append(routing)
-        head = self.embedding[...].T if self.head is None else self.head[...]
+        head = ends["embedding"][...].T if self.head is None else ends["head"][...]
         logits = jnp.dot(self.norm(x), head.astype(x.dtype), preferred_element_type=jnp.float32)
         return Output(logits, jax.tree.map(lambda *r: jnp.stack(r), *records) if records else None)

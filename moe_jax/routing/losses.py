@@ -50,7 +50,5 @@ def auxiliary_loss(routing: Routing, config: MoEConfig) -> jax.Array:
 
 def update_bias(bias: jax.Array, load: jax.Array, rate: float) -> jax.Array:
     """Moves each selection bias by `rate` towards even load (Wang et al., arXiv:2408.15664)."""
-    # Integer division, since a float32 mean is not exact for large counts.
-    mean, remainder = jnp.divmod(load.sum(-1, keepdims=True), load.shape[-1])
-    direction = jnp.where(load == mean, remainder > 0, jnp.sign(mean - load))
-    return bias + rate * direction.astype(jnp.float32)
+    excess = (load - load.min(-1, keepdims=True)).astype(jnp.float32)  # Exact for large counts.
+    return bias + rate * jnp.sign(excess.mean(-1, keepdims=True) - excess)

@@ -75,6 +75,8 @@ def _choose(
     if bias is not None:
         preference += jnp.broadcast_to(bias, logits.shape)
     if controls.allowed is not None:
+        if controls.allowed.dtype != bool:
+            raise ValueError(f"allowed must be booleans [..., E], got {controls.allowed.dtype}")
         preference = jnp.where(
             jnp.broadcast_to(controls.allowed, logits.shape), preference, -jnp.inf
         )
@@ -129,9 +131,10 @@ def route(
         step: the training step, by which the noise decays.
         controls: limits on the choice.
     """
-    if mask is not None and mask.shape != x.shape[:-1]:
-        raise ValueError(f"mask must have the tokens' shape {x.shape[:-1]}, got {mask.shape}")
-    mask = jnp.ones(x.shape[:-1], bool) if mask is None else mask.astype(bool)
+    mask = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask)
+    if mask.shape != x.shape[:-1] or jnp.issubdtype(mask.dtype, jnp.floating):
+        raise ValueError(f"mask must be booleans {x.shape[:-1]}, got {mask.dtype} {mask.shape}")
+    mask = mask.astype(bool)
     clean = router_logits(params, jnp.where(mask[..., None], x, 0))
 
     logits = choice_logits = clean

@@ -1,10 +1,13 @@
-"""The training loop: start or resume, step, log, validate, save."""
+"""The training loop: start or resume, step, log, validate, save.
 
+Every process of a many-host run goes through it. The leader alone writes the config and the logs.
+"""
+
+import contextlib
 import dataclasses
-import functools
 import logging
-import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,84 +15,114 @@ import jax
 
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
 from moe_jax.config import Config
-from moe_jax.data import Batch, Corpus, load_tokenizer, open_corpus, read_batch, training_rows
+from moe_jax.data import Corpus, load_tokenizer, open_corpus, training_rows
 from moe_jax.errors import InputError, RunError
 from moe_jax.experts.apply import choose_backend
 from moe_jax.model import count_parameters
+from moe_jax.parallel import hosts
+from moe_jax.parallel.mesh import check_mesh, make_mesh
 from moe_jax.training.metrics import MetricsLog, Record, step_record
+from moe_jax.training.program import Program
 from moe_jax.training.progress import Progress
 from moe_jax.training.signals import deferred_signals
-from moe_jax.training.step import TrainState, init_state, train_step
+from moe_jax.training.step import TrainState
 from moe_jax.training.validation import Validation
 
 log = logging.getLogger(__name__)
 
-_BYTES_PER_PARAMETER = 16  # Weight, gradient and two moments in float32.
-
 
 class Result(NamedTuple):
     step: int  # The step that is saved.
-    last_record: Record | None  # The last line of `metrics.jsonl`.
+    last_record: Record | None  # The last line of `metrics.jsonl`, on the leader.
     signal: int | None  # The signal that ended the run early, if one did.
 
 
 def train(config: Config, workdir: str | Path) -> Result:
     """Trains in `workdir` up to `config.steps`, from its newest checkpoint if it has one."""
-    backend = choose_backend(config.moe.backend, config.model.dtype)
-    tokenizer = load_tokenizer(config.data.tokenizer)
-    vocab_size = max(config.model.vocab_size, tokenizer.vocab_size)
-    config = dataclasses.replace(
-        config, model=dataclasses.replace(config.model, vocab_size=vocab_size)
-    )
-    corpus = open_corpus(config.data, tokenizer)
-    shapes = jax.eval_shape(functools.partial(init_state, config))
-    _check_memory(shapes)
-
     folder = RunFolder(workdir)
-    try:
-        with (
-            folder.claim(StoredRun(config, corpus.digest)) as done,
-            MetricsLog(folder, done) as metrics,
+    with hosts.together():
+        if (
+            config.data.path
+            and Path(config.data.path).expanduser().resolve() == folder.path.resolve()
         ):
-            _introduce(config, corpus, shapes, backend)
-            if done == config.steps:
-                log.info("The run is complete. Raise --config.steps to go on")
-                return Result(done, metrics.last, None)
-            if done:
-                log.info("Resuming from step %d", done)
-                state = folder.checkpoints.restore(done, shapes)
-            else:
-                tokenizer.save(folder.tokenizer)
-                state = jax.jit(init_state, static_argnums=0)(config)
-            return _run_steps(config, corpus, state, folder, metrics)
-    except (RunError, OSError) as error:
-        cause = (
-            f"cannot write in {folder.path}: {error.strerror}"
-            if isinstance(error, OSError)
-            else error
+            raise InputError("--workdir must not be the folder of data.path itself")
+        check_mesh(config, jax.device_count(), jax.process_count())
+        backend = choose_backend(config.moe.backend, config.model.dtype)
+        tokenizer = load_tokenizer(config.data.tokenizer)
+        vocab_size = max(config.model.vocab_size, tokenizer.vocab_size)
+        config = dataclasses.replace(
+            config, model=dataclasses.replace(config.model, vocab_size=vocab_size)
         )
-        saved = folder.checkpoints.steps()
-        left = f"The checkpoint of step {saved[-1]} is intact" if saved else "No step was saved"
+        corpus = open_corpus(config.data, tokenizer)
+        program = Program(config, make_mesh(*config.mesh.shape))
+        program.check_memory()
+
+    with (
+        _naming_what_is_saved(folder),
+        _opened(folder, StoredRun(config, corpus.digest)) as metrics,
+    ):
+        _introduce(config, corpus, program.shapes, backend)
+        done = folder.checkpoints.latest()
+        if done == config.steps:
+            log.info("The run is complete. Raise --config.steps to go on")
+            return Result(done, metrics.last if metrics else None, None)
+        if done:
+            log.info("Resuming from step %d", done)
+        elif hosts.is_leader():
+            tokenizer.save(folder.tokenizer)
+        state = folder.checkpoints.restore(done, program.shapes) if done else program.init()
+        return _run_steps(config, corpus, program, state, folder, metrics)
+
+
+@contextlib.contextmanager
+def _opened(folder: RunFolder, run: StoredRun) -> Iterator[MetricsLog | None]:
+    """Claims the folder, if all processes are on the same run. Gives the leader the log."""
+    if not hosts.same_everywhere(run.identity()):
+        raise InputError("the processes have different configs or different text at data.path")
+    with contextlib.ExitStack() as stack:
+        metrics = None
+        with hosts.together():
+            if hosts.is_leader():
+                stack.enter_context(folder.claim(run))
+                metrics = stack.enter_context(MetricsLog(folder, folder.checkpoints.latest()))
+        if not hosts.same_everywhere(
+            repr((folder.config_file.exists(), folder.checkpoints.latest()))
+        ):
+            raise InputError(
+                f"--workdir must be one folder that all processes share: {folder.path}"
+            )
+        yield metrics
+
+
+@contextlib.contextmanager
+def _naming_what_is_saved(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (RunError, OSError, jax.errors.JaxRuntimeError) as error:
+        cause = str(error)
+        if isinstance(error, OSError):
+            cause = f"cannot write in {folder.path}: {error.strerror}"
+        elif not isinstance(error, RunError):
+            cause = hosts.explain(error)
+        saved = folder.checkpoints.latest()
+        left = f"The checkpoint of step {saved} is intact" if saved else "No step was saved"
         raise RunError(f"{cause}. {left}") from None
 
 
 def _run_steps(
-    config: Config, corpus: Corpus, state: TrainState, folder: RunFolder, metrics: MetricsLog
-) -> Result:
+    config: Config, corpus: Corpus, program: Program, state: TrainState, folder: RunFolder,
+    metrics: MetricsLog | None,
+) -> Result:  # fmt: skip
     rows, size = training_rows(corpus, config.data.seq_len, config.seed), config.data.batch_size
-
-    def batch_after(steps: int) -> Batch:
-        return read_batch(rows[i] for i in range(steps * size, (steps + 1) * size))
-
-    take_step = jax.jit(functools.partial(train_step, config), donate_argnums=0)
-    validate, step = Validation(corpus, config), int(state.step)
-    batch, first_step, tokens, seconds = batch_after(step), step + 1, 0, 0.0
+    validate, step = Validation(corpus, config, program), int(state.step)
+    batch = program.batch(rows.__getitem__, step * size, size)
+    first_step, tokens, seconds = step + 1, 0, 0.0
     with deferred_signals() as signals, Progress(step, config.steps) as progress:
         while True:
-            start, step, tokens = time.perf_counter(), step + 1, tokens + int(batch.lengths.sum())
-            state, totals, norms = take_step(state, batch)
-            batch = batch_after(step)  # While an accelerator works.
-            skipped_in_a_row = int(state.skipped_in_a_row)
+            start, step = time.perf_counter(), step + 1
+            state, totals, norms = program.step(state, batch)
+            batch = program.batch(rows.__getitem__, step * size, size)  # While the devices work.
+            skipped_in_a_row, tokens = int(state.skipped_in_a_row), tokens + int(totals.tokens)
             seconds += time.perf_counter() - start
 
             is_last = step == config.steps
@@ -99,36 +132,28 @@ def _run_steps(
             if validates or diverged or step % config.log_every == 0:
                 record = step_record(config, state, totals, norms)
                 record |= {"tokens_per_second": tokens / seconds, "time": time.time()}
-                metrics.write(record | (validate(state.model) if validates else {}))
+                record |= validate(state.model) if validates else {}
+                if metrics:
+                    metrics.write(record)
             if record or step == first_step:  # The first step's time is mostly compilation.
                 tokens, seconds = 0, 0.0
             progress.update(step, record)
             if diverged:
                 raise RunError(
                     f"stopped at step {step}: {skipped_in_a_row} steps in a row had non-finite "
-                    "gradients; a lower optimizer.learning_rate may help"
+                    "gradients; try a lower optimizer.learning_rate in a new --workdir"
                 )
 
-            stops = is_last or bool(signals)
+            signal = hosts.largest(max(signals, default=0))
             # While steps are being skipped the weights are suspect, and must not replace good ones.
-            if stops or (step % config.checkpoint_every == 0 and not skipped_in_a_row):
-                metrics.sync()
+            if is_last or signal or (step % config.checkpoint_every == 0 and not skipped_in_a_row):
+                if metrics:
+                    metrics.sync()
                 folder.checkpoints.save(
                     step, state, config.keep_checkpoints + bool(skipped_in_a_row)
                 )
-            if stops:
-                return Result(step, metrics.last, None if is_last else signals[0])
-
-
-def _check_memory(shapes: TrainState) -> None:
-    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    available = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", host_memory)
-    parameters = count_parameters(shapes.model).total
-    if parameters * _BYTES_PER_PARAMETER > available:
-        raise InputError(
-            f"{parameters:,} parameters need {parameters * _BYTES_PER_PARAMETER / 1e9:,.1f} GB "
-            f"to train, and the device has {available / 1e9:,.1f} GB"
-        )
+            if is_last or signal:
+                return Result(step, metrics.last if metrics else None, None if is_last else signal)
 
 
 def _introduce(config: Config, corpus: Corpus, shapes: TrainState, backend: str) -> None:
@@ -140,7 +165,12 @@ def _introduce(config: Config, corpus: Corpus, shapes: TrainState, backend: str)
         ", ".join(names) if len(names) <= 8 else f"{len(names)} domains",
     )
     total, active = count_parameters(shapes.model)
+    moe = config.moe
+    kind = f"top-{moe.top_k} of {moe.num_experts} experts" if shapes.model.moe_layers else "dense"
     log.info(
-        "Model: %s parameters, %s active; top-%d of %d experts; %s backend",
-        *(f"{total:,}", f"{active:,}", config.moe.top_k, config.moe.num_experts, backend),
+        "Model: %s parameters, %s active; %s; %s backend",
+        f"{total:,}",
+        f"{active:,}",
+        kind,
+        backend,
     )

@@ -8,6 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from moe_jax.config import OptimizerConfig
+from moe_jax.trees import path_names
 
 GROUPS = ("router", "experts", "rest")
 
@@ -16,8 +17,7 @@ def group_labels(params: Any) -> Any:
     """Each parameter's group. Shared experts see every token, so they count among the rest."""
 
     def label(path: tuple, _: Any) -> str:
-        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        return next((group for group in GROUPS if group in names), "rest")
+        return next((group for group in GROUPS if group in path_names(path)), "rest")
 
     return jax.tree.map_with_path(label, params)
 

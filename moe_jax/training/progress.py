@@ -9,6 +9,7 @@ import time
 from rich import progress
 from rich.console import Console
 
+from moe_jax.parallel import hosts
 from moe_jax.training.metrics import Record
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Progress(contextlib.AbstractContextManager):
             progress.TextColumn("{task.description}"),
             console=console,
             auto_refresh=False,  # Its thread would take the GIL from the CPU kernels' callers.
-            disable=not console.is_terminal,
+            disable=not (console.is_terminal and hosts.is_leader()),
         )
         self._task = self._bar.add_task("compiling", total=steps, completed=done)
         self._bar.start()

@@ -28,6 +28,7 @@ class TrainState(NamedTuple):
 class Totals(NamedTuple):
     """A batch's statistics, in a form that adds up over microbatches. L counts MoE layers."""
 
+    tokens: jax.Array
     loss: jax.Array  # Cross-entropy in nats, and the router losses, weighted by share of tokens.
     balance_loss: jax.Array | None = None
     z_loss: jax.Array | None = None
@@ -63,7 +64,9 @@ def row_losses(
     """[B] cross-entropy summed over each row's real tokens, and their routing."""
     inputs, targets = batch.tokens[:, :-1], batch.tokens[:, 1:]
     logits, routing = model(inputs, lengths=batch.lengths, **options)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    # Picking the target by comparison, not by index, leaves a split vocabulary where it is.
+    is_target = targets[..., None] == jnp.arange(logits.shape[-1])[None, None]
+    losses = jax.nn.logsumexp(logits, axis=-1) - logits.sum(-1, where=is_target)
     return losses.sum(1, where=jnp.arange(inputs.shape[1])[None] < batch.lengths[:, None]), routing
 
 
@@ -75,11 +78,12 @@ def gradients(
 
     def objective(params: dict, part: Batch, key: jax.Array) -> tuple[jax.Array, Totals]:
         loss, routing = row_losses(_with_params(model, params), part, key=key, step=step)
-        loss, share = loss.sum() / tokens, part.lengths.sum() / tokens
+        own_tokens = part.lengths.sum()
+        loss, share = loss.sum() / tokens, own_tokens / tokens
         if routing is None:
-            return loss, Totals(loss)
+            return loss, Totals(own_tokens, loss)
         balance, z = share * routing.balance_loss.mean(), share * routing.z_loss.mean()
-        totals = Totals(loss, balance, z, routing.load, routing.dropped)
+        totals = Totals(own_tokens, loss, balance, z, routing.load, routing.dropped)
         return loss + share * auxiliary_loss(routing, config.moe), totals
 
     gradient = functools.partial(jax.grad(objective, has_aux=True), _params(model))

@@ -1,9 +1,10 @@
+import json
 import sys
 
 import pytest
 from helpers import ROOT
 
-from moe_jax import Config
+from moe_jax import Config, default_config
 from moe_jax.cli.config_flags import parse_config
 from moe_jax.cli.main import main
 
@@ -42,6 +43,13 @@ def test_flags_win_over_a_file_that_sets_only_some_fields(tmp_path):
     assert (config.seed, config.moe.top_k, config.moe.capacity_factor) == (3, 2, None)
 
 
+def test_a_runs_stored_config_and_a_config_dict_can_be_used(tmp_path):
+    config = Config.from_dict({"seed": 3, "data.path": tmp_path, "model.dense_layers": [1]})
+    (tmp_path / "config.json").write_text(json.dumps({"config": config.to_dict()}))
+    assert parsed(file=tmp_path / "config.json") == config
+    assert Config.from_dict(default_config.get_config()) == Config()
+
+
 @pytest.mark.parametrize("file", sorted((ROOT / "experiments").glob("*.py")), ids=lambda f: f.stem)
 def test_the_experiments_are_valid(file):
     assert parsed(file=file) != Config()
@@ -76,7 +84,10 @@ def test_the_reference_experiment_has_its_published_settings():
         ("--config=absent.py", "--config absent.py is not a file"),
         ("--config=misspelt.py", "unknown config field moe.num_expert;"),
         ("--config=broken.py", "broken.py: NameError"),
-        ("--steps=3", "steps"),
+        ("--steps=3", "did you mean --config.steps?"),
+        ("--workdir=broken.py", "broken.py is a file, not a folder"),
+        ("--coordinator=host:1", "go together"),
+        ("--config.mesh.expert=3", "would: --config.mesh.data="),
         ("stray", "unexpected argument 'stray'"),
         ("--workdir=", "--workdir=DIR is required"),
     ],
@@ -87,7 +98,8 @@ def test_bad_input_gets_one_line_and_leaves_nothing(flags, message, tmp_path, mo
     (tmp_path / "misspelt.py").write_text("def get_config(): return {'moe': {'num_expert': 4}}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["moe-jax", "train", "--workdir=run", *flags.split()])
-    monkeypatch.setattr("moe_jax.cli.main._set_up_logging", lambda: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("moe_jax.cli.main.set_up_logging", lambda: None)
     monkeypatch.setattr("moe_jax.training.allocator.keep_freed_memory", lambda: None)
     with pytest.raises(SystemExit, match="2"):
         main()

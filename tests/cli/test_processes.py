@@ -19,6 +19,7 @@ def settings(corpus_folder):
         "steps": STEPS,
         "checkpoint_every": 7,
         "keep_checkpoints": 1,
+        "model.vocab_size": 2048,
     }
 
 
@@ -61,7 +62,7 @@ def test_kills_signals_and_a_full_disk_change_no_logged_loss(settings, tmp_path)
     assert logged_losses(workdir) == logged_losses(unbroken)
     assert [step for step, *_ in logged_losses(workdir)] == list(range(1, STEPS + 1))
 
-    shutil.rmtree(checkpoints.folder / str(STEPS) / "ocdbt.process_0")
+    next(checkpoints.folder.glob("*/model.embedding/0*")).write_bytes(b"cut short")
     result = run([*command, f"--config.steps={STEPS + 1}"])
     assert (result.returncode, "Traceback" in result.stderr) == (2, False)
     assert f"cannot read the checkpoint {checkpoints.folder}/{STEPS}" in result.stderr
@@ -78,6 +79,15 @@ def test_two_processes_cannot_share_a_folder(settings, tmp_path):
             first.kill()
     assert second.returncode == 2
     assert second.stderr == f"moe-jax: error: {tmp_path} is in use by another training process\n"
+
+
+def test_ctrl_c_before_the_first_step_ends_the_process_at_once(settings, tmp_path):
+    with start(train_command(tmp_path, settings | {"steps": 10**6})) as process:
+        wait_until((tmp_path / "config.json").exists, process)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=120)[1]
+    assert process.returncode in (-signal.SIGINT, 128 + signal.SIGINT)
+    assert "Traceback" not in errors
 
 
 def test_import_help_and_config_errors_load_no_jax():

@@ -1,5 +1,6 @@
 import gzip
 import json
+import lzma
 import os
 import tracemalloc
 
@@ -40,6 +41,7 @@ def write(root, files):
         ("A.JSONL", "\ufeff\r\n" + LINES.replace("\n", "\r\n \r\n").replace('"text"', '"Text"')),
         ("a.json", LINES.rstrip() + '\n{"text": null}\n{"text": ""}'),
         ("a.jsonl.GZ", gzip.compress(LINES.encode(), mtime=0)),
+        ("a.jsonl.xz", lzma.compress(LINES.encode())),
         ("a.ndjson.zst", pa.compress(LINES.encode(), "zstd", asbytes=True)),
     ],
     ids=lambda value: value if value[:1] in ("a", "A") else "",
@@ -51,6 +53,19 @@ def test_json_lines_as_people_save_them(tmp_path, name, content):
 def test_text_with_a_byte_order_mark_and_crlf_equals_clean_text(tmp_path):
     write(tmp_path, {"a.txt": "é\n\nb\n", "b.txt": "\ufeffé\r\n\r\nb\r\n"})
     assert documents(corpus_of(tmp_path).tokens) == ["é\n\nb\n"] * 2
+
+
+def test_json_files_in_a_folder_are_records_or_source_by_their_content(tmp_path):
+    source = '{\n  "text": "a setting"\n}\n'
+    write(tmp_path, {"a.json": LINES, "b.json": '{"text": "alone"}', "c.json": source})
+    assert documents(corpus_of(tmp_path).tokens) == [*TEXTS, "alone", source]
+
+
+def test_an_exclusion_must_match_something(tmp_path):
+    write(tmp_path, {"a/x.txt": "x", "b [1].txt": "b", "c.txt": "c"})
+    assert documents(corpus_of(tmp_path, exclude=("./a/", "b [1].txt")).tokens) == ["c"]
+    with pytest.raises(InputError, match="'a,c' matches no name or path"):
+        corpus_of(tmp_path, exclude=("a,c",))
 
 
 def test_parquet(tmp_path):
@@ -104,7 +119,7 @@ def test_the_default_corpus_is_code_and_prose():
         ({"a.jsonl": "[" * 100_000}, "line 1 is not a JSON object"),
         (
             {"a.jsonl": '{"body": "x"}'},
-            r"no field 'text'; set data.text_field to one of \['body'\]",
+            r"no field 'text' \(data.text_field\); it has \['body'\]",
         ),
         ({"a.jsonl": '{"text": 3}'}, "holds int, not a string"),
         ({"a.jsonl": '{"text": "\\ud800"}'}, "line 1 holds half"),

@@ -1,14 +1,16 @@
 import os
 import platform
 import sys
+import types
 
+import jax
 import ml_dtypes
 import numba
 import numpy as np
 import pytest
 from helpers import ROOT, assert_close, layer_case, random_choices, reference, run
 
-from moe_jax.kernels import runtime, scalar, swiglu
+from moe_jax.kernels import runtime, scalar, schedule, simd, swiglu
 
 
 def test_exp_has_float32_precision():
@@ -35,29 +37,32 @@ def test_bfloat16_rounding_matches_ml_dtypes():
 
 
 @pytest.mark.parametrize("threads", [1, 2, 16])
-def test_outputs_and_scratch_full_of_nan_are_overwritten(threads, monkeypatch):
-    def nans(*shape):
-        return np.full(shape, np.nan, np.float32)
-
-    def poisoned(shape, dtype):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"] if simd.HAS_BFLOAT16 else ["float32"])
+def test_outputs_and_scratch_full_of_nan_are_overwritten(threads, dtype, monkeypatch):
+    def poisoned(shape, dtype=np.float32):
         array = np.zeros(shape, dtype)
         array.view(np.uint8).fill(0xFF)
         return array
 
+    def bits(tree):
+        return jax.tree.map(lambda a: a.view(np.uint16) if a.itemsize == 2 else a, tree)
+
+    def layer(params, x, experts, gates, dy):
+        inputs, rows = bits((tuple(params), x, experts, gates)), (experts.size, 70)
+        y, saved = poisoned(x.shape, x.dtype), poisoned((experts.size, 2, 90), x.dtype)
+        gradients = jax.tree.map(lambda a: poisoned(a.shape, a.dtype), (tuple(params), x, gates))
+        swiglu.forward(bits(y), bits(saved), poisoned(rows), *inputs)
+        swiglu.backward(*bits(gradients), poisoned(rows), *inputs, bits(saved), bits(dy))
+        return y, gradients
+
     experts = random_choices(1200, 2, 6, skew=4)
     experts[::7] = -1
-    case = layer_case(experts, 70, 90, 7)
-    weights = tuple(np.asarray(w) for w in case[0])
-    x, experts, gates, dy = map(np.asarray, case[1:])
-    y, saved, rows = nans(*x.shape), nans(experts.size, 2, 90), nans(experts.size, 70)
-    gradients = tuple(nans(*w.shape) for w in weights), nans(*x.shape), nans(*gates.shape)
-    swiglu.forward(y.copy(), saved.copy(), rows.copy(), weights, x, experts, gates)  # Compiles.
-
+    case = jax.tree.map(np.array, layer_case(experts, 70, 90, 7, dtype))
+    layer(*case)  # Numba has to see the real NumPy while it compiles.
     monkeypatch.setattr(runtime, "THREADS", threads)
-    monkeypatch.setattr(runtime, "np", type("np", (), vars(np) | {"empty": staticmethod(poisoned)}))
-    swiglu.forward(y, saved, rows, weights, x, experts, gates)
-    swiglu.backward(*gradients, nans(*rows.shape), weights, x, experts, gates, saved, dy)
-    assert_close((y, gradients), reference(*case))
+    for module in (runtime, schedule, swiglu):
+        monkeypatch.setattr(module, "np", types.SimpleNamespace(**vars(np) | {"empty": poisoned}))
+    assert_close(layer(*case), reference(*case), 1e-5 if dtype == "float32" else 2e-2)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for another x86 processor")

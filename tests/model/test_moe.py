@@ -36,6 +36,8 @@ def test_is_a_drop_in_block_for_any_leading_axes(dtype):
     assert_close(layer(x[1, 2]), y[1, 2], 1e-2 if dtype == "bfloat16" else 1e-5)
     with pytest.raises(ValueError, match=r"x must be floats \[..., 8\]"):
         layer(x[..., :7])
+    with pytest.raises(ValueError, match="mask must be booleans"):
+        layer(x, mask=np.full((2, 5), -1e9))
 
 
 @pytest.mark.parametrize("estimator", ["gates", "straight_through", "gumbel"])

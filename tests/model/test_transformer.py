@@ -40,9 +40,9 @@ def as_mixtral(model):
         layer = {
             "input_layernorm.weight": block.attention_norm.scale[...],
             "post_attention_layernorm.weight": block.ffn_norm.scale[...],
-            "self_attn.q_proj.weight": attention.query[...].T,
-            "self_attn.k_proj.weight": attention.key[...].T,
-            "self_attn.v_proj.weight": attention.value[...].T,
+            "self_attn.q_proj.weight": attention.queries[...].T,
+            "self_attn.k_proj.weight": attention.keys[...].T,
+            "self_attn.v_proj.weight": attention.values[...].T,
             "self_attn.o_proj.weight": attention.out[...].T,
             "mlp.gate.weight": block.ffn.router.weight[...].T,
             "mlp.experts.gate_up_proj": np.concatenate([gate, up], -1).mT,
@@ -114,6 +114,16 @@ def test_the_attention_kernel_matches_float64(shape):
 
 def test_remat_and_the_backend_change_no_gradient():
     assert_close(loss_and_gradient(make("cpu", remat=True)), loss_and_gradient(make("xla")))
+
+
+def test_remat_does_not_choose_experts_again():
+    program = loss_and_gradient.lower(jax.eval_shape(lambda: make("xla", num_layers=1, remat=True)))
+    assert program.as_text().count("chlo.top_k") == 1
+
+
+def test_tokens_may_be_bytes_or_constants_under_jit():
+    model, tokens = make(vocab_size=256, num_layers=1), jnp.array([[100, 255]], jnp.uint8)
+    assert_close(jax.jit(lambda model: model(tokens).logits)(model), model([[100, 255]]).logits)
 
 
 def test_bfloat16_stays_near_float32():

@@ -14,7 +14,8 @@ import moe_jax
 from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.data import load_tokenizer, open_corpus
 from moe_jax.errors import InputError, RunError
-from moe_jax.training import loop, train
+from moe_jax.training import loop, program, train
+from moe_jax.training.step import train_step
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def settings(corpus_folder):
 
 @pytest.fixture(scope="module")
 def finished(settings, tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("finished")
+    workdir = tmp_path_factory.mktemp("finished") / "rate[1] é"
     assert train(tiny_config(settings), workdir).step == 12
     return workdir
 
@@ -135,7 +136,7 @@ def test_a_finished_run_stays_as_it_is_until_steps_is_raised(
         ({"seed": 1}, "has seed=0, not 1"),
         ({"optimizer.router.clip_norm": 2}, "optimizer.router.clip_norm=None, not 2.0"),
         ({"data.exclude": ("1.txt",)}, "has data.exclude="),
-        ({"steps": 10}, "at step 12, so steps must be above"),
+        ({"steps": 10}, "at step 12, so steps cannot be lower"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused_and_changes_nothing(copy, settings, change, message):
@@ -162,6 +163,18 @@ def test_other_text_or_a_newer_format_is_refused(copy, settings, change, message
         train(tiny_config(settings), copy)
 
 
+def test_a_log_without_checkpoints_is_protected_too(copy, settings):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(InputError, match="has seed=0, not 1"):
+        train(tiny_config(settings | {"seed": 1}), copy)
+    assert len(read_metrics(copy)) == 12
+
+
+def test_the_corpus_cannot_be_its_own_run_folder(settings):
+    with pytest.raises(InputError, match="must not be the folder of data"):
+        train(tiny_config(settings), settings["data.path"])
+
+
 def test_another_programs_folder_is_left_alone(tmp_path, settings):
     (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
     with pytest.raises(InputError, match=r"is no run folder but has config\.json"):
@@ -174,8 +187,7 @@ def test_divergence_stops_the_run_with_a_good_checkpoint(tmp_path, settings, mon
         tokens = jnp.where(state.step >= 3, 10**6, batch.tokens)  # These embed as NaN.
         return train_step(config, state, batch._replace(tokens=tokens))
 
-    train_step = loop.train_step
-    monkeypatch.setattr(loop, "train_step", failing_from_step_4)
+    monkeypatch.setattr(program, "train_step", failing_from_step_4)
     with pytest.raises(RunError, match=r"step 8: 5 steps in a row .* step 2 is intact"):
         train(tiny_config(settings | {"checkpoint_every": 2, "keep_checkpoints": 1}), tmp_path)
     last = read_metrics(tmp_path)[-1]
@@ -195,13 +207,15 @@ def test_a_dense_bfloat16_model_with_a_tied_head_and_a_tokenizer(
     train(tiny_config(settings | changes), tmp_path)
     records, tokenizer = read_metrics(tmp_path), load_tokenizer(str(tmp_path / "tokenizer"))
     assert records[-1]["loss"] < records[0]["loss"] - 1
-    model = moe_jax.load(tmp_path, dtype="float32")
+    as_trained, model = moe_jax.load(tmp_path), moe_jax.load(tmp_path, dtype="float32")
+    assert as_trained.config.dtype == "bfloat16"
+    chex.assert_trees_all_equal(jax.tree.leaves(as_trained), jax.tree.leaves(model))
     hidden = model.norm(model.blocks[0](model.embedding[...][None, :3])[0])
     chex.assert_shape(model.embedding[...], (tokenizer.vocab_size, 16))
     assert_close(model([[0, 1, 2]]).logits, hidden @ model.embedding[...].T)
 
 
 def test_a_model_too_large_for_the_machine_is_refused(tmp_path, settings):
-    with pytest.raises(InputError, match="GB to train, and the device has"):
+    with pytest.raises(InputError, match="GB to train on each device"):
         train(tiny_config(settings | {"model.d_model": 2**20}), tmp_path / "run")
     assert not (tmp_path / "run").exists()

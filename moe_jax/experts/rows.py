@@ -1,7 +1,17 @@
-"""Puts assignments in expert order, for the backends that run on a device."""
+"""Sorting and moving rows in pure JAX, for the code that runs on a device."""
 
 import jax
 import jax.numpy as jnp
+
+
+def take_rows(array: jax.Array, indices: jax.Array) -> jax.Array:
+    """array[indices], with zeros for indices past the end."""
+    return array.at[indices].get(mode="fill", fill_value=0)
+
+
+def as_bits(array: jax.Array) -> jax.Array:
+    """16-bit floats as integers. To move them as floats, XLA's CPU widens the whole array."""
+    return array.view(jnp.uint16) if array.itemsize == 2 else array
 
 
 def sort_by_expert(experts: jax.Array, num_experts: int, rows: int) -> tuple[jax.Array, jax.Array]:

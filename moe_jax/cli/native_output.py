@@ -1,0 +1,46 @@
+"""Passes the output of JAX's native code through a small second process, in many-host runs.
+
+When a peer dies, JAX aborts this process from C++ with a stack trace, and no Python gets to run.
+The second process outlives the abort, and says in one line what happened.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+
+from moe_jax.errors import LOST_PEER
+
+_FATAL = b"JAX distributed service detected fatal errors"
+_NOISE = (b"[Gloo] Rank", b"Polled an error from coordination service")
+
+
+def relay_native_output() -> None:
+    """From now on descriptors 1 and 2 go through the relay, and Python's streams go around it."""
+    command = [sys.executable, "-P", "-m", __name__]
+    relay = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    assert relay.stdin is not None
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        old = getattr(sys, name)
+        old.flush()
+        direct = os.fdopen(os.dup(descriptor), "w", 1, old.encoding, old.errors)
+        setattr(sys, name, direct)
+        os.dup2(relay.stdin.fileno(), descriptor)
+
+
+def _relay() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # It ends when its input does.
+        signal.signal(number, signal.SIG_IGN)
+    for line in sys.stdin.buffer:
+        if _FATAL in line:
+            if b"DEADLINE_EXCEEDED" in line:
+                print("moe-jax: error: timed out waiting for the other processes", file=sys.stderr)
+            else:
+                print(f"moe-jax: error: {LOST_PEER}", file=sys.stderr)
+            sys.stdin.buffer.read()
+        elif line.strip() and not any(noise in line for noise in _NOISE):
+            os.write(2, line)
+
+
+if __name__ == "__main__":
+    _relay()

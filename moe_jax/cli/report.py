@@ -1,0 +1,46 @@
+"""What the command line writes to standard error: progress lines, and one line for an error."""
+
+import inspect
+import logging
+import sys
+from typing import Any
+
+from absl import flags
+
+from moe_jax.errors import InputError, RunError, first_line
+
+
+class _StderrHandler(logging.Handler):
+    """Looks up `sys.stderr` for each line, since a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+
+
+def set_up_logging() -> None:
+    logger = logging.getLogger("moe_jax")
+    logger.handlers, logger.propagate = [_StderrHandler()], False
+    logger.setLevel(logging.INFO)
+
+    # When one of Orbax's reads or writes fails, we report it. Its others then fail too, and each
+    # would print a traceback in one of these three ways.
+    def unless_loop_closed(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if str(error) != "Event loop is closed":
+            sys.__excepthook__(kind, error, trace)
+
+    def unless_coroutine(unraisable: Any) -> None:
+        if not inspect.iscoroutine(unraisable.object):
+            sys.__unraisablehook__(unraisable)
+
+    sys.excepthook, sys.unraisablehook = unless_loop_closed, unless_coroutine
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno < logging.ERROR)
+    # It also warns at each save that it has not merged a format that we do not use.
+    logging.getLogger("absl").addFilter(lambda record: "merge of OCDBT" not in record.getMessage())
+
+
+def report(error: Exception) -> int:
+    """Prints the error and returns the exit status: 2 for bad input, otherwise 1."""
+    message = str(error) if isinstance(error, InputError | RunError) else first_line(error)
+    print(f"moe-jax: error: {message}", file=sys.stderr)
+    return 2 if isinstance(error, InputError | flags.Error) else 1

@@ -1,0 +1,7 @@
+"""The data × expert × model mesh, where arrays live on it, and the exchange of tokens."""
+
+from moe_jax.parallel.layer import apply_experts_sharded
+from moe_jax.parallel.mesh import make_mesh
+from moe_jax.parallel.sharding import TOKEN_AXES, parameter_shardings
+
+__all__ = ["TOKEN_AXES", "apply_experts_sharded", "make_mesh", "parameter_shardings"]

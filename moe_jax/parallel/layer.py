@@ -1,0 +1,65 @@
+"""The expert layer over a mesh."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from moe_jax.experts import ExpertParams, apply_experts
+from moe_jax.experts.apply import backend_passes, check_inputs, choose_backend, run_layer
+from moe_jax.parallel.exchange import exchange_passes
+from moe_jax.parallel.sharding import (
+    TOKEN_AXES,
+    axes_size,
+    current_mesh,
+    fitting_spec,
+    with_auto_axes,
+)
+
+
+def apply_experts_sharded(
+    params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array, backend: str = "auto"
+) -> jax.Array:
+    """`apply_experts` over the mesh of `jax.set_mesh`, with the same arguments and result.
+
+    Tokens are split over the mesh's `data` and `expert` axes, experts over `expert`, and each
+    expert's hidden width over `model`. The mesh need not have all three, or be there at all.
+    """
+    mesh = current_mesh()
+    if mesh is None or not experts.size:
+        return apply_experts(params, x, experts, gates, backend)
+    check_inputs(params, x, experts, gates)
+    num_experts, _, width = params.gate.shape
+    for axis, size, name in (("expert", num_experts, "experts"), ("model", width, "hidden units")):
+        if size % axes_size(mesh, (axis,)):
+            raise ValueError(
+                f"the mesh's {axis} axis ({mesh.shape[axis]}) does not divide {size} {name}"
+            )
+    layer = functools.partial(_sharded, choose_backend(backend, jnp.result_type(x, *params)))
+    return with_auto_axes(layer, fitting_spec(mesh, x.shape, TOKEN_AXES))(params, x, experts, gates)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sharded(
+    backend: str, params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array
+) -> jax.Array:
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def on_each_device(
+        params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array
+    ) -> jax.Array:
+        exchanges = axes_size(mesh, ("expert",)) > 1
+        passes = exchange_passes(backend) if exchanges else backend_passes(backend, experts.size)
+        y = run_layer(passes, params, x, experts, gates)
+        return jax.lax.psum(y, "model") if axes_size(mesh, ("model",)) > 1 else y
+
+    padding = ((0, -len(x) % axes_size(mesh, TOKEN_AXES)), (0, 0))
+    experts = jnp.pad(experts.astype(jnp.int32), padding, constant_values=-1)
+    tokens = fitting_spec(mesh, experts.shape, TOKEN_AXES)
+    wide = fitting_spec(mesh, params.gate.shape, ("expert",), (), ("model",))
+    weights = ExpertParams(wide, wide, PartitionSpec(wide[0], wide[2]))  # type: ignore[arg-type]
+    layer = jax.shard_map(
+        on_each_device, in_specs=(weights, tokens, tokens, tokens), out_specs=tokens, check_vma=True
+    )
+    return layer(params, jnp.pad(x, padding), experts, jnp.pad(gates, padding))[: len(x)]

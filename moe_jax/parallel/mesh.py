@@ -1,0 +1,95 @@
+"""Builds the mesh, and refuses one that does not fit the devices or the model."""
+
+import itertools
+import logging
+import math
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from moe_jax.config import Config
+from moe_jax.errors import InputError
+
+log = logging.getLogger(__name__)
+
+AXES = ("data", "expert", "model")
+Shape = tuple[int, int, int]
+
+
+def _name(shape: Shape) -> str:
+    return "×".join(map(str, shape))
+
+
+def _device_misfit(shape: Shape, devices: int, processes: int) -> str | None:
+    size = math.prod(shape)
+    if size > devices:
+        return f"it needs {size} devices and JAX sees {devices}"
+    if size % processes:
+        return f"its {size} devices cannot be shared evenly by {processes} processes"
+    return None
+
+
+def _model_misfit(shape: Shape, config: Config) -> str | None:
+    data, expert, model = shape
+    microbatches = config.optimizer.microbatches
+    rows = "data.batch_size" + (" / optimizer.microbatches" if microbatches > 1 else "")
+    splits = [
+        ("mesh.model", model, "model.num_heads", config.model.num_heads),
+        ("mesh.model", model, "model.num_kv_heads", config.model.kv_heads),
+        ("mesh.data × mesh.expert", data * expert, rows, config.data.batch_size // microbatches),
+    ]
+    if len(set(config.model.dense_layers)) < config.model.num_layers:
+        splits.insert(0, ("mesh.expert", expert, "moe.num_experts", config.moe.num_experts))
+        splits.append(("mesh.model", model, "moe.d_expert", config.moe.d_expert))
+    if config.model.dense_layers:
+        splits.append(("mesh.model", model, "model.d_dense", config.model.d_dense))
+    for axis, parts, field, size in splits:
+        if size % parts:
+            return f"{axis} ({parts}) does not divide {field} ({size})"
+    return None
+
+
+def check_mesh(config: Config, devices: int, processes: int) -> None:
+    """Raises InputError if the config's mesh does not fit, naming the nearest one that does."""
+
+    def misfit(shape: Shape) -> str | None:
+        return _device_misfit(shape, devices, processes) or _model_misfit(shape, config)
+
+    asked = config.mesh.shape
+    reason = misfit(asked)
+    if reason is None:
+        return
+
+    def distance(shape: Shape) -> tuple[float, float]:
+        changes = (abs(math.log(new / old)) for new, old in zip(shape, asked, strict=True))
+        return abs(math.log(math.prod(shape) / math.prod(asked))), sum(changes)
+
+    candidates = (
+        (data, expert, model)
+        for model in range(1, devices + 1)
+        for expert in range(1, devices // model + 1)
+        for data in range(1, devices // (model * expert) + 1)
+    )
+    best = min(itertools.filterfalse(misfit, candidates), key=distance, default=None)
+    advice = "No mesh fits this config on these processes"
+    if best:
+        flags = (f"--config.mesh.{axis}={size}" for axis, size in zip(AXES, best, strict=True))
+        advice = f"{_name(best)} would: {' '.join(flags)}"
+    raise InputError(f"the mesh {_name(asked)} does not fit: {reason}. {advice}")
+
+
+def make_mesh(data: int = 1, expert: int = 1, model: int = 1) -> Mesh:
+    """A mesh over the first devices of each process. Neighbours share `model`, then `expert`."""
+    shape, processes = (data, expert, model), jax.process_count()
+    reason = _device_misfit(shape, jax.device_count(), processes)
+    if reason:
+        raise InputError(f"the mesh {_name(shape)} does not fit: {reason}")
+    size = math.prod(shape)
+    devices = [d for p in range(processes) for d in jax.local_devices(p)[: size // processes]]
+    if jax.device_count() > 1:
+        log.info(
+            "Mesh: %s (data×expert×model) uses %d of %d devices",
+            *(_name(shape), size, jax.device_count()),
+        )
+    return Mesh(np.reshape(devices, shape), AXES, (AxisType.Auto,) * len(AXES))
