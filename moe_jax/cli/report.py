@@ -22,17 +22,14 @@ def set_up_logging() -> None:
     logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)
 
-    # When one of Orbax's reads or writes fails, we report it. Its others then fail too, and each
-    # would print a traceback in one of these three ways.
-    def unless_loop_closed(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        if str(error) != "Event loop is closed":
-            sys.__excepthook__(kind, error, trace)
-
-    def unless_coroutine(unraisable: Any) -> None:
-        if not inspect.iscoroutine(unraisable.object):
+    # When one of Orbax's reads or writes fails, we report it. The others in flight then fail too,
+    # and each would print a traceback, from a finaliser or through a logger.
+    def unless_abandoned(unraisable: Any) -> None:
+        is_late = str(unraisable.exc_value) == "Event loop is closed"
+        if not (is_late or inspect.iscoroutine(unraisable.object)):
             sys.__unraisablehook__(unraisable)
 
-    sys.excepthook, sys.unraisablehook = unless_loop_closed, unless_coroutine
+    sys.unraisablehook = unless_abandoned
     for name in ("absl", "asyncio"):
         logging.getLogger(name).addFilter(lambda record: record.levelno < logging.ERROR)
     # It also warns at each save that it has not merged a format that we do not use.

@@ -56,7 +56,7 @@ def test_kills_signals_and_a_full_disk_change_no_logged_loss(settings, tmp_path)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert result.stderr.endswith(f"too large. The checkpoint of step {saved[0]} is intact\n")
-    assert [path.name for path in checkpoints.folder.iterdir()] == [str(saved[0])]
+    assert checkpoints.steps() == saved
 
     assert run(command).returncode == 0
     assert logged_losses(workdir) == logged_losses(unbroken)
