@@ -29,7 +29,7 @@ Weight = Annotated[float, _Range("finite and at least 0", lambda v: 0 <= v < mat
 Share = Annotated[float, _Range("at least 0 and below 1", lambda v: 0 <= v < 1)]
 Fraction = Annotated[float, _Range("between 0 and 1", lambda v: 0 <= v <= 1)]
 
-Backend = Literal["auto", "xla", "cpu"]
+Backend = Literal["auto", "xla", "cpu", "mosaic"]
 BACKENDS: tuple[str, ...] = typing.get_args(Backend)
 
 

@@ -4,7 +4,11 @@ import hypothesis
 import jax
 import pytest
 
+os.environ["JAX_PLATFORMS"] = "cpu"  # For the processes that tests start, too.
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+os.environ["JAX_PLATFORMS"] = "cpu"  # For the processes that tests start, too.
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests' programs are tiny, so nearly all of their time is compilation.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
@@ -17,6 +21,15 @@ hypothesis.settings.load_profile("seeded")
 def private_caches(tmp_path_factory):
     os.environ["MOE_JAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture
+def mosaic_on_cpu(monkeypatch):
+    """Lets the `mosaic` backend run here, with only its two product calls replaced."""
+    import grouped_products
+
+    for name in ("product", "outer_product"):
+        monkeypatch.setattr(f"moe_jax.kernels.hopper.{name}", getattr(grouped_products, name))
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,7 @@
-"""A float64 reference for the expert layer, and what else several test files share."""
+"""A float64 reference for the expert layer, and what else several test files share.
+
+`scripts/gpu` uses this too, so it imports no test tools.
+"""
 
 import json
 import subprocess
@@ -6,7 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,7 +39,7 @@ def assert_close(actual, expected, tolerance=1e-5):
     pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
     for (path, got), want in pairs:
         got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
-        chex.assert_shape(got, want.shape)
+        assert got.shape == want.shape, path
         limit = tolerance * np.abs(want).max(initial=0)
         np.testing.assert_allclose(got, want, 0, limit, equal_nan=False, err_msg=str(path))
 
@@ -62,6 +64,20 @@ def random_choices(tokens, top_k, num_experts, skew=0.0, seed=0):
     rng = np.random.default_rng(seed)
     preference = skew * rng.normal(size=num_experts) + rng.gumbel(size=(tokens, num_experts))
     return np.argsort(-preference)[:, :top_k]
+
+
+def groups(*sizes):
+    return np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))[:, None]
+
+
+CASES = {  # experts, D, F, E
+    "tile edges": (groups(257, 255), 72, 160, 2),
+    "odd widths": (random_choices(37, 3, 5), 7, 13, 5),
+    "one token": ([[3, 1]], 32, 48, 64),
+    "one busy expert": (groups(1500, 0, 3), 130, 66, 3),
+    "deep products": (random_choices(40, 2, 3), 802, 790, 3),
+    "same expert twice": ([[0, 0], [1, 1], [0, 1]], 8, 8, 2),
+}
 
 
 def reference(params, x, experts, gates, dy):

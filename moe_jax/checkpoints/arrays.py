@@ -62,7 +62,7 @@ class Checkpoints:
 
     def restore(self, step: int, like: Any) -> Any:
         """Reads the leaves that `like` has, with its shapes, dtypes and shardings."""
-        default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        default = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         wanted = {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding or default)
             for name, leaf in _named_leaves(like).items()

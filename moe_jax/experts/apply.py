@@ -15,20 +15,33 @@ from moe_jax.kernels.derivative import Passes, run_passes
 from moe_jax.kernels.varying import vary_like
 
 
+def compute_capability() -> float:
+    """That of the default device if it is an NVIDIA GPU, such as 9.0 for Hopper. Otherwise 0."""
+    device = jax.local_devices()[0]
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return float(device.compute_capability) if is_cuda else 0.0
+
+
 def choose_backend(backend: str, dtype: jax.typing.DTypeLike) -> str:
-    """The backend that `backend` stands for on this machine. Raises ValueError if it cannot run."""
+    """The backend that `backend` stands for here. Refuses one that cannot compute in `dtype`."""
     if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
-    on_cpu = jax.default_backend() == "cpu"
-    if backend == "auto":
-        return "cpu" if on_cpu and dtype != jnp.float64 else "xla"
-    if backend == "cpu" and dtype == jnp.float64:
-        raise ValueError("the cpu backend computes in float32; use backend='xla' for float64")
-    if backend == "cpu" and not on_cpu:
+        raise InputError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
+    name = jnp.dtype(dtype).name
+    if backend == "auto":  # Never `mosaic`, until that has passed on real hardware.
+        return "cpu" if jax.default_backend() == "cpu" and name != "float64" else "xla"
+    if (backend == "cpu" and name == "float64") or (backend == "mosaic" and name != "bfloat16"):
+        raise InputError(f"the {backend} backend cannot compute in {name}; use backend='xla'")
+    return backend
+
+
+def check_device(backend: str) -> None:
+    """Refuses a backend that the default device cannot run, before anything is traced."""
+    if backend == "cpu" and jax.default_backend() != "cpu":
         raise InputError(
             f"the cpu backend cannot run on {jax.default_backend()}; use backend='xla'"
         )
-    return backend
+    if backend == "mosaic" and compute_capability() != 9.0:
+        raise InputError("the mosaic backend needs an NVIDIA Hopper GPU; use backend='xla'")
 
 
 def check_inputs(params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array) -> None:
@@ -56,7 +69,8 @@ def apply_experts(
         experts: [T, K] integers. -1, like any index outside [0, E), skips the slot: it adds
             nothing, whatever its token and gate hold, and gets a zero gradient.
         gates: [T, K] weights.
-        backend: "xla" (pure JAX, any device), "cpu" (tuned host kernel) or "auto".
+        backend: "xla" (pure JAX, any device), "cpu" (tuned host kernel), "mosaic" (Hopper GPUs,
+            bfloat16) or "auto".
 
     Returns:
         [T, D], in the common dtype of x and the weights. Sums are taken in float32.
@@ -90,7 +104,9 @@ def backend_passes(backend: str, rows: int) -> Passes:
 
     Every backend saves the same for its backward pass: the pre-activations, in expert order.
     """
-    module = importlib.import_module(f"moe_jax.experts.{backend}")  # Numba is slow to import.
+    module = importlib.import_module(
+        f"moe_jax.experts.{backend}"
+    )  # Numba and Pallas are slow to import.
     functions = module.forward, module.backward, xla.plain
     bound: list[Any] = [functools.partial(function, rows) for function in functions]
     return Passes(*bound)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax.experts.params import ExpertParams, Inputs
-from moe_jax.experts.rows import as_bits, sort_by_expert, take_rows
+from moe_jax.experts.rows import as_bits, sort_by_expert, swiglu_backward, take_rows
 from moe_jax.kernels.varying import vary_like
 
 _MAX_TILE = 1024
@@ -94,21 +94,20 @@ def backward(rows: int, inputs: Inputs, experts: jax.Array, saved: Any, dy: jax.
             take_rows(dy, tile.tokens).view(dtype),
         )
         gate, up = (half.view(dtype).astype(gates.dtype) for half in saved)
-        hidden, pullback = jax.vjp(lambda gate, up: jax.nn.silu(gate) * up, gate, up)
         d_hidden = _dot("gtd,gfd->gtf", d_tokens, w_down)
-        d_gate, d_up = (d.astype(dtype) for d in pullback(tile.scale * d_hidden))
+        hidden, d_gate, d_up, d_scale = swiglu_backward(gate, up, tile.scale, d_hidden, dtype)
         d_inputs = _dot("gtf,gdf->gtd", d_gate, w_gate) + _dot("gtf,gdf->gtd", d_up, w_up)
         products = (
             _dot("gtd,gtf->gdf", tokens, d_gate),
             _dot("gtd,gtf->gdf", tokens, d_up),
-            _dot("gtf,gtd->gfd", (tile.scale * hidden).astype(dtype), d_tokens),
+            _dot("gtf,gtd->gfd", hidden, d_tokens),
         )
         d_params = [
             total.at[tile.expert].add(product, mode="drop")
             for total, product in zip(d_params, products, strict=True)
         ]
         dx = dx.at[tile.tokens].add(d_inputs, mode="drop")
-        return (d_params, dx), jnp.sum(d_hidden * hidden, axis=-1)
+        return (d_params, dx), d_scale
 
     zeros = [jnp.zeros(w.shape, gates.dtype) for w in params], jnp.zeros(x.shape, gates.dtype)
     tiles = _tiles(rows, inputs, experts)

@@ -1,4 +1,4 @@
-"""Numba kernels for the CPU, and what joins any hand-written kernel to JAX.
+"""Numba kernels for the CPU, grouped products for Hopper, and what joins any kernel to JAX.
 
-The kernels take NumPy arrays. bfloat16 arrives as its uint16 view, since Numba has no such type.
+The Numba kernels take NumPy arrays, and bfloat16 as its uint16 view, since Numba has no such type.
 """

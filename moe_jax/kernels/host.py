@@ -9,11 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
+from moe_jax.kernels.target import only_on
 from moe_jax.kernels.varying import vary_like
 
+_ELSEWHERE = (
+    "the cpu backend runs only on this process's CPU; "
+    "use backend='xla' on other devices and to export a program"
+)
 _HUGE_PAGE = 2 << 20
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -36,29 +39,11 @@ def _as_output(buffer: Any) -> np.ndarray:
     return array
 
 
-def _check_target(context: mlir.LoweringRuleContext, x: Any) -> list:
-    module = context.module_context
-    if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
-        raise NotImplementedError(
-            "the cpu backend runs only on this process's CPU; "
-            "use backend='xla' to export a program or to lower it for another device"
-        )
-    return [x]
-
-
-# An identity. Only a lowering rule learns where a program is going, and so can say what to do.
-_runs_here_p = Primitive("runs_here")
-_runs_here_p.def_impl(lambda x: x)
-_runs_here_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_runs_here_p, _check_target)
-batching.defvectorized(_runs_here_p)
-
-
 def host_call(kernel: Callable[..., None], results: tuple, *args: Any) -> Any:
     """Runs kernel(*outputs, *args), where `results` gives the outputs' shapes and dtypes."""
 
     def on_host(_context: Any, outputs: tuple, *inputs: Any) -> None:
         kernel(*jax.tree.map(_as_output, outputs), *jax.tree.map(_as_input, inputs))
 
-    args = (*args[:-1], _runs_here_p.bind(args[-1]))
+    args = (*args[:-1], only_on("cpu", args[-1], _ELSEWHERE, exports=False))
     return vary_like(buffer_callback(on_host, results, vmap_method="sequential")(*args), args)

@@ -1,12 +1,15 @@
 """Causal grouped-query attention with rotary positions."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from moe_jax.config import ModelConfig
-from moe_jax.experts.apply import choose_backend
+from moe_jax.experts.apply import choose_backend, compute_capability
 from moe_jax.kernels.derivative import Passes, run_passes
 from moe_jax.kernels.host import host_call
 from moe_jax.model.layers import linear, random_param
@@ -56,17 +59,26 @@ def _on_host(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return y.swapaxes(1, 2).astype(q.dtype)
 
 
-def _on_device(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+def _cudnn_applies(q: jax.Array) -> bool:
+    """cuDNN's fused attention takes 16-bit floats, from Ampere on, in heads of certain sizes."""
+    capability, size = compute_capability(), q.shape[-1]
+    largest = 256 if capability >= 9 else 128
+    return capability >= 8 and q.dtype.itemsize == 2 and size % 8 == 0 and size <= largest
 
 
 def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
     """softmax(q·kᵀ / √head)·v over the past, for [B, S, H, head]. k and v may have fewer heads."""
-    attend = _on_host if choose_backend(backend, q.dtype) == "cpu" else _on_device
+    cudnn = _cudnn_applies(q)
+    attend: Callable[..., jax.Array] = functools.partial(
+        jax.nn.dot_product_attention, is_causal=True, implementation="cudnn" if cudnn else "xla"
+    )
+    if choose_backend(backend, q.dtype) == "cpu":
+        attend = _on_host
     mesh = current_mesh()
     if mesh is not None:  # The compiler cannot split a kernel, so give each device its own heads.
         spec = fitting_spec(mesh, k.shape, TOKEN_AXES, (), ("model",))
-        attend = jax.shard_map(attend, in_specs=spec, out_specs=spec, check_vma=True)
+        # cuDNN's primitives do not say over which axes their results vary.
+        attend = jax.shard_map(attend, in_specs=spec, out_specs=spec, check_vma=not cudnn)
     return attend(q, k, v)
 
 

@@ -17,7 +17,7 @@ from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
 from moe_jax.config import Config
 from moe_jax.data import Corpus, load_tokenizer, open_corpus, training_rows
 from moe_jax.errors import InputError, RunError
-from moe_jax.experts.apply import choose_backend
+from moe_jax.experts.apply import check_device, choose_backend
 from moe_jax.model import count_parameters
 from moe_jax.parallel import hosts
 from moe_jax.parallel.mesh import check_mesh, make_mesh
@@ -48,6 +48,7 @@ def train(config: Config, workdir: str | Path) -> Result:
             raise InputError("--workdir must not be the folder of data.path itself")
         check_mesh(config, jax.device_count(), jax.process_count())
         backend = choose_backend(config.moe.backend, config.model.dtype)
+        check_device(backend)
         tokenizer = load_tokenizer(config.data.tokenizer)
         vocab_size = max(config.model.vocab_size, tokenizer.vocab_size)
         config = dataclasses.replace(

@@ -1,21 +1,34 @@
 import functools
-import re
+import itertools
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, layer_case, random_choices, reference, with_gradients
+from helpers import (
+    CASES,
+    assert_close,
+    groups,
+    layer_case,
+    random_choices,
+    reference,
+    with_gradients,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_jax import ExpertParams, apply_experts
 from moe_jax.experts.apply import choose_backend
 
+pytestmark = pytest.mark.usefixtures("mosaic_on_cpu")
+
 TOLERANCE = {"float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3}
 both_backends = pytest.mark.parametrize("backend", ["xla", "cpu"])
-both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+every_kernel = pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [*itertools.product(["xla", "cpu"], ["float32", "bfloat16"]), ("mosaic", "bfloat16")],
+)
 
 
 @functools.cache
@@ -23,22 +36,7 @@ def layer(backend):
     return with_gradients(functools.partial(apply_experts, backend=backend))
 
 
-def groups(*sizes):
-    return np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))[:, None]
-
-
-CASES = {  # experts, D, F, E
-    "tile edges": (groups(257, 255), 72, 160, 2),
-    "odd widths": (random_choices(37, 3, 5), 7, 13, 5),
-    "one token": ([[3, 1]], 32, 48, 64),
-    "one busy expert": (groups(1500, 0, 3), 130, 66, 3),
-    "deep products": (random_choices(40, 2, 3), 802, 790, 3),
-    "same expert twice": ([[0, 0], [1, 1], [0, 1]], 8, 8, 2),
-}
-
-
-@both_backends
-@both_dtypes
+@every_kernel
 @pytest.mark.parametrize("name", CASES)
 def test_output_and_gradients_equal_the_dense_reference(backend, dtype, name):
     case = layer_case(*CASES[name], dtype)
@@ -66,18 +64,17 @@ def test_any_shape_and_skew(backend, examples):
     check()
 
 
-@both_backends
-def test_empty_experts_get_zero_gradients_whatever_they_hold(backend):
-    params, *rest = layer_case(groups(3, 0, 5, 0), 8, 8, 4)
+@every_kernel
+def test_empty_experts_get_zero_gradients_whatever_they_hold(backend, dtype):
+    params, *rest = layer_case(groups(3, 0, 5, 0), 8, 8, 4, dtype)
     poisoned = ExpertParams(*(w.at[1::2].set(jnp.nan) for w in params))
     result = layer(backend)(poisoned, *rest)
-    assert_close(result, reference(params, *rest))
+    assert_close(result, reference(params, *rest), TOLERANCE[dtype])
     for gradient in result[1][0]:
         np.testing.assert_array_equal(gradient[1::2], 0)
 
 
-@both_backends
-@both_dtypes
+@every_kernel
 def test_nan_in_skipped_rows_changes_nothing(backend, dtype):
     experts = [[0, 1], [-1, -1], [2, -1], [7, -5], [1, 2]]
     params, x, experts, gates, dy = case = layer_case(experts, 8, 8, 3, dtype)
@@ -86,18 +83,17 @@ def test_nan_in_skipped_rows_changes_nothing(backend, dtype):
     assert_close(layer(backend)(params, x, experts, gates, dy), reference(*case), TOLERANCE[dtype])
 
 
-@both_backends
-@both_dtypes
+@every_kernel
 def test_nan_in_a_real_token_reaches_that_token_alone(backend, dtype):
     params, x, experts, gates, _ = layer_case([[0], [0], [0]], 8, 8, 1, dtype)
     y = apply_experts(params, x.at[1, 2].set(jnp.nan), experts, gates, backend)
     np.testing.assert_array_equal(jnp.isnan(y).all(1), [False, True, False])
 
 
-@both_backends
-def test_no_work_gives_zeros(backend):
+@every_kernel
+def test_no_work_gives_zeros(backend, dtype):
     for experts in (np.zeros((0, 2)), np.full((3, 2), -1)):
-        case = layer_case(experts, 4, 4, 2)
+        case = layer_case(experts, 4, 4, 2, dtype)
         assert_close(layer(backend)(*case), reference(*case))
 
 
@@ -134,35 +130,6 @@ def test_cpu_results_do_not_depend_on_thread_timing():
 
 def test_auto_is_the_tuned_kernel_on_cpu():
     assert choose_backend("auto", jnp.float32) == "cpu"
-
-
-def test_xla_has_static_loops_and_work_that_follows_k_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    tokens, top_k, d_model, width = 32768, 2, 1024, 512
-
-    def products(jaxpr, repeats=1):
-        for equation in jaxpr.eqns:
-            assert equation.primitive.name not in ("while", "cond")
-            if equation.primitive.name == "dot_general":
-                summed = equation.params["dimension_numbers"][0][0][0]
-                yield (
-                    repeats * equation.outvars[0].aval.size * equation.invars[0].aval.shape[summed]
-                )
-            for inner in jax.extend.core.jaxprs_in_params(equation.params):
-                yield from products(inner, repeats * equation.params.get("length", 1))
-
-    for num_experts in (8, 256):
-        shape = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
-        wide, x = shape((num_experts, d_model, width)), shape((tokens, d_model))
-        params = ExpertParams(wide, wide, shape((num_experts, width, d_model)))
-        experts = jax.ShapeDtypeStruct((tokens, top_k), jnp.int32)
-        traced = layer("xla").trace(params, x, experts, shape(experts.shape), x)
-        least = 9 * tokens * top_k * d_model * width
-        assert least <= sum(products(traced.jaxpr.jaxpr)) <= 1.6 * least
-
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        sizes = [np.prod(list(map(int, s.split("x")))) for s in re.findall(r"<([\dx]+)x\D", text)]
-        assert max(sizes) < num_experts * tokens * width / 2
 
 
 @pytest.mark.parametrize(

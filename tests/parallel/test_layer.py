@@ -44,8 +44,8 @@ def test_any_skew_equals_the_dense_reference(shape, backend):
             assert_close(layer(params, x, experts, gates, dy), reference(*case))
 
 
-@pytest.mark.parametrize("backend", ["xla", "cpu"])
-def test_bfloat16(backend):
+@pytest.mark.parametrize("backend", ["xla", "cpu", "mosaic"])
+def test_bfloat16(backend, mosaic_on_cpu):
     case = layer_case(random_choices(64, 2, 8, skew=3), 12, 8, 8, "bfloat16")
     layer = with_gradients(functools.partial(apply_experts_sharded, backend=backend))
     with jax.set_mesh(make_mesh(2, 2, 2)):
