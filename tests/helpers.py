@@ -16,6 +16,7 @@ import numpy as np
 from moe_jax import Config, ExpertParams
 
 ROOT = Path(__file__).parent.parent
+MESHES = [(8, 1, 1), (1, 8, 1), (1, 2, 4), (2, 2, 2)]
 TINY = {
     "steps": 6,
     "log_every": 1,

@@ -62,11 +62,7 @@ class Checkpoints:
 
     def restore(self, step: int, like: Any) -> Any:
         """Reads the leaves that `like` has, with its shapes, dtypes and shardings."""
-        default = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        wanted = {
-            name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding or default)
-            for name, leaf in _named_leaves(like).items()
-        }
+        wanted = _named_leaves(like)
         options = ocp.checkpoint_utils.construct_restore_args(wanted)
         request = ocp.args.PyTreeRestore(wanted, options, partial_restore=True)
         path = self.folder / str(step)
@@ -77,7 +73,11 @@ class Checkpoints:
             if missing:
                 raise ValueError(f"it lacks {missing[0]}")
         except Exception as error:
-            advice = ". Remove it to use the one before" if step != self.steps()[0] else ""
+            advice = (
+                ". If it is damaged, remove it to use the one before"
+                if step != self.steps()[0]
+                else ""
+            )
             raise InputError(
                 f"cannot read the checkpoint {path}: {_cause(error)}{advice}"
             ) from None

@@ -28,10 +28,10 @@ class StoredRun(NamedTuple):
     config: Config
     corpus_digest: str
 
-    def identity(self) -> str:
-        """Equal for runs that do the same, wherever they keep their text."""
+    def settings(self) -> str:
+        """The config, apart from where its text is kept."""
         fields = flatten(self.config.to_dict())
-        return repr(([v for k, v in fields.items() if k not in _CORPUS_FIELDS], self.corpus_digest))
+        return repr([value for name, value in fields.items() if name not in _CORPUS_FIELDS])
 
 
 class RunFolder:

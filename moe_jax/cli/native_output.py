@@ -12,6 +12,10 @@ import sys
 from moe_jax.errors import LOST_PEER
 
 _FATAL = b"JAX distributed service detected fatal errors"
+_NOT_JOINED = (
+    "could not join the other processes; check that all are started, with the same --coordinator "
+    "and --num_processes and each with its own --process_id"
+)
 _NOISE = (b"[Gloo] Rank", b"Polled an error from coordination service")
 
 
@@ -33,11 +37,9 @@ def _relay() -> None:
         signal.signal(number, signal.SIG_IGN)
     for line in sys.stdin.buffer:
         if _FATAL in line:
-            if b"DEADLINE_EXCEEDED" in line:
-                print("moe-jax: error: timed out waiting for the other processes", file=sys.stderr)
-            else:
-                print(f"moe-jax: error: {LOST_PEER}", file=sys.stderr)
-            sys.stdin.buffer.read()
+            details = line + sys.stdin.buffer.read()
+            cause = _NOT_JOINED if b"RegisterTask" in details else LOST_PEER
+            print(f"moe-jax: error: {cause}", file=sys.stderr)
         elif line.strip() and not any(noise in line for noise in _NOISE):
             os.write(2, line)
 

@@ -39,7 +39,7 @@ def _load_lines(config: Config, record: dict[str, Any]) -> list[str]:
 def summary(config: Config, record: dict[str, Any], workdir: str) -> str:
     """`record` is the last line of the run's `metrics.jsonl`."""
     unit = "nats a byte" if config.data.tokenizer == "bytes" else "nats a token"
-    lines = [f"Step {record['step']}: loss {_number(record['loss'])} {unit}"] if record else []
+    lines = [f"Step {record['step']}: loss {_number(record['loss'])} {unit}"]
     if "validation_loss" in record:
         domains = [f"{name} {_number(loss)}" for name, loss in record["domain_loss"].items()]
         detail = f" ({', '.join(domains)})" if 1 < len(domains) <= 8 else ""

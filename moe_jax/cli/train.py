@@ -8,7 +8,7 @@ Trains a Mixture-of-Experts language model. The same command again resumes the r
 On many hosts, start one process on each with these flags. A Slurm job step needs none of them.
 
   --coordinator     HOST:PORT where process 0 listens.
-  --num_processes   How many processes there are.
+  --num_processes   How many processes there are. Alone, 1 makes a Slurm task a run of its own.
   --process_id      This one's index, from 0.
 """
 
@@ -35,7 +35,7 @@ def usage() -> str:
 
 
 def _check_cluster(coordinator: str | None, count: int | None, index: int | None) -> None:
-    if coordinator is None and count is None and index is None:
+    if coordinator is None and count in (None, 1) and index is None:
         return
     if coordinator is None or count is None or index is None:
         raise InputError("--coordinator, --num_processes and --process_id go together")
@@ -59,29 +59,38 @@ def main(argv: list[str]) -> int:
     cluster = parser.coordinator, parser.num_processes, parser.process_id
     _check_cluster(*cluster)
 
-    import jax  # Slow, so only once the flags are known to be good.
+    in_slurm_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    if parser.num_processes == 1 or not (parser.coordinator or in_slurm_step):
+        return _train(config, parser.workdir)
 
     from moe_jax.parallel import hosts
+
+    relay_native_output()
+    try:
+        if not (parser.process_id or int(os.environ.get("SLURM_PROCID", 0))):
+            log.info("Waiting up to 5 minutes for the other processes")
+        hosts.connect(*cluster)
+        if not hosts.is_leader():
+            logging.getLogger("moe_jax").setLevel(logging.WARNING)
+        return _train(config, parser.workdir)
+    except Exception as error:  # Whatever it is, the other processes must not be left waiting.
+        is_ours = isinstance(error, InputError | RunError)
+        hosts.leave(report(error if is_ours else RunError(hosts.explain(error))))
+
+
+def _train(config: Config, workdir: str) -> int:
+    import jax  # Slow, so only once the flags are known to be good.
+
     from moe_jax.training import train
     from moe_jax.training.allocator import keep_freed_memory
 
-    if parser.coordinator or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        relay_native_output()
-        hosts.connect(*cluster)
-    if not hosts.is_leader():
-        logging.getLogger("moe_jax").setLevel(logging.WARNING)
     if jax.default_backend() == "cpu":
         keep_freed_memory()
-    try:
-        result = train(config, parser.workdir)
-    except (InputError, RunError) as error:
-        if jax.process_count() == 1:
-            raise
-        hosts.leave(report(error))
+    result = train(config, workdir)
     if result.signal:
         name = signal.Signals(result.signal).name
         log.info("Saved step %d after %s. Run the same command to resume", result.step, name)
         return 128 + result.signal
-    if hosts.is_leader():
-        print(summary(config, result.last_record or {}, parser.workdir))
+    if result.last_record:  # Only the leader has it.
+        print(summary(config, result.last_record, workdir))
     return 0

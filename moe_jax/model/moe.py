@@ -14,6 +14,7 @@ from moe_jax.model.layers import SwiGLU, random_param
 from moe_jax.parallel import apply_experts_sharded
 from moe_jax.parallel.sharding import with_auto_axes
 from moe_jax.routing import Controls, RouterParams, Routing, init_router, route, update_bias
+from moe_jax.routing.record import routing_specs
 
 
 class SelectionBias(nnx.Variable):
@@ -78,10 +79,9 @@ class MoE(nnx.Module):
         config = self.config
         if x.shape[-1:] != (config.d_model,) or not jnp.issubdtype(x.dtype, jnp.floating):
             raise ValueError(f"x must be floats [..., {config.d_model}], got {x.dtype} {x.shape}")
-        tokens, whole = PartitionSpec(*jax.typeof(x).sharding.spec[:-1]), PartitionSpec()
-        specs = tokens, Routing(tokens, tokens, whole, whole, whole, whole)  # type: ignore[arg-type]
+        tokens = PartitionSpec(*jax.typeof(x).sharding.spec[:-1])
         options = {"mask": mask, "key": key, "step": step, "controls": controls}
-        return with_auto_axes(MoE._forward, specs)(self, x, options)
+        return with_auto_axes(MoE._forward, (tokens, routing_specs(tokens)))(self, x, options)
 
     def _forward(self, x: jax.Array, options: dict[str, Any]) -> tuple[jax.Array, Routing]:
         config, mask = self.config, options["mask"]

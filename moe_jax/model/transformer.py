@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.model.attention import Attention
 from moe_jax.model.layers import RMSNorm, SwiGLU, random_param
 from moe_jax.model.moe import MoE
-from moe_jax.parallel.sharding import gathered, split_by_token
+from moe_jax.parallel.sharding import gathered, split_by_token, with_auto_axes
 from moe_jax.routing import KEEP_ROUTING, Controls, Routing
+from moe_jax.routing.record import routing_specs
 
 
 class Output(NamedTuple):
@@ -93,10 +95,17 @@ class Transformer(nnx.Module):
         mask = None
         if lengths is not None:
             mask = jnp.arange(ids.shape[1])[None] < jnp.asarray(lengths)[:, None]
-        return self._forward(ids.astype(np.int32), key, mask=mask, step=step, controls=controls)
+        rows = jax.typeof(ids).sharding.spec[0]
+        specs = (
+            PartitionSpec(rows),
+            routing_specs(PartitionSpec(None, rows)) if self.moe_layers else None,
+        )
+        options = {"mask": mask, "step": step, "controls": controls}
+        forward = with_auto_axes(Transformer._forward, Output(*specs))  # type: ignore[arg-type]
+        return forward(self, ids.astype(np.int32), key, options)
 
     @jax.jit
-    def _forward(self, tokens: jax.Array, key: jax.Array | None, **options: Any) -> Output:
+    def _forward(self, tokens: jax.Array, key: jax.Array | None, options: dict[str, Any]) -> Output:
         config = self.config
         ends = gathered({"embedding": self.embedding, "head": self.head})
         x = jnp.take(ends["embedding"][...], tokens, axis=0)

@@ -155,13 +155,15 @@ def _schedule(inputs: Inputs, experts: jax.Array) -> tuple[Round, Room, Callable
         return lax.pmax(waiting.max(), tuple(sorted(varying_axes(waiting)))) > 0
 
     def add_later_rounds(total: Any, run: Callable[[Round, Room], Any]) -> Any:
-        def step(carry: Any) -> Any:
-            plan, waiting = plan_round(experts, carry[1], later, local_experts)
-            return anyone_waits(waiting), waiting, jax.tree.map(jnp.add, carry[2], run(plan, later))
+        def step(carry: tuple) -> tuple:
+            _, waiting, total = carry
+            plan, waiting = plan_round(experts, waiting, later, local_experts)
+            return anyone_waits(waiting), waiting, jax.tree.map(jnp.add, total, run(plan, later))
 
         start = anyone_waits(waiting), waiting, total
         with jax.named_scope("later_rounds"):
-            return lax.while_loop(lambda carry: carry[0], step, start)[2]
+            *_, total = lax.while_loop(lambda carry: carry[0], step, start)
+        return total
 
     return plan, first, add_later_rounds
 

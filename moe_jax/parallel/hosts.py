@@ -37,7 +37,12 @@ def connect(coordinator: str | None, num_processes: int | None, process_id: int 
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         coordinator_bind_address=coordinator if on_loopback else None,
     )
-    largest(0)  # Collectives give up on a slow first meeting, so meet before reading any data.
+    counts = [len(jax.local_devices(process)) for process in range(jax.process_count())]
+    if len(set(counts)) > 1:
+        raise InputError(
+            f"every process must see the same number of devices, but they see {counts}"
+        )
+    meet()
 
 
 def leave(status: int) -> NoReturn:
@@ -52,7 +57,7 @@ def leave(status: int) -> NoReturn:
 def explain(error: Exception) -> str:
     """A failed computation's cause in one line."""
     is_network = any(name in str(error).lower() for name in ("gloo", "nccl", "coordination"))
-    if jax.process_count() > 1 and is_network:
+    if jax.distributed.is_initialized() and is_network:
         return LOST_PEER
     return first_line(error)
 
@@ -73,6 +78,11 @@ def largest(value: int) -> int:
     return int(_from_all(np.array(value, np.int32)).max())
 
 
+def meet() -> None:
+    """Waits for all processes. CPU collectives give up after 30 s when a group first meets."""
+    largest(0)
+
+
 def same_everywhere(text: str) -> bool:
     digests = _from_all(np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint8))
     return bool((digests == digests[0]).all())
@@ -80,13 +90,17 @@ def same_everywhere(text: str) -> bool:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Waits for every process at the block's end. If one was refused in it, all are."""
+    """Waits for every process at the block's end. If one failed in it, all do."""
     own: Exception | None = None
     try:
         yield
-    except (InputError, RunError, OSError) as error:
+    except Exception as error:
         own = error
-    message = str(own or "").encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
+    message = (
+        (first_line(own) if own else "")
+        .encode(errors="replace")[:_MESSAGE_BYTES]
+        .ljust(_MESSAGE_BYTES)
+    )
     messages = _from_all(np.frombuffer(message, np.uint8))
     if own:
         raise own

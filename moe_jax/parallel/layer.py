@@ -26,6 +26,10 @@ def apply_experts_sharded(
     Tokens are split over the mesh's `data` and `expert` axes, experts over `expert`, and each
     expert's hidden width over `model`. The mesh need not have all three, or be there at all.
     """
+    ambient = jax.sharding.get_abstract_mesh()
+    if axes_size(ambient, tuple({"expert", "model"} & set(ambient.manual_axes))) > 1:
+        # This device's experts would be taken for all of them, and the others' tokens dropped.
+        raise ValueError("the sharded expert layer cannot run inside a shard_map over its own axes")
     mesh = current_mesh()
     if mesh is None or not experts.size:
         return apply_experts(params, x, experts, gates, backend)

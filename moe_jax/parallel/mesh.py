@@ -23,8 +23,11 @@ def _name(shape: Shape) -> str:
 
 def _device_misfit(shape: Shape, devices: int, processes: int) -> str | None:
     size = math.prod(shape)
+    if min(shape) < 1:
+        return "each axis needs at least 1 device"
     if size > devices:
-        return f"it needs {size} devices and JAX sees {devices}"
+        hint = " (JAX_NUM_CPU_DEVICES simulates more)" if jax.default_backend() == "cpu" else ""
+        return f"it needs {size} devices and JAX sees {devices}{hint}"
     if size % processes:
         return f"its {size} devices cannot be shared evenly by {processes} processes"
     return None

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from moe_jax.experts import ExpertParams
 from moe_jax.trees import path_names
 
 TOKEN_AXES = ("data", "expert")
@@ -53,20 +54,40 @@ def axes_size(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
 
 
 def _parameter_spec(
-    mesh: Mesh | AbstractMesh, path: tuple, shape: tuple[int, ...], storage: Axes
+    mesh: Mesh | AbstractMesh, name: str, has_experts: bool, shape: tuple[int, ...], storage: Axes
 ) -> PartitionSpec:
     if len(shape) < 2:
         return PartitionSpec()
-    has_experts = len(shape) == 3
     if has_experts:
         storage = tuple(axis for axis in storage if axis != "expert")
     splits: list[Axes] = [(), ()]
-    wide = _MODEL_AXIS.get(path_names(path)[-1])
+    wide = _MODEL_AXIS.get(name)
     if wide is not None and shape[wide - 2] % axes_size(mesh, ("model",)) == 0:
         splits[wide], splits[1 - wide] = ("model",), storage
     elif storage:  # A router, or a vocabulary of an awkward size: used whole, but stored split.
         splits[0 if wide is None else 1 - wide] = (*storage, "model")
-    return fitting_spec(mesh, shape, *[("expert",)] * has_experts, *splits)
+    splits = [("expert",), *splits] if has_experts else splits
+    stacked = [()] * (len(shape) - len(splits))  # Layers, as `scan` takes them.
+    return fitting_spec(mesh, shape, *stacked, *splits)
+
+
+def _map_specs(
+    function: Callable[[Any, PartitionSpec], Any],
+    tree: Any,
+    mesh: Mesh | AbstractMesh,
+    storage: Axes,
+) -> Any:
+    def visit(names: list[str], node: Any) -> Any:
+        if isinstance(node, ExpertParams):
+            return ExpertParams(*(visit(["experts", k], w) for k, w in node._asdict().items()))
+        has_experts = names[-2:-1] == ["experts"]
+        return function(node, _parameter_spec(mesh, names[-1], has_experts, node.shape, storage))
+
+    return jax.tree.map_with_path(
+        lambda path, node: visit(path_names(path), node),
+        tree,
+        is_leaf=lambda node: isinstance(node, ExpertParams),
+    )
 
 
 def parameter_shardings(tree: Any, mesh: Mesh, over_data: bool = False) -> Any:
@@ -78,10 +99,7 @@ def parameter_shardings(tree: Any, mesh: Mesh, over_data: bool = False) -> Any:
         over_data: split over `data` too. That saves memory, and costs a gather for each use.
     """
     storage = ("expert", "data") if over_data else ("expert",)
-    return jax.tree.map_with_path(
-        lambda path, leaf: NamedSharding(mesh, _parameter_spec(mesh, path, leaf.shape, storage)),
-        tree,
-    )
+    return _map_specs(lambda _, spec: NamedSharding(mesh, spec), tree, mesh, storage)
 
 
 def gathered(tree: Any) -> Any:
@@ -90,13 +108,7 @@ def gathered(tree: Any) -> Any:
     Left to itself, the compiler may instead move the activations to where the weights are stored.
     """
     mesh = current_mesh()
-    if mesh is None:
-        return tree
-
-    def gather(path: tuple, leaf: jax.Array) -> jax.Array:
-        return jax.lax.with_sharding_constraint(leaf, _parameter_spec(mesh, path, leaf.shape, ()))
-
-    return jax.tree.map_with_path(gather, tree)
+    return tree if mesh is None else _map_specs(jax.lax.with_sharding_constraint, tree, mesh, ())
 
 
 def split_by_token(x: jax.Array) -> jax.Array:

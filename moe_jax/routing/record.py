@@ -1,8 +1,9 @@
 """What goes into the router beside the tokens, and what comes out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import PartitionSpec
 
 
 class Controls(NamedTuple):
@@ -35,3 +36,9 @@ class Routing(NamedTuple):
     dropped: jax.Array
     balance_loss: jax.Array
     z_loss: jax.Array
+
+
+def routing_specs(tokens: PartitionSpec) -> Any:
+    """How a record lies on a mesh, if its leading axes lie as `tokens` says."""
+    specs: list[Any] = [tokens] * 2 + [PartitionSpec()] * 4
+    return Routing(*specs)

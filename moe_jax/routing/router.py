@@ -68,12 +68,13 @@ def _probabilities(config: MoEConfig, logits: jax.Array) -> jax.Array:
 def _choose(
     config: MoEConfig, logits: jax.Array, bias: jax.Array | None, controls: Controls
 ) -> jax.Array:
+    logits = stop_gradient(logits)
     # Scores rank as logits do, but they saturate into false ties. So use them only if needed.
     preference = logits
     if bias is not None or config.num_groups > 1:
         preference = jnp.exp(_log_scores(config, logits))
     if bias is not None:
-        preference += jnp.broadcast_to(bias, logits.shape)
+        preference += jnp.broadcast_to(stop_gradient(bias), logits.shape)
     if controls.allowed is not None:
         if controls.allowed.dtype != bool:
             raise ValueError(f"allowed must be booleans [..., E], got {controls.allowed.dtype}")
@@ -82,7 +83,7 @@ def _choose(
         )
     if config.num_groups > 1:
         preference = limit_groups(preference, config.num_groups, config.top_groups, config.top_k)
-    experts = top_experts(stop_gradient(preference), config.top_k)
+    experts = top_experts(preference, config.top_k)
     if controls.top_k is not None:
         slot = jnp.broadcast_to(jnp.arange(config.top_k), experts.shape)
         limit = jnp.broadcast_to(controls.top_k, logits.shape[:-1])[..., None]

@@ -14,9 +14,19 @@ def one_hot(experts: jax.Array, num_experts: int) -> jax.Array:
     return experts[..., None] == jax.lax.broadcast(jnp.arange(num_experts), (1,) * experts.ndim)
 
 
+def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """As `lax.top_k`, for which XLA would gather all shards' tokens onto every device."""
+    best, indices = [], []
+    for _ in range(k):
+        best.append(values.max(-1))
+        indices.append(values.argmax(-1).astype(jnp.int32))
+        values = jnp.where(one_hot(indices[-1], values.shape[-1]), -jnp.inf, values)
+    return jnp.stack(best, -1), jnp.stack(indices, -1)
+
+
 def top_experts(preference: jax.Array, k: int) -> jax.Array:
     """The k best of [..., E], the lower index first among equals. -1 in place of any at -inf."""
-    values, experts = jax.lax.top_k(preference, k)
+    values, experts = _top_k(preference, k)
     return checkpoint_name(jnp.where(values == -jnp.inf, -1, experts), "moe_experts")
 
 
@@ -26,9 +36,9 @@ def limit_groups(scores: jax.Array, num_groups: int, top_groups: int, k: int) ->
     A group counts as the sum of its best k / top_groups scores (DeepSeek-V3, arXiv:2412.19437).
     """
     grouped = scores.reshape(*scores.shape[:-1], num_groups, scores.shape[-1] // num_groups)
-    best = jax.lax.top_k(grouped, max(1, k // top_groups))[0]
+    best = _top_k(grouped, max(1, k // top_groups))[0]
     worth = jnp.where(best[..., 0] == -jnp.inf, -jnp.inf, best.sum(-1, where=best != -jnp.inf))
-    kept = one_hot(jax.lax.top_k(worth, top_groups)[1], num_groups).any(-2)
+    kept = one_hot(_top_k(worth, top_groups)[1], num_groups).any(-2)
     return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
 
 

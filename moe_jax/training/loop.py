@@ -78,8 +78,10 @@ def train(config: Config, workdir: str | Path) -> Result:
 @contextlib.contextmanager
 def _opened(folder: RunFolder, run: StoredRun) -> Iterator[MetricsLog | None]:
     """Claims the folder, if all processes are on the same run. Gives the leader the log."""
-    if not hosts.same_everywhere(run.identity()):
-        raise InputError("the processes have different configs or different text at data.path")
+    if not hosts.same_everywhere(run.settings()):
+        raise InputError("the processes were given different configs")
+    if not hosts.same_everywhere(run.corpus_digest):
+        raise InputError("the processes have different text at data.path")
     with contextlib.ExitStack() as stack:
         metrics = None
         with hosts.together():
@@ -117,11 +119,14 @@ def _run_steps(
     rows, size = training_rows(corpus, config.data.seq_len, config.seed), config.data.batch_size
     validate, step = Validation(corpus, config, program), int(state.step)
     batch = program.batch(rows.__getitem__, step * size, size)
+    log.info("Compiling")
+    take_step = program.step.lower(state, batch).compile()
+    hosts.meet()
     first_step, tokens, seconds = step + 1, 0, 0.0
     with deferred_signals() as signals, Progress(step, config.steps) as progress:
         while True:
             start, step = time.perf_counter(), step + 1
-            state, totals, norms = program.step(state, batch)
+            state, totals, norms = take_step(state, batch)
             batch = program.batch(rows.__getitem__, step * size, size)  # While the devices work.
             skipped_in_a_row, tokens = int(state.skipped_in_a_row), tokens + int(totals.tokens)
             seconds += time.perf_counter() - start
@@ -136,7 +141,7 @@ def _run_steps(
                 record |= validate(state.model) if validates else {}
                 if metrics:
                     metrics.write(record)
-            if record or step == first_step:  # The first step's time is mostly compilation.
+            if record or step == first_step:  # The first step's time is mostly set-up.
                 tokens, seconds = 0, 0.0
             progress.update(step, record)
             if diverged:

@@ -14,7 +14,7 @@ from moe_jax.config import Config
 from moe_jax.data import Batch, read_batch
 from moe_jax.errors import InputError
 from moe_jax.model import Transformer
-from moe_jax.parallel import TOKEN_AXES, parameter_shardings
+from moe_jax.parallel.sharding import TOKEN_AXES, parameter_shardings
 from moe_jax.training.step import init_state, row_losses, train_step
 
 

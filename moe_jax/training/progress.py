@@ -37,14 +37,13 @@ class Progress(contextlib.AbstractContextManager):
             auto_refresh=False,  # Its thread would take the GIL from the CPU kernels' callers.
             disable=not (console.is_terminal and hosts.is_leader()),
         )
-        self._task = self._bar.add_task("compiling", total=steps, completed=done)
+        self._task = self._bar.add_task("", total=steps, completed=done)
         self._bar.start()
 
     def update(self, step: int, record: Record | None) -> None:
         """Notes a finished step, and its record if it is a logged one."""
         text, waited = _describe(record) if record else None, time.monotonic() - self._shown
         if not self._bar.disable:
-            text = text or ("" if waited == math.inf else None)
             self._bar.update(self._task, completed=step, description=text)
             if waited > _BAR_SECONDS:
                 self._bar.refresh()

@@ -28,7 +28,7 @@ MESHES = [(8, 1, 1), (1, 8, 1), (1, 2, 4), (2, 2, 2)]
 COLLECTIVE = re.compile(
     r"= (.*?) (all-to-all|all-gather|all-reduce|reduce-scatter|collective-permute)\("
 )
-Collective = collections.namedtuple("Collective", "kind shapes group sent")
+Collective = collections.namedtuple("Collective", "kind shapes group sent is_later")
 
 
 def on_mesh(shape, changes):
@@ -53,28 +53,29 @@ def group_size(line):
 
 
 def collectives(compiled):
-    """Each collective outside the exchange's later rounds, with the bytes that a device sends."""
+    """Each collective, with the bytes that a device sends."""
     for line in compiled.as_text().splitlines():
         match = COLLECTIVE.search(line)
-        if not match or "later_rounds" in line:
+        if not match:
             continue
         results, kind = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", match[1]), match[2]
         shapes = [tuple(int(n) for n in dims.split(",") if n) for _, dims in results]
         size = sum(
             int(bits or 8) // 8 * math.prod(s) for (bits, _), s in zip(results, shapes, strict=True)
         )
+        is_later = "later_rounds" in line
         if kind == "collective-permute":
-            yield Collective(kind, shapes, 2, size)
+            yield Collective(kind, shapes, 2, size, is_later)
         else:  # As a ring would carry it.
             group = group_size(line)
             passes = {"all-reduce": 2, "reduce-scatter": group}.get(kind, 1)
-            yield Collective(kind, shapes, group, passes * size * (group - 1) / group)
+            yield Collective(kind, shapes, group, passes * size * (group - 1) / group, is_later)
 
 
 def even_load(config):
     """For uniformly random routing: the least bytes that a device must send in a step, and the
     share of layers that need more than one round."""
-    moe, shards, trials = config.moe, config.mesh.expert, 50
+    moe, shards, trials = config.moe, config.mesh.expert, 200
     tokens = config.data.batch_size * config.data.seq_len // (config.mesh.data * shards)
     local, rng = moe.num_experts // shards, np.random.default_rng(0)
     room = exchange.rooms(tokens, moe.top_k, shards, local)[0]
@@ -112,13 +113,15 @@ def traffic():
     )
     for shape in MESHES[1:]:
         for num_experts, top_k in ((32, 2), (64, 8)):
-            changes = {"moe.num_experts": num_experts, "moe.top_k": top_k, "data.batch_size": 64}
+            changes = {"moe.num_experts": num_experts, "moe.top_k": top_k}
             config = on_mesh(shape, changes | {"moe.d_expert": 192})
             found, (least, overflows) = (
                 list(collectives(compile_step(config)[1])),
                 even_load(config),
             )
-            sent = sum(c.sent for c in found if c.kind == "all-to-all")
+            sent = sum(
+                c.sent * (overflows if c.is_later else 1) for c in found if c.kind == "all-to-all"
+            )
             gathers = [s for c in found if c.kind == "all-gather" for s in c.shapes]
             of_experts = sum(len(s) == 3 and 192 // shape[2] in s[1:] for s in gathers)
             name = "×".join(map(str, shape))
@@ -180,7 +183,7 @@ def reference():
     )
     sent = collections.Counter()
     for collective in collectives(compile_step(one)[1]):
-        sent[collective.kind, collective.group] += collective.sent
+        sent[collective.kind, collective.group] += 0 if collective.is_later else collective.sent
     for (kind, group), size in sent.most_common():
         if size > 1e7:
             row(f"Sent per microbatch by {kind} among {group}", f"{size / 1e9:.2f} GB")

@@ -16,6 +16,7 @@ from helpers import (
     wait_until,
 )
 
+import moe_jax
 from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.training import train
 
@@ -82,13 +83,16 @@ def test_two_processes_match_one_through_kills_and_a_signal(settings, tmp_path):
         assert [process.wait(120) for process in processes] == [128 + signal.SIGTERM] * 2
     assert RunFolder(workdir).checkpoints.latest() == lines_logged(workdir)
 
-    with pair(commands, slurm=True) as processes:
+    # The last stretch is on another mesh, whose `data` axis is the one that spans the hosts.
+    other = {"mesh.data": 2, "mesh.expert": 2, "mesh.shard_over_data": True}
+    with pair([train_command(workdir, settings | other)] * 2, slurm=True) as processes:
         (summary, log), silence = (process.communicate(timeout=240) for process in processes)
     assert [process.returncode for process in processes] == [0, 0]
     assert (summary.startswith("Step 40"), "Resuming" in log, silence) == (True, True, ("", ""))
 
     train(tiny_config(settings), tmp_path / "one")
     assert_close(logged_losses(workdir), logged_losses(tmp_path / "one"))
+    assert_close(moe_jax.load(workdir), moe_jax.load(tmp_path / "one"), 1e-3)
 
 
 @pytest.mark.parametrize(

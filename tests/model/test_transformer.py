@@ -117,8 +117,8 @@ def test_remat_and_the_backend_change_no_gradient():
 
 
 def test_remat_does_not_choose_experts_again():
-    program = loss_and_gradient.lower(jax.eval_shape(lambda: make("xla", num_layers=1, remat=True)))
-    assert program.as_text().count("chlo.top_k") == 1
+    model = jax.eval_shape(lambda: make("xla", num_layers=1, remat=True))
+    assert loss_and_gradient.lower(model).as_text().count("call @argmax") == model.moe.top_k
 
 
 def test_tokens_may_be_bytes_or_constants_under_jit():

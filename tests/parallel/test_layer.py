@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import assert_close, layer_case, random_choices, reference, with_gradients
+from helpers import MESHES, assert_close, layer_case, random_choices, reference, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
@@ -16,7 +16,6 @@ from moe_jax import ExpertParams, MoE, MoEConfig, apply_experts
 from moe_jax.parallel import apply_experts_sharded, exchange, make_mesh, parameter_shardings
 from moe_jax.routing import auxiliary_loss
 
-MESHES = [(8, 1, 1), (1, 8, 1), (1, 2, 4), (2, 2, 2)]
 every_mesh = pytest.mark.parametrize("shape", MESHES, ids=str)
 
 
@@ -94,6 +93,24 @@ def test_a_mesh_that_does_not_divide_the_experts_is_refused():
         apply_experts_sharded(*case[:4])
 
 
+def test_inside_a_shard_map_over_experts_is_refused():
+    layer = jax.shard_map(apply_experts_sharded, in_specs=P("expert"), out_specs=P("expert"))
+    with jax.set_mesh(make_mesh(expert=2)), pytest.raises(ValueError, match="inside a shard_map"):
+        jax.eval_shape(layer, *layer_case([[0], [1]], 4, 4, 2)[:4])
+
+
+def test_stacked_layers_are_split_by_expert():
+    def stack(tree):
+        return jax.eval_shape(lambda: jax.tree.map(lambda w: jnp.stack([w] * 6), tree))
+
+    layer, mesh = block(num_shared_experts=1), make_mesh(2, 2, 2)
+    specs = parameter_shardings(stack(layer), mesh)
+    assert specs.experts.down.get_value().spec == P(None, "expert", "model", None)
+    assert specs.shared.up.get_value().spec == P(None, "expert", "model")
+    bare = parameter_shardings(stack(layer.experts.params), mesh)
+    assert bare.gate.spec == P(None, "expert", None, "model")
+
+
 def block(**settings):
     config = MoEConfig(**{"d_model": 4, "d_expert": 4, "num_experts": 8} | settings)
     return jax.jit(lambda: MoE(config, rngs=nnx.Rngs(0)))()
@@ -101,7 +118,7 @@ def block(**settings):
 
 @every_mesh
 def test_the_shared_expert_is_added_once(shape):
-    with jax.set_mesh(make_mesh(*shape)) as _:
+    with jax.set_mesh(make_mesh(*shape)):
         layer = block(d_model=1, num_shared_experts=1)
         for part, output in ((layer.experts, 1), (layer.shared, 10)):
             part.gate[...] = jnp.full(part.gate.shape, 32.0)  # silu(32) is 32.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, logged_losses, tiny_config
+from helpers import MESHES, assert_close, logged_losses, tiny_config
 
 import moe_jax
 from moe_jax import Config
@@ -23,7 +23,6 @@ from moe_jax.training import optimizer, train
 from moe_jax.training.program import Program
 from moe_jax.training.step import gradients
 
-MESHES = [(8, 1, 1), (1, 8, 1), (1, 2, 4), (2, 2, 2)]
 NOISY = {"moe.noise_std": 0.5, "moe.z_weight": 0.01, "moe.balance_weight": 0.5}
 EVERYTHING = NOISY | {
     "model.num_layers": 2,
@@ -104,6 +103,8 @@ def test_no_device_ever_holds_all_the_experts():
         assert re.search(r"f32\[11,8,8\]", text)
         assert not re.search(r"\[22,(8|16),(8|16)\]", text)
     assert "all-to-all" in step
+    # Nor the router's scores of the whole batch, of 8 rows of 16 tokens.
+    assert ("f32[2,16,22]" in step, "f32[8,16,22]" in step) == (True, False)
 
 
 def test_experts_and_their_moments_survive_a_change_of_mesh(tmp_path):
@@ -135,6 +136,20 @@ def test_a_run_goes_on_from_one_mesh_to_another(corpus_folder, tmp_path, caplog)
     assert "uses 4 of 8 devices" in caplog.text
     assert_close(logged_losses(tmp_path / "b"), logged_losses(tmp_path / "a"))
     assert_close(moe_jax.load(tmp_path / "b"), moe_jax.load(tmp_path / "a"), 1e-4)
+
+    tokens = np.stack([row(n).tokens for n in range(4)])
+    expected = moe_jax.load(tmp_path / "a")(tokens, lengths=[17, 3, 0, 9])
+    for mesh in (make_mesh(2, 2, 2), jax.make_mesh((2, 2), ("expert", "model"))):
+        with jax.set_mesh(mesh):
+            model = moe_jax.load(tmp_path / "a")
+            assert model.blocks[0].ffn.experts.up[...].addressable_shards[0].data.shape == (
+                4,
+                16,
+                8,
+            )
+            assert_close(
+                model(jax.device_put(tokens, jax.P("expert")), lengths=[17, 3, 0, 9]), expected
+            )
 
 
 @pytest.mark.parametrize(
