@@ -56,6 +56,26 @@ def test_a_run_learns_and_logs(finished):
     assert RunFolder(finished).checkpoints.steps() == [8, 12]
 
 
+def test_stored_names_are_those_of_format_1(finished):
+    """Released runs hold these names. Changing one takes a new version and a migration."""
+    block = """attention.queries attention.keys attention.values attention.out attention_norm.scale
+        ffn_norm.scale ffn.experts.gate ffn.experts.up ffn.experts.down
+        ffn.router.weight ffn.router.log_noise"""
+    params = ["embedding", "head", "norm.scale", *(f"blocks.0.{name}" for name in block.split())]
+    expected = {
+        f"{part}.{name}" for part in ("model", "moments.mu", "moments.nu") for name in params
+    }
+    expected |= {
+        "model.blocks.0.ffn.router.bias",
+        "moments.count",
+        "step",
+        "skipped",
+        "skipped_in_a_row",
+    }
+    assert {file.parent.name for file in finished.glob("checkpoints/12/*/.zarray")} == expected
+    assert json.loads((finished / "config.json").read_text())["moe_jax_run_version"] == 1
+
+
 def test_tensorboard_reads_the_same_curves(finished):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
