@@ -31,6 +31,8 @@ def choose_backend(backend: str, dtype: jax.typing.DTypeLike) -> str:
         return "cpu" if jax.default_backend() == "cpu" and name != "float64" else "xla"
     if (backend == "cpu" and name == "float64") or (backend == "mosaic" and name != "bfloat16"):
         raise InputError(f"the {backend} backend cannot compute in {name}; use backend='xla'")
+    if compute_capability():  # Without a GPU, the program may be being lowered for one.
+        check_device(backend)
     return backend
 
 

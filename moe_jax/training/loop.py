@@ -41,10 +41,8 @@ def train(config: Config, workdir: str | Path) -> Result:
     """Trains in `workdir` up to `config.steps`, from its newest checkpoint if it has one."""
     folder = RunFolder(workdir)
     with hosts.together():
-        if (
-            config.data.path
-            and Path(config.data.path).expanduser().resolve() == folder.path.resolve()
-        ):
+        text = Path(config.data.path).expanduser()
+        if config.data.path and text.resolve() == folder.path.resolve():
             raise InputError("--workdir must not be the folder of data.path itself")
         check_mesh(config, jax.device_count(), jax.process_count())
         backend = choose_backend(config.moe.backend, config.model.dtype)
@@ -88,12 +86,9 @@ def _opened(folder: RunFolder, run: StoredRun) -> Iterator[MetricsLog | None]:
             if hosts.is_leader():
                 stack.enter_context(folder.claim(run))
                 metrics = stack.enter_context(MetricsLog(folder, folder.checkpoints.latest()))
-        if not hosts.same_everywhere(
-            repr((folder.config_file.exists(), folder.checkpoints.latest()))
-        ):
-            raise InputError(
-                f"--workdir must be one folder that all processes share: {folder.path}"
-            )
+        seen = folder.config_file.exists(), folder.checkpoints.latest()
+        if not hosts.same_everywhere(repr(seen)):
+            raise InputError(f"all processes must share the folder {folder.path}")
         yield metrics
 
 
@@ -173,10 +168,4 @@ def _introduce(config: Config, corpus: Corpus, shapes: TrainState, backend: str)
     total, active = count_parameters(shapes.model)
     moe = config.moe
     kind = f"top-{moe.top_k} of {moe.num_experts} experts" if shapes.model.moe_layers else "dense"
-    log.info(
-        "Model: %s parameters, %s active; %s; %s backend",
-        f"{total:,}",
-        f"{active:,}",
-        kind,
-        backend,
-    )
+    log.info("Model: %s", f"{total:,} parameters, {active:,} active; {kind}; {backend} backend")

@@ -141,6 +141,12 @@ def test_mosaic_names_xla_where_it_cannot_run(tmp_path):
         train(tiny_config({"moe.backend": "mosaic", "model.dtype": "bfloat16"}), tmp_path)
 
 
+def test_mosaic_names_xla_on_an_older_gpu(monkeypatch):
+    monkeypatch.setattr("moe_jax.experts.apply.compute_capability", lambda: 8.0)
+    with pytest.raises(InputError, match="Hopper GPU; use backend='xla'"):
+        choose_backend("mosaic", jnp.bfloat16)
+
+
 def test_the_gpu_command_says_when_there_is_no_gpu():
     result = run([ROOT / "scripts" / "gpu"], env=os.environ | {"PYTHON": sys.executable})
     assert (result.returncode, result.stdout) == (1, "")
