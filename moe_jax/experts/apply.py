@@ -29,8 +29,10 @@ def choose_backend(backend: str, dtype: jax.typing.DTypeLike) -> str:
     name = jnp.dtype(dtype).name
     if backend == "auto":  # Never `mosaic`, until that has passed on real hardware.
         return "cpu" if jax.default_backend() == "cpu" and name != "float64" else "xla"
-    if (backend == "cpu" and name == "float64") or (backend == "mosaic" and name != "bfloat16"):
-        raise InputError(f"the {backend} backend cannot compute in {name}; use backend='xla'")
+    if backend == "cpu" and name == "float64":
+        raise InputError("the cpu backend cannot compute in float64; use backend='xla'")
+    if backend == "mosaic" and name != "bfloat16":
+        raise InputError(f"the mosaic backend needs dtype bfloat16; for {name}, use backend='xla'")
     if compute_capability():  # Without a GPU, the program may be being lowered for one.
         check_device(backend)
     return backend

@@ -68,7 +68,7 @@ def _cudnn_applies(q: jax.Array) -> bool:
 
 def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
     """softmax(q·kᵀ / √head)·v over the past, for [B, S, H, head]. k and v may have fewer heads."""
-    cudnn = _cudnn_applies(q)
+    cudnn = backend != "xla" and _cudnn_applies(q)
     attend: Callable[..., jax.Array] = functools.partial(
         jax.nn.dot_product_attention, is_causal=True, implementation="cudnn" if cudnn else "xla"
     )

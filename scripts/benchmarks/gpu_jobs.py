@@ -34,7 +34,7 @@ def describe_device():
 
 
 def check_backend(backend):
-    """The CPU suite's cases, and one with NaN wherever it must not matter, against float64."""
+    """Cases of the CPU suite, and one with NaN wherever it must not matter, against float64."""
     from helpers import CASES, assert_close, layer_case, reference, with_gradients
 
     layer = with_gradients(functools.partial(apply_experts, backend=backend))
@@ -48,7 +48,13 @@ def check_backend(backend):
     params = ExpertParams(*(w.at[1].set(jnp.nan) for w in params))
     x, gates, dy = (jnp.where(experts < 0, jnp.nan, array) for array in (x, gates, dy))
     assert_close(layer(params, x, experts, gates, dy), reference(*case), 2e-2)
-    return {"passed": len(names) + 1}
+    if backend == "mosaic":
+        return {"passed": len(names) + 1}
+
+    with jax.default_matmul_precision("highest"):
+        case = layer_case(*CASES["tile edges"], "float32")
+        assert_close(layer(*case), reference(*case), 1e-5)
+    return {"passed": len(names) + 2}
 
 
 def seconds_per_call(call, wait, seconds):
@@ -175,6 +181,7 @@ def measure_step(backend):
     from moe_jax.parallel import make_mesh
     from moe_jax.training.program import Program
 
+    backend = "auto" if backend == "xla" else backend  # So that both get cuDNN's attention.
     config = Config.from_dict(STEP_CONFIG | {"moe.backend": backend, "steps": 100})
     rows, length = config.data.batch_size, config.data.seq_len
     tokens = np.random.default_rng(0).integers(0, 256, (rows, length + 1), np.int32)

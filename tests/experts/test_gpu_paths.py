@@ -85,7 +85,7 @@ def test_the_layer_lowers_for_cuda(shape):
     assert for_cuda(layer("mosaic").trace(*abstract_case(*shape))).count(KERNEL_CALL) == 6
 
 
-@pytest.mark.parametrize("backend", ["mosaic", "xla"])
+@pytest.mark.parametrize("backend", ["mosaic", "auto"])
 def test_the_sharded_training_step_lowers_for_cuda(backend, on_hopper):
     mesh = dict.fromkeys(("mesh.data", "mesh.expert", "mesh.model"), 2)
     model = {"model.dtype": "bfloat16", "model.head_dim": 64, "model.remat": True}
@@ -103,8 +103,9 @@ def test_the_sharded_training_step_lowers_for_cuda(backend, on_hopper):
 )
 def test_attention_uses_cudnn_where_it_applies(dtype, size, fused, on_hopper):
     q = jax.ShapeDtypeStruct((1, 32, 2, size), dtype)
-    jaxpr = jax.make_jaxpr(lambda q: attention.causal_attention(q, q, q, "auto"))(q)
-    assert ("dot_product_attention_fwd" in str(jaxpr)) == fused
+    for backend, expected in (("auto", fused), ("xla", False)):
+        jaxpr = jax.make_jaxpr(attention.causal_attention, static_argnums=3)(q, q, q, backend)
+        assert ("dot_product_attention_fwd" in str(jaxpr)) == expected
 
 
 @pytest.mark.parametrize("num_experts", [32, 256])
@@ -133,7 +134,7 @@ def test_auto_is_xla_on_a_gpu(on_hopper):
 
 
 def test_mosaic_names_xla_where_it_cannot_run(tmp_path):
-    with pytest.raises(InputError, match="cannot compute in float32; use backend='xla'"):
+    with pytest.raises(InputError, match="needs dtype bfloat16; for float32, use backend='xla'"):
         apply_experts(*layer_case([[0]], 2, 2, 1)[:4], backend="mosaic")
     with pytest.raises(NotImplementedError, match="Hopper GPU; use backend='xla'"):
         apply_experts(*layer_case([[0]], 2, 2, 1, "bfloat16")[:4], backend="mosaic")
