@@ -68,15 +68,34 @@ def layer_inputs(shape, dtype, skew):
     return params, normal(tokens, d_model), experts, gates, normal(tokens, d_model)
 
 
+def with_gradient(function, transpose):
+    """A linear function of (array, indices), whose gradient is `transpose` and not a scatter."""
+    linear = jax.custom_vjp(function)
+    linear.defvjp(
+        lambda array, indices: (function(array, indices), indices),
+        lambda indices, d: (transpose(d, indices), None),
+    )
+    return linear
+
+
+def dispatch(x, indices):
+    """Each row's token. `indices` are each row's token [T · K] and each slot's row [T, K]."""
+    return x[indices[0]]
+
+
+def combine(rows, indices):
+    return rows[indices[1]].sum(1)
+
+
 def ragged_dot_layer(params, x, experts, gates):
-    """The expert layer as one writes it with `jax.lax.ragged_dot`."""
+    """The expert layer as one writes it well with `jax.lax.ragged_dot`."""
     order = jnp.argsort(experts.ravel())
+    indices = order // experts.shape[1], jnp.argsort(order).reshape(experts.shape)
     sizes = jnp.bincount(experts.ravel(), length=len(params.gate))
-    rows = x[order // experts.shape[1]]
+    rows = with_gradient(dispatch, combine)(x, indices)
     gate, up = (jax.lax.ragged_dot(rows, w, sizes) for w in (params.gate, params.up))
-    out = jax.lax.ragged_dot(jax.nn.silu(gate) * up, params.down, sizes)
-    out = out[jnp.argsort(order)].reshape(*experts.shape, -1)
-    return jnp.einsum("tkd,tk->td", out, gates.astype(x.dtype))
+    hidden = jax.nn.silu(gate) * up * gates.ravel()[order, None].astype(x.dtype)
+    return with_gradient(combine, dispatch)(jax.lax.ragged_dot(hidden, params.down, sizes), indices)
 
 
 def forward_backward(layer):

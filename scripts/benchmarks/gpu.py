@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,15 +18,14 @@ SHAPES = [  # T, D, F, E, k
     (32768, 4096, 2048, 64, 4),
 ]
 FUSION = "--xla_gpu_experimental_use_ragged_dot_fusion"
+TRITON = "jax_ragged_dot_use_gpu_pallas_triton_lowering"
 BUDGET_SECONDS = 570
+RESERVED_SECONDS = 30  # For each job still to come.
 
 
-def run_job(job, arguments, seconds, flags=""):
+def run_job(job, arguments, seconds, variables=None):
     """One result for each list of arguments. A missing one says why, under "failed"."""
-    environment = os.environ | {
-        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip(),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | (variables or {})
     command = [sys.executable, Path(__file__).with_name("gpu_jobs.py"), job, json.dumps(arguments)]
     try:
         done = subprocess.run(command, env=environment, capture_output=True, timeout=seconds)
@@ -57,7 +57,7 @@ def print_layer_tables(results):
 
 def main():
     deadline = time.monotonic() + BUDGET_SECONDS
-    (device,) = run_job("describe_device", [[]], 60)
+    (device,) = run_job("describe_device", [[TRITON]], 60)
     if "failed" in device:
         sys.exit(f"JAX does not start: {device['failed']}")
     if not device["capability"]:
@@ -65,26 +65,40 @@ def main():
     print(f"{device['name']}, JAX {device['jax']}")
     backends = ["mosaic", "xla"] if device["capability"] == 9 else ["xla"]
 
-    def layer(name, flags=""):
-        return "measure_layer", [[name, shape] for shape in SHAPES], flags
+    def layer(name, variables=None):
+        return "measure_layer", [[name, shape] for shape in SHAPES], variables or {}
+
+    def fusion(value):
+        return {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {FUSION}={value}".strip()}
 
     jobs = {
-        **{f"tests {name}": ("check_backend", [[name]], "") for name in backends},
+        **{f"tests {name}": ("check_backend", [[name]], {}) for name in backends},
+        "tests attention": ("check_attention", [[]], {}),
         **{name: layer(name) for name in [*backends, "dense", "PyTorch grouped_mm"]},
-        **{f"step {name}": ("measure_step", [[name]], "") for name in backends},
-        "ragged_dot, fusion on": layer("ragged_dot", f"{FUSION}=true"),
-        "ragged_dot, fusion off": layer("ragged_dot", f"{FUSION}=false"),
+        **{f"step {name}": ("measure_step", [[name]], {}) for name in backends},
+        "ragged_dot, fusion on": layer("ragged_dot", fusion("true")),
+        "ragged_dot, fusion off": layer("ragged_dot", fusion("false")),
     }
+    if device["has_triton"]:
+        jobs["ragged_dot, Triton"] = layer("ragged_dot", {TRITON.upper(): "true"})
     results = {}
-    for name, (job, arguments, flags) in jobs.items():
-        print(f"Running {name}", file=sys.stderr)
-        # Up to twice an even share of what is left, so that the last jobs get their turn.
-        left = max(1, deadline - time.monotonic())
-        results[name] = run_job(
-            job, arguments, min(left, 2 * left / (len(jobs) - len(results))), flags
-        )
+    with tempfile.TemporaryDirectory() as cache:  # The jobs share their reference's compilation.
+        shared = {
+            "JAX_COMPILATION_CACHE_DIR": cache,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        for name, (job, arguments, variables) in jobs.items():
+            print(f"Running {name}", file=sys.stderr)
+            kept_for_later = RESERVED_SECONDS * (len(jobs) - len(results) - 1)
+            seconds = max(1, deadline - time.monotonic() - kept_for_later)
+            results[name] = run_job(job, arguments, seconds, shared | variables)
 
-    row, passed = table("Our backends", "Backend", "Tests", "Whole step, tokens/s"), True
+    (attention,) = results.pop("tests attention")
+    print(f"Attention: {attention.get('failed', 'passed')}")
+    row, passed = (
+        table("Our backends", "Backend", "Tests", "Whole step, tokens/s"),
+        "passed" in attention,
+    )
     for name in backends:
         (tests,), (step,) = results.pop(f"tests {name}"), results.pop(f"step {name}")
         speed = step.get("failed") or f"{step['tokens_per_second']:,.0f}"

@@ -8,11 +8,12 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import forward_backward, layer_inputs, ragged_dot_layer, to_torch
+from common import combine, dispatch, forward_backward, layer_inputs, ragged_dot_layer, to_torch
 
 from moe_jax import Config, ExpertParams, apply_experts
 from moe_jax.errors import first_line
 from moe_jax.experts.apply import compute_capability
+from moe_jax.parallel import make_mesh
 
 CHECKED_TOKENS = 256
 SKEW = 0.3  # About what a balanced router leaves.
@@ -28,9 +29,13 @@ STEP_CONFIG = {
 }
 
 
-def describe_device():
-    name = jax.devices()[0].device_kind
-    return {"name": name, "capability": compute_capability(), "jax": jax.__version__}
+def describe_device(triton_option):
+    return {
+        "name": jax.devices()[0].device_kind,
+        "capability": compute_capability(),
+        "jax": jax.__version__,
+        "has_triton": triton_option in jax.config.values,
+    }
 
 
 def check_backend(backend):
@@ -57,6 +62,26 @@ def check_backend(backend):
     return {"passed": len(names) + 2}
 
 
+def check_attention():
+    """What `auto` picks for bfloat16, against plain float32: grouped heads, odd length, a mesh."""
+    from helpers import assert_close
+
+    from moe_jax.model.attention import causal_attention
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(backend, q, k, v, dy):
+        y, pullback = jax.vjp(lambda *heads: causal_attention(*heads, backend), q, k, v)
+        return y, pullback(dy)
+
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=(2, 131, heads, 64)).astype(jnp.bfloat16) for heads in (4, 2, 2, 4)]
+    with jax.default_matmul_precision("highest"):
+        expected = run("xla", *map(np.float32, inputs))
+    with jax.set_mesh(make_mesh(data=min(2, jax.device_count()))):
+        assert_close(run("auto", *inputs), expected, 3e-2)
+    return {"passed": 1}
+
+
 def seconds_per_call(call, wait, seconds):
     """Calls are queued back to back, as in training, in bursts that double until one is long."""
     wait(call())
@@ -74,7 +99,7 @@ def seconds_per_call(call, wait, seconds):
 
 @jax.jit
 def float32_reference(params, x, experts, gates, dy):
-    """The first tokens' y, dx and gate gradients, and the first expert's weight gradients."""
+    """The first tokens' y, dx and gate gradients, and the last expert's weight gradients."""
 
     def expert_term(number, weights, x, gates, experts):
         gate, up, down = (w.astype(jnp.float32) for w in weights)
@@ -88,14 +113,15 @@ def float32_reference(params, x, experts, gates, dy):
     with jax.default_matmul_precision("highest"):
         x, dy = x.astype(jnp.float32), dy.astype(jnp.float32)
         y, pullback = jax.vjp(some_tokens, x[:CHECKED_TOKENS], gates[:CHECKED_TOKENS])
-        first = [w[0].astype(jnp.float32) for w in params]
-        d_first = jax.vjp(lambda w: expert_term(0, w, x, gates, experts), first)[1](dy)[0]
-        return [y, *pullback(dy[:CHECKED_TOKENS]), *d_first]
+        last = [w[-1].astype(jnp.float32) for w in params]
+        number = len(params.gate) - 1
+        d_last = jax.vjp(lambda w: expert_term(number, w, x, gates, experts), last)[1](dy)[0]
+        return [y, *pullback(dy[:CHECKED_TOKENS]), *d_last]
 
 
 def checked_parts(y, gradients):
     d_params, dx, d_gates = gradients
-    return [*(array[:CHECKED_TOKENS] for array in (y, dx, d_gates)), *(d[0] for d in d_params)]
+    return [*(array[:CHECKED_TOKENS] for array in (y, dx, d_gates)), *(d[-1] for d in d_params)]
 
 
 def dense_layer(params, x, experts, gates):
@@ -128,14 +154,26 @@ def measure_torch(inputs, seconds):
     leaves = [tensor.requires_grad_() for tensor in (w_in, down, x, gates)]
     numbers = torch.arange(len(down), device=x.device)
 
+    class Linear(torch.autograd.Function):
+        """`function(tensor, indices)`, whose gradient is `transpose` and not a scatter."""
+
+        @staticmethod
+        def forward(context, tensor, indices, function, transpose):
+            context.gradient = lambda d: transpose(d, indices)
+            return function(tensor, indices)
+
+        @staticmethod
+        def backward(context, d):
+            return context.gradient(d), None, None, None
+
     def layer():
         sorted_experts, order = experts.flatten().sort()
+        indices = order // experts.shape[1], order.argsort().view(experts.shape)
         ends = torch.searchsorted(sorted_experts, numbers, right=True, out_int32=True)
-        gate, up = torch._grouped_mm(x[order // experts.shape[1]], w_in, ends).chunk(2, 1)
+        rows = Linear.apply(x, indices, dispatch, combine)
+        gate, up = torch._grouped_mm(rows, w_in, ends).chunk(2, 1)
         hidden = torch.nn.functional.silu(gate) * up * gates.flatten()[order, None].to(x.dtype)
-        return (
-            torch._grouped_mm(hidden, down, ends)[order.argsort()].view(*experts.shape, -1).sum(1)
-        )
+        return Linear.apply(torch._grouped_mm(hidden, down, ends), indices, combine, dispatch)
 
     def both():
         y = layer()
@@ -178,7 +216,6 @@ def measure_layer(name, shape, seconds=0.3):
 def measure_step(backend):
     """A whole training step. It also fails unless the model learns its one batch."""
     from moe_jax.data import Batch
-    from moe_jax.parallel import make_mesh
     from moe_jax.training.program import Program
 
     backend = "auto" if backend == "xla" else backend  # So that both get cuDNN's attention.
