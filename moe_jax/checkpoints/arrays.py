@@ -56,8 +56,9 @@ class Checkpoints:
         except Exception as error:  # TensorStore reports system errors under several types.
             self._remove_unfinished()
             raise RunError(f"cannot save step {step} in {self.folder}: {_cause(error)}") from None
-        for old in self.steps()[:-keep] if hosts.is_leader() else ():
-            (self.folder / str(old)).rename(self.folder / f"{old}.deleted")
+        if hosts.is_leader():
+            for old in self.steps()[:-keep]:
+                (self.folder / str(old)).rename(self.folder / f"{old}.deleted")
         self._remove_unfinished()
 
     def restore(self, step: int, like: Any) -> Any:
@@ -84,6 +85,8 @@ class Checkpoints:
         return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
     def _remove_unfinished(self) -> None:
-        for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted") if hosts.is_leader() else ():
+        if not hosts.is_leader():
+            return
+        for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted"):
             for path in self.folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)

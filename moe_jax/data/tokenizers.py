@@ -46,16 +46,12 @@ class HuggingFaceTokenizer:
         try:
             self._inner = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # The hub, the network and each parser raise their own kinds.
-            cause = (
-                "the folder has no tokenizer that loads"
-                if Path(name).is_dir()
-                else first_line(error)
-            )
-            cause = (
-                "no such folder"
-                if name.startswith((".", "/")) and not Path(name).exists()
-                else cause
-            )
+            if Path(name).is_dir():
+                cause = "the folder has no tokenizer that loads"
+            elif name.startswith((".", "/")) and not Path(name).exists():
+                cause = "no such folder"
+            else:
+                cause = first_line(error)
             raise InputError(f"cannot load data.tokenizer {name}: {cause}") from None
         inner = self._inner
         ends = [

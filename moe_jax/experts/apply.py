@@ -108,9 +108,8 @@ def backend_passes(backend: str, rows: int) -> Passes:
 
     Every backend saves the same for its backward pass: the pre-activations, in expert order.
     """
-    module = importlib.import_module(
-        f"moe_jax.experts.{backend}"
-    )  # Numba and Pallas are slow to import.
+    # Imported on first use, since Numba and Pallas are slow to load.
+    module = importlib.import_module(f"moe_jax.experts.{backend}")
     functions = module.forward, module.backward, xla.plain
     bound: list[Any] = [functools.partial(function, rows) for function in functions]
     return Passes(*bound)
