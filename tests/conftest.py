@@ -7,8 +7,6 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"  # For the processes that tests start, too.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
-os.environ["JAX_PLATFORMS"] = "cpu"  # For the processes that tests start, too.
-jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests' programs are tiny, so nearly all of their time is compilation.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"

@@ -16,11 +16,15 @@ _NOT_JOINED = (
     "could not join the other processes; check that all are started, with the same --coordinator "
     "and --num_processes and each with its own --process_id"
 )
-_NOISE = (b"[Gloo] Rank", b"Polled an error from coordination service")
+_NOISE = b"Polled an error from coordination service"
 
 
 def relay_native_output() -> None:
-    """From now on descriptors 1 and 2 go through the relay, and Python's streams go around it."""
+    """From now on native errors go through the relay, and Python's streams go around it.
+
+    Native standard output is dropped. It holds only Gloo's greetings, which its threads write a
+    word at a time into one another's lines, so no filter would know them.
+    """
     command = [sys.executable, "-P", "-m", __name__]
     relay = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
     assert relay.stdin is not None
@@ -29,7 +33,8 @@ def relay_native_output() -> None:
         old.flush()
         direct = os.fdopen(os.dup(descriptor), "w", 1, old.encoding, old.errors)
         setattr(sys, name, direct)
-        os.dup2(relay.stdin.fileno(), descriptor)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(relay.stdin.fileno(), 2)
 
 
 def _relay() -> None:
@@ -40,7 +45,7 @@ def _relay() -> None:
             details = line + sys.stdin.buffer.read()
             cause = _NOT_JOINED if b"RegisterTask" in details else LOST_PEER
             print(f"moe-jax: error: {cause}", file=sys.stderr)
-        elif line.strip() and not any(noise in line for noise in _NOISE):
+        elif line.strip() and _NOISE not in line:
             os.write(2, line)
 
 
