@@ -7,28 +7,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from moe_jax.checkpoints.export import export
     from moe_jax.checkpoints.loading import load
     from moe_jax.config import Config, ModelConfig, MoEConfig
     from moe_jax.experts import ExpertParams, apply_experts
-    from moe_jax.model import MoE, Transformer
+    from moe_jax.inference.evaluation import evaluate
+    from moe_jax.inference.generator import Generator
+    from moe_jax.model import MoE, Transformer, upcycle
 
 __version__ = "0.1.0"
 __all__ = [
     "Config",
     "ExpertParams",
+    "Generator",
     "MoE",
     "MoEConfig",
     "ModelConfig",
     "Transformer",
     "apply_experts",
+    "evaluate",
+    "export",
     "load",
+    "upcycle",
 ]
 
 _HOMES = {
+    "checkpoints.export": ("export",),
     "checkpoints.loading": ("load",),
     "config": ("Config", "ModelConfig", "MoEConfig"),
     "experts": ("ExpertParams", "apply_experts"),
-    "model": ("MoE", "Transformer"),
+    "inference.evaluation": ("evaluate",),
+    "inference.generator": ("Generator",),
+    "model": ("MoE", "Transformer", "upcycle"),
 }
 
 

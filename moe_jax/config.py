@@ -86,6 +86,8 @@ class MoEConfig(_Section):
     num_experts: Count = 32
     top_k: Count = 2
     num_shared_experts: Index = 0
+    d_shared: Count | None = None
+    gate_shared: bool = False
     router: Literal["linear", "mlp"] = "linear"
     router_hidden: Count = 128
     scores: Literal["softmax", "sigmoid"] = "softmax"
@@ -103,6 +105,11 @@ class MoEConfig(_Section):
     top_groups: Count = 1
     capacity_factor: Positive | None = None
     backend: Backend = "auto"
+
+    @property
+    def shared_width(self) -> int:
+        """The hidden width of all shared experts together."""
+        return self.num_shared_experts * (self.d_shared or self.d_expert)
 
     @property
     def renormalizes(self) -> bool:
@@ -125,6 +132,30 @@ class MoEConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RopeScaling(_Section):
+    """How rotary positions are stretched over a longer context than they were trained on."""
+
+    _prefix = "model.rope_scaling."
+    kind: Literal["none", "linear", "dynamic", "yarn", "llama3"] = "none"
+    factor: Positive = 1.0
+    original_positions: Count | None = None
+    fast_turns: Positive = 32.0
+    slow_turns: Positive = 1.0
+    truncate: bool = True
+    amplitude: Positive = 1.0
+
+    def _check_together(self) -> None:
+        require(
+            self.original_positions or self.kind in ("none", "linear"),
+            f"model.rope_scaling.kind={self.kind} needs model.rope_scaling.original_positions",
+        )
+        require(
+            self.fast_turns > self.slow_turns or self.kind != "llama3",
+            "model.rope_scaling.fast_turns must be above model.rope_scaling.slow_turns",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig(_Section):
     """The transformer around the MoE blocks."""
 
@@ -138,6 +169,19 @@ class ModelConfig(_Section):
     dense_layers: tuple[Index, ...] = ()
     d_dense: Count = 512
     rope_theta: Positive = 10_000.0
+    rope_scaling: RopeScaling = RopeScaling()
+    max_positions: Count | None = None
+    end_tokens: tuple[Index, ...] = ()
+    sliding_window: Count | None = None
+    full_attention_layers: tuple[Index, ...] = ()
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: Literal["none", "head", "all_heads"] = "none"
+    clip_qkv: Positive | None = None
+    attention_scale: Positive | None = None
+    embedding_scale: Positive = 1.0
+    residual_scale: Positive = 1.0
+    logit_divisor: Positive = 1.0
     norm_eps: Positive = 1e-6
     tie_embeddings: bool = False
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -150,6 +194,14 @@ class ModelConfig(_Section):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.d_model // self.num_heads
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_scale or self.head_size**-0.5
+
+    def window(self, layer: int) -> int | None:
+        """How many positions a query of `layer` sees, its own included. None means all."""
+        return None if layer in self.full_attention_layers else self.sliding_window
 
     def _check_together(self) -> None:
         heads = self.num_heads
@@ -165,11 +217,12 @@ class ModelConfig(_Section):
             self.head_size % 2 == 0,
             f"rotary positions need an even model.head_dim, got {self.head_size}",
         )
-        require(
-            all(layer < self.num_layers for layer in self.dense_layers),
-            f"model.dense_layers {self.dense_layers} must be below model.num_layers "
-            f"({self.num_layers})",
-        )
+        for name in ("dense_layers", "full_attention_layers"):
+            layers = getattr(self, name)
+            require(
+                all(layer < self.num_layers for layer in layers),
+                f"model.{name} {layers} must be below model.num_layers ({self.num_layers})",
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,6 +267,26 @@ class OptimizerConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FinetuneConfig(_Section):
+    """Which parameters are trained. No layers or no experts means all of them."""
+
+    _prefix = "finetune."
+    train: Literal["all", "routers", "experts"] = "all"
+    layers: tuple[Index, ...] = ()
+    experts: tuple[Index, ...] = ()
+
+    def _check_together(self) -> None:
+        require(
+            not self.experts or self.train == "experts",
+            "finetune.experts needs finetune.train=experts",
+        )
+        require(
+            not self.layers or self.train != "all",
+            "finetune.layers needs finetune.train=routers or experts",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class MeshConfig(_Section):
     """How many devices each axis of the mesh spans."""
 
@@ -239,6 +312,8 @@ class Config(_Section):
     eval_batches: Count = 16
     checkpoint_every: Count = 250
     keep_checkpoints: Count = 3
+    init_from: str = ""
+    finetune: FinetuneConfig = FinetuneConfig()
     model: ModelConfig = ModelConfig()
     moe: MoEConfig = MoEConfig()
     data: DataConfig = DataConfig()
@@ -248,15 +323,32 @@ class Config(_Section):
     def _check_together(self) -> None:
         moe = dataclasses.replace(self.moe, d_model=self.model.d_model)
         object.__setattr__(self, "moe", moe)
-        batch, parts = self.data.batch_size, self.optimizer.microbatches
+        batch, parts, tuned = self.data.batch_size, self.optimizer.microbatches, self.finetune
         require(
             batch % parts == 0,
             f"optimizer.microbatches ({parts}) must divide data.batch_size ({batch})",
         )
         require(
-            moe.top_k > 1 or not moe.renormalizes or moe.estimator != "gates",
+            moe.top_k > 1
+            or not moe.renormalizes
+            or moe.estimator != "gates"
+            or tuned.train == "experts",
             "moe.normalize_gates with moe.top_k = 1 leaves the router without a gradient; "
-            "turn it off or choose another moe.estimator",
+            "choose another moe.estimator, such as straight_through",
+        )
+        layers = set(range(self.model.num_layers)) - set(self.model.dense_layers)
+        require(
+            tuned.train == "all" or (layers and set(tuned.layers) <= layers),
+            f"finetune.layers {tuned.layers} must be among the MoE layers, {sorted(layers)}",
+        )
+        require(
+            all(expert < moe.num_experts for expert in tuned.experts),
+            f"finetune.experts {tuned.experts} must be below moe.num_experts ({moe.num_experts})",
+        )
+        positions = self.model.max_positions or self.data.seq_len
+        require(
+            self.data.seq_len <= positions,
+            f"data.seq_len ({self.data.seq_len}) is above model.max_positions ({positions})",
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -270,15 +362,43 @@ class Config(_Section):
         """From a ConfigDict, nested values or dotted names. Fields left out keep their defaults."""
         flat = flatten(values)
         check_field_names(flat)
-        return _build(cls, flat, "")
+        return build_section(cls, flat, "")
 
 
-def _build(section: Any, flat: Mapping[str, Any], prefix: str) -> Any:
+@dataclass(frozen=True, kw_only=True)
+class Sampling(_Section):
+    """How a prompt is continued.
+
+    Attributes:
+        max_tokens: the most tokens to add.
+        temperature: divides the logits. At 0, the likeliest token is always taken.
+        top_p: draw only from the likeliest tokens that together have this probability.
+        seed: the same seed gives the same text. By default each draw is new.
+        stop: strings that end the text, and are left out of it.
+        k: how many experts each token gets, up to the model's own number, which is the default.
+    """
+
+    max_tokens: Index = 128
+    temperature: Weight = 0.0
+    top_p: Fraction = 1.0
+    seed: Annotated[int, _Range("at least 0", lambda v: v >= 0)] | None = None
+    stop: tuple[str, ...] = ()
+    k: Count | None = None
+
+    def _check_together(self) -> None:
+        require(
+            len(self.stop) <= 16 and all(0 < len(stop) <= 1000 for stop in self.stop),
+            "stop takes up to 16 strings, of 1 to 1,000 characters each",
+        )
+
+
+def build_section(section: Any, flat: Mapping[str, Any], prefix: str) -> Any:
+    """A section from those dotted names that begin with `prefix`."""
     values = {}
     for field in dataclasses.fields(section):
         name = prefix + field.name
         if dataclasses.is_dataclass(field.type):
-            values[field.name] = _build(field.type, flat, f"{name}.")
+            values[field.name] = build_section(field.type, flat, f"{name}.")
         elif name in flat:
             values[field.name] = _checked(name, flat[name], field.type)
     return section(**values)

@@ -1,10 +1,41 @@
 """The default settings as a ConfigDict, for config files to start from."""
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
-from moe_jax.config import Config
+from moe_jax.config import Config, flatten
+
+
+class _Defaults(ConfigDict):
+    """Notes what is assigned, since `init_from` and sweeps tell a choice from a default."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self.__dict__.setdefault("assigned_keys", set()).add(key)
+
+
+def _defaults(values: dict[str, Any]) -> _Defaults:
+    # Types and names are checked once, when this becomes a `Config`.
+    section = _Defaults(type_safe=False)
+    for key, value in values.items():
+        section[key] = _defaults(value) if isinstance(value, dict) else value
+    section.__dict__["assigned_keys"] = set()
+    return section
 
 
 def get_config() -> ConfigDict:
-    # Types and names are checked once, when this becomes a `Config`.
-    return ConfigDict(Config().to_dict(), type_safe=False)
+    return _defaults(Config().to_dict())
+
+
+def assigned(config: Any, prefix: str = "") -> dict[str, Any]:
+    """The fields of a dict or ConfigDict by dotted name, less untouched ones of `get_config`."""
+    if not isinstance(config, _Defaults):
+        return flatten(config, prefix)
+    fields: dict[str, Any] = {}
+    for key, value in config.items():
+        if hasattr(value, "items"):
+            fields |= assigned(value, f"{prefix}{key}.")
+        elif key in config.__dict__.get("assigned_keys", (key,)):
+            fields[prefix + key] = value
+    return fields

@@ -1,4 +1,7 @@
+import ctypes
 import os
+import platform
+import sys
 
 import hypothesis
 import jax
@@ -19,6 +22,18 @@ hypothesis.settings.load_profile("seeded")
 def private_caches(tmp_path_factory):
     os.environ["MOE_JAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture
+def nan_in_new_memory():
+    """Has glibc fill what it allocates with ones, where a CPU would often hand out zeros."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    perturb, set_option = -6, ctypes.CDLL(None).mallopt
+    set_option(perturb, 0x100)  # It fills with the complement of the low byte.
+    yield
+    set_option(perturb, 0)
 
 
 @pytest.fixture
@@ -53,5 +68,33 @@ def tokenizer_folder(tmp_path_factory):
     tokenizer.train_from_iterator(texts, 300, special_tokens=["<end>"], show_progress=False)
     tokenizer.save(str(folder / "raw.json"))
     fast = PreTrainedTokenizerFast(tokenizer_file=str(folder / "raw.json"), eos_token="<end>")
+    fast.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}it:"
     fast.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, tokenizer_folder):
+    """A random two-layer model with that tokenizer, as a Hugging Face folder."""
+    from helpers import random_model
+
+    import moe_jax
+
+    folder = tmp_path_factory.mktemp("model")
+    moe_jax.export(random_model({"model.vocab_size": 300}), folder, tokenizer=str(tokenizer_folder))
+    return folder
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process. Returns its status, output and errors."""
+    from moe_jax.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["moe-jax", *map(str, arguments)])
+        monkeypatch.setattr("moe_jax.cli.main.set_up_process", lambda: None)
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax import Config, ExpertParams
+from moe_jax.model import model_shapes
 
 ROOT = Path(__file__).parent.parent
 MESHES = [(8, 1, 1), (1, 8, 1), (1, 2, 4), (2, 2, 2)]
@@ -33,6 +34,18 @@ TINY = {
 
 def tiny_config(changes=None):
     return Config.from_dict(TINY | (changes or {}))
+
+
+def random_model(changes=None):
+    """A two-layer model in which no weight has its initial value, so that each one matters."""
+    config = tiny_config({"model.num_layers": 2, "model.d_model": 32} | (changes or {}))
+    rng = np.random.default_rng(0)
+
+    def fill(leaf):
+        centre, spread = (1, 0.3) if leaf.ndim == 1 else (0, 1.5 * leaf.shape[-1] ** -0.5)
+        return jnp.asarray(rng.normal(centre, spread, leaf.shape).astype("f"))
+
+    return jax.tree.map(fill, model_shapes(config.model, config.moe))
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -77,6 +90,7 @@ CASES = {  # experts, D, F, E
     "one token": ([[3, 1]], 32, 48, 64),
     "one busy expert": (groups(1500, 0, 3), 130, 66, 3),
     "deep products": (random_choices(40, 2, 3), 802, 790, 3),
+    "few rows, shared out": (random_choices(9, 3, 4, skew=2), 528, 272, 4),
     "same expert twice": ([[0, 0], [1, 1], [0, 1]], 8, 8, 2),
 }
 
@@ -84,7 +98,7 @@ CASES = {  # experts, D, F, E
 def reference(params, x, experts, gates, dy):
     """y and its gradients by params, x and gates: every expert on every token, in NumPy float64."""
     w_gate, w_up, w_down, x, gates, dy = (
-        np.asarray(a).astype(np.float64) for a in (*params, x, gates, dy)
+        np.asarray(a).astype(np.float64) for a in (*(w.mT for w in params), x, gates, dy)
     )
     chosen = np.asarray(experts)[None] == np.arange(len(w_gate))[:, None, None]  # [E, T, K]
     weight = (chosen * gates).sum(-1, keepdims=True)
@@ -93,7 +107,7 @@ def reference(params, x, experts, gates, dy):
     out = (gate * s * up) @ w_down
     d_hidden = (weight * dy) @ w_down.mT
     d_gate, d_up = d_hidden * up * (s + gate * s * (1 - s)), d_hidden * gate * s
-    d_params = x.T @ d_gate, x.T @ d_up, (gate * s * up).mT @ (weight * dy)
+    d_params = d_gate.mT @ x, d_up.mT @ x, (weight * dy).mT @ (gate * s * up)
     dx = (d_gate @ w_gate.mT + d_up @ w_up.mT).sum(0)
     d_gates = (chosen * (out * dy).sum(-1, keepdims=True)).sum(0)
     return (weight * out).sum(0), (d_params, dx, d_gates)

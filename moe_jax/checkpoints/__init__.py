@@ -1,1 +1,1 @@
-"""Run folders, and loading a model from one."""
+"""Run folders, Hugging Face checkpoints in and out, and loading a model from either."""

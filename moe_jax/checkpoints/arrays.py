@@ -6,19 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 
 from moe_jax.errors import InputError, RunError
 from moe_jax.parallel import hosts
-from moe_jax.trees import path_names
-
-
-def _named_leaves(tree: Any) -> dict[str, Any]:
-    """Leaves by dotted path. Stored names then depend on no library's container classes."""
-    return {".".join(path_names(path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+from moe_jax.trees import named_leaves, with_leaves
 
 
 def _checkpointer() -> contextlib.closing:
+    import orbax.checkpoint as ocp  # Slow, and a published model does not need it.
+
     # With OCDBT, Orbax writes an unreadable checkpoint, in silence, under a path like `lr[3]/`.
     return contextlib.closing(ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)))
 
@@ -52,7 +48,7 @@ class Checkpoints:
         self._remove_unfinished()
         try:
             with _checkpointer() as writer:
-                writer.save(self.folder / str(step), _named_leaves(tree))
+                writer.save(self.folder / str(step), named_leaves(tree))
         except Exception as error:  # TensorStore reports system errors under several types.
             self._remove_unfinished()
             raise RunError(f"cannot save step {step} in {self.folder}: {_cause(error)}") from None
@@ -63,7 +59,9 @@ class Checkpoints:
 
     def restore(self, step: int, like: Any) -> Any:
         """Reads the leaves that `like` has, with its shapes, dtypes and shardings."""
-        wanted = _named_leaves(like)
+        import orbax.checkpoint as ocp
+
+        wanted = named_leaves(like)
         options = ocp.checkpoint_utils.construct_restore_args(wanted)
         request = ocp.args.PyTreeRestore(wanted, options, partial_restore=True)
         path = self.folder / str(step)
@@ -82,7 +80,7 @@ class Checkpoints:
             raise InputError(
                 f"cannot read the checkpoint {path}: {_cause(error)}{advice}"
             ) from None
-        return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
+        return with_leaves(like, [found[name] for name in wanted])
 
     def _remove_unfinished(self) -> None:
         if not hosts.is_leader():

@@ -11,9 +11,10 @@ from moe_jax.checkpoints.arrays import Checkpoints
 from moe_jax.config import Config, flatten
 from moe_jax.errors import InputError, first_line
 from moe_jax.files import RUN_LOCK, locked, replacing
+from moe_jax.model import Transformer
 
 RUN_VERSION = 1
-_VERSION_KEY = "moe_jax_run_version"
+VERSION_KEY = "moe_jax_run_version"
 
 # Fields that change how a run is carried out or reported, but not what it computes.
 _FREE_FIELDS = (
@@ -46,7 +47,7 @@ class RunFolder:
     def read(self) -> StoredRun:
         try:
             stored = json.loads(self.config_file.read_bytes())
-            version = stored[_VERSION_KEY]
+            version = stored[VERSION_KEY]
             if version == RUN_VERSION:
                 return StoredRun(Config.from_dict(stored["config"]), stored["corpus_digest"])
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
@@ -76,13 +77,13 @@ class RunFolder:
             # A run that failed before it logged or saved anything leaves nothing to protect.
             if done or (self.metrics_file.exists() and self.metrics_file.stat().st_size):
                 self._check_fits(self.read(), run, done)
-            stored = {_VERSION_KEY: RUN_VERSION, "corpus_digest": run.corpus_digest}
+            stored = {VERSION_KEY: RUN_VERSION, "corpus_digest": run.corpus_digest}
             with replacing(self.config_file) as file:
                 file.write(json.dumps(stored | {"config": run.config.to_dict()}, indent=2).encode())
             yield
 
     def _is_run(self) -> bool:
-        return self.config_file.is_file() and _VERSION_KEY.encode() in self.config_file.read_bytes()
+        return self.config_file.is_file() and VERSION_KEY.encode() in self.config_file.read_bytes()
 
     def _check_fits(self, stored: StoredRun, run: StoredRun, done: int) -> None:
         old, new = flatten(stored.config.to_dict()), flatten(run.config.to_dict())
@@ -106,3 +107,25 @@ class RunFolder:
             )
         if new["steps"] < done:
             raise InputError(f"the run in {self.path} is at step {done}, so steps cannot be lower")
+
+
+class SavedStep:
+    """The model in one of a run's checkpoints."""
+
+    dtype = "float32"
+
+    def __init__(self, path: Path, step: int | None) -> None:
+        self.run = RunFolder(path)
+        config, steps = self.run.read().config, self.run.checkpoints.steps()
+        if not steps or step not in (None, *steps):
+            which = "yet" if step is None else f"of step {step!r}; it has {steps}"
+            raise InputError(f"{path} has no checkpoint {which}")
+        self.name, self.step = str(path), step or steps[-1]
+        self.model, self.moe = config.model, config.moe
+        self.tokenizer_folder = None if config.data.tokenizer == "bytes" else self.run.tokenizer
+        # A model that began as another knows longer texts than this run showed it.
+        self.trained_length = None if config.model.max_positions else config.data.seq_len
+
+    def read(self, like: Transformer) -> Transformer:
+        """The weights, with the dtypes and shardings of `like`."""
+        return self.run.checkpoints.restore(self.step, {"model": like})["model"]

@@ -4,19 +4,21 @@ import dataclasses
 import json
 import re
 import runpy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict, FieldReference, config_flags
 
+from moe_jax.cli.flags import read_some, refuse_any
 from moe_jax.config import Config, check_field_names, flatten
+from moe_jax.default_config import assigned
 from moe_jax.errors import InputError, first_line
 
 
 def read_config_file(path: str) -> dict[str, Any]:
-    """By dotted name, the fields of a file's `get_config()` or of a run's `config.json`."""
+    """By dotted name, the fields that a file's `get_config()` or a run's `config.json` sets."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise InputError(f"--config {path} is not a file")
@@ -29,7 +31,7 @@ def read_config_file(path: str) -> dict[str, Any]:
         raise InputError(f"{path}: {type(error).__name__}: {first_line(error)}") from None
     if not isinstance(values, Mapping | ConfigDict):
         raise InputError(f"{path} must be Python with a get_config() that returns a ConfigDict")
-    return flatten(dict(values))
+    return assigned(values)
 
 
 def _typed(section: Any) -> ConfigDict:
@@ -46,22 +48,20 @@ def _typed(section: Any) -> ConfigDict:
     return ConfigDict(fields)
 
 
-def _read_overrides(argv: list[str]) -> dict[str, Any]:
+def _read_overrides(argv: list[str], own_flags: Iterable[str]) -> dict[str, Any]:
     matches = (re.match(r"--?(?:no)?config\.([^=]*)", argument) for argument in argv)
     check_field_names(match[1] for match in matches if match)
     parser = flags.FlagValues()
     config_flags.DEFINE_config_dict("config", _typed(Config()), flag_values=parser, sys_argv=argv)
-    extra = parser(argv, known_only=True)[1:]
-    if extra and extra[0].startswith("-"):
-        name = extra[0].lstrip("-").partition("=")[0]
-        hint = f"; did you mean --config.{name}?" if name in flatten(Config().to_dict()) else ""
-        raise InputError(f"unknown flag --{name}{hint}")
-    if extra:
-        raise InputError(f"unexpected argument {extra[0]!r}; flags are written --name=value")
+    fields = (f"config.{name}" for name in flatten(Config().to_dict()))
+    refuse_any(parser(argv, known_only=True)[1:], [*own_flags, *fields])
     return parser["config"].override_values  # type: ignore[attr-defined]
 
 
-def parse_config(path: str | None, argv: list[str]) -> Config:
-    """`argv` is the command's name and its `--config.FIELD` flags, which win over the file."""
-    values = read_config_file(path) if path else {}
-    return Config.from_dict(values | _read_overrides(argv))
+def parse_settings(
+    argv: list[str], kinds: dict[str, type]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The command's own flags, and the config fields that were set. Flags win over the file."""
+    given, others = read_some(argv, kinds | {"config": str})
+    fields = read_config_file(given["config"]) if given.get("config") else {}
+    return given, fields | _read_overrides(others, kinds)

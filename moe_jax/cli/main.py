@@ -1,6 +1,7 @@
 """Picks the subcommand, and turns its errors into one line and an exit status."""
 
 import importlib
+import os
 import signal
 import sys
 from typing import NoReturn
@@ -11,7 +12,12 @@ import moe_jax
 from moe_jax.cli.report import report, set_up_logging
 from moe_jax.errors import InputError, RunError
 
-COMMANDS = {"train": "Train a model, or resume its run"}
+COMMANDS = {
+    "train": "Train or fine-tune a model, or resume its run",
+    "evaluate": "Measure a model's loss and perplexity on text",
+    "generate": "Continue a text, or answer a message",
+    "export": "Write a model as a folder that transformers loads",
+}
 
 
 def _usage() -> str:
@@ -33,12 +39,20 @@ def _run(arguments: list[str]) -> int:
     return command.main(arguments)
 
 
-def main() -> NoReturn:
+def set_up_process() -> None:
     # Until a command has work to save, Ctrl-C ends it at once. As a KeyboardInterrupt it could be
     # swallowed in JAX's callbacks, or unwind the interpreter under a running compiler.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # transformers would import PyTorch where it is installed, which takes seconds and is not used.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     set_up_logging()
+
+
+def main() -> NoReturn:
+    set_up_process()
     try:
         sys.exit(_run(sys.argv[1:]))
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os._exit(128 + signal.SIGPIPE)
     except (InputError, RunError, OSError, MemoryError, flags.Error) as error:
         sys.exit(report(error))

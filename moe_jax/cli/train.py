@@ -16,10 +16,9 @@ import logging
 import os
 import re
 import signal
+from typing import Any
 
-from absl import flags
-
-from moe_jax.cli.config_flags import parse_config
+from moe_jax.cli.config_flags import parse_settings
 from moe_jax.cli.native_output import relay_native_output
 from moe_jax.cli.report import report
 from moe_jax.cli.summary import summary
@@ -27,6 +26,8 @@ from moe_jax.config import Config, flatten
 from moe_jax.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
+
+_CLUSTER_FLAGS = {"coordinator": str, "num_processes": int, "process_id": int}
 
 
 def usage() -> str:
@@ -47,38 +48,34 @@ def _check_cluster(coordinator: str | None, count: int | None, index: int | None
 
 
 def main(argv: list[str]) -> int:
-    parser = flags.FlagValues()
-    for name in ("workdir", "config", "coordinator"):
-        flags.DEFINE_string(name, None, "See --help.", flag_values=parser)
-    for name in ("num_processes", "process_id"):
-        flags.DEFINE_integer(name, None, "See --help.", flag_values=parser)
-    overrides = parser(argv, known_only=True)
-    config = parse_config(parser.config, overrides)
-    if not parser.workdir:
+    given, fields = parse_settings(argv, {"workdir": str} | _CLUSTER_FLAGS)
+    if not fields.get("init_from"):  # Which may change what fits together.
+        Config.from_dict(fields)
+    if not given.get("workdir"):
         raise InputError("--workdir=DIR is required: the folder that the run is kept in")
-    cluster = parser.coordinator, parser.num_processes, parser.process_id
+    cluster = coordinator, count, index = tuple(map(given.get, _CLUSTER_FLAGS))
     _check_cluster(*cluster)
 
     in_slurm_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-    if parser.num_processes == 1 or not (parser.coordinator or in_slurm_step):
-        return _train(config, parser.workdir)
+    if count == 1 or not (coordinator or in_slurm_step):
+        return _train(fields, given["workdir"])
 
     from moe_jax.parallel import hosts
 
     relay_native_output()
     try:
-        if not (parser.process_id or int(os.environ.get("SLURM_PROCID", 0))):
+        if not (index or int(os.environ.get("SLURM_PROCID", 0))):
             log.info("Waiting up to 5 minutes for the other processes")
         hosts.connect(*cluster)
         if not hosts.is_leader():
             logging.getLogger("moe_jax").setLevel(logging.WARNING)
-        return _train(config, parser.workdir)
+        return _train(fields, given["workdir"])
     except Exception as error:  # Whatever it is, the other processes must not be left waiting.
         is_ours = isinstance(error, InputError | RunError)
         hosts.leave(report(error if is_ours else RunError(hosts.explain(error))))
 
 
-def _train(config: Config, workdir: str) -> int:
+def _train(fields: dict[str, Any], workdir: str) -> int:
     import jax  # Slow, so only once the flags are known to be good.
 
     from moe_jax.training import train
@@ -86,11 +83,11 @@ def _train(config: Config, workdir: str) -> int:
 
     if jax.default_backend() == "cpu":
         keep_freed_memory()
-    result = train(config, workdir)
+    result = train(fields, workdir)
     if result.signal:
         name = signal.Signals(result.signal).name
         log.info("Saved step %d after %s. Run the same command to resume", result.step, name)
         return 128 + result.signal
     if result.last_record:  # Only the leader has it.
-        print(summary(config, result.last_record, workdir))
+        print(summary(result.config, result.last_record, workdir))
     return 0

@@ -4,7 +4,6 @@ resumes from its step number and each process can read just its own rows."""
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import grain
 import numpy as np
 
 from moe_jax.data.corpus import Corpus
@@ -36,8 +35,10 @@ class Windows:
         return Batch(row, np.int32(len(real) - 1))
 
 
-def training_rows(corpus: Corpus, seq_len: int, seed: int) -> grain.MapDataset:
+def training_rows(corpus: Corpus, seq_len: int, seed: int) -> Any:
     """The training rows of all domains, without end, in a new order each epoch."""
+    import grain  # Slow, and only training needs it.
+
     windows = Windows(corpus.tokens, [(d.start, d.boundary) for d in corpus.domains], seq_len)
     return grain.MapDataset.source(windows).shuffle(seed).repeat()
 

@@ -130,8 +130,7 @@ def _tokenise(source: Source, tokenizer: Tokenizer, fraction: float, path: Path)
             if end > start:
                 tokens = np.memmap(file, dtype, "r", start * dtype.itemsize, (end - start,))
                 boundary = _boundary(tokens, held_out, fraction, tokenizer.separator)
-                printable = os.fsencode(name).decode(errors="replace")
-                domains.append(Domain(printable, start, start + boundary, end))
+                domains.append(Domain(name, start, start + boundary, end))
                 file.seek(0, os.SEEK_END)
         if not any(domain.boundary - domain.start > 1 for domain in domains):
             raise InputError(f"data.path {source.name} holds no text to train on")

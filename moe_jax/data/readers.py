@@ -36,7 +36,10 @@ def _pieces(file: TextIO) -> Iterator[str]:
 
 def as_document(text: Any, where: object) -> Document:
     """A record's text as a document. A null is an empty one."""
-    text = text.decode() if isinstance(text, bytes) else text  # Some Parquet writers omit the type.
+    try:
+        text = text.decode() if isinstance(text, bytes) else text  # Some writers omit the type.
+    except UnicodeError:
+        raise InputError(f"{where} is not UTF-8 text") from None
     if text is not None and not isinstance(text, str):
         raise InputError(f"{where}: the text field holds {type(text).__name__}, not a string")
     return _pieces(io.StringIO(text)) if text and len(text) > PIECE_CHARS else [text or ""]

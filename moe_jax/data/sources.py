@@ -34,6 +34,10 @@ class Source(NamedTuple):
     domains: dict[str, Iterable[Document]]  # Read lazily, and once.
 
 
+def _printable(name: str) -> str:
+    return os.fsencode(name).decode(errors="replace")
+
+
 def _matches(path: str, pattern: str) -> bool:
     pattern = os.path.normpath(pattern)
     return path == pattern or fnmatch.fnmatchcase(path, pattern)
@@ -82,7 +86,7 @@ def _folder(root: Path, config: DataConfig) -> Source:
             skipped.append(file.name)
         else:
             top, *below = file.relative_to(root).parts
-            files[top if below else root.name].append(file)
+            files[_printable(top if below else root.name)].append(file)
     if skipped:
         log.info("Left out %d files that are not text, such as %s", len(skipped), skipped[0])
     domains: dict = {name: _documents(group, config.text_field) for name, group in files.items()}
@@ -135,7 +139,7 @@ def find_source(config: DataConfig) -> Source:
             return _folder(path, config)
         if path.is_file():
             documents = _documents([path], config.text_field, alone=True)
-            return Source(str(path), _stamp([path]), {path.stem: documents})
+            return Source(str(path), _stamp([path]), {_printable(path.stem): documents})
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     raise InputError(

@@ -52,8 +52,8 @@ def check_inputs(params: ExpertParams, x: jax.Array, experts: jax.Array, gates: 
     if not isinstance(params, ExpertParams):
         raise TypeError("params must come from ExpertParams.from_weights")
     params.check()
-    if x.ndim != 2 or x.shape[1] != params.gate.shape[1]:
-        raise ValueError(f"x must be [T, {params.gate.shape[1]}], got {x.shape}")
+    if x.ndim != 2 or x.shape[1] != params.gate.shape[2]:
+        raise ValueError(f"x must be [T, {params.gate.shape[2]}], got {x.shape}")
     if experts.ndim != 2 or len(experts) != len(x) or gates.shape != experts.shape:
         raise ValueError(
             f"experts and gates must both be [{len(x)}, K], got {experts.shape} and {gates.shape}"
@@ -91,6 +91,12 @@ def _apply(
     return run_layer(backend_passes(backend, experts.size), params, x, experts, gates)
 
 
+def for_inputs(params: ExpertParams, dtype: jax.typing.DTypeLike) -> ExpertParams:
+    """The weights as they meet inputs of `dtype`. 16-bit ones are widened only as they are read."""
+    own = jnp.result_type(*params)
+    return params.astype(own if dtype == jnp.float32 and own.itemsize == 2 else dtype)
+
+
 def run_layer(
     passes: Passes, params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array
 ) -> jax.Array:
@@ -99,7 +105,7 @@ def run_layer(
     if not experts.size:
         return jnp.zeros_like(x, dtype)
     gates = gates.astype(jnp.promote_types(dtype, jnp.float32))
-    inputs = Inputs(params.astype(dtype), x.astype(dtype), gates), experts.astype(jnp.int32)
+    inputs = Inputs(for_inputs(params, dtype), x.astype(dtype), gates), experts.astype(jnp.int32)
     return run_passes(passes, *vary_like(inputs, inputs))
 
 

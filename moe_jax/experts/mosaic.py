@@ -41,9 +41,9 @@ def _padded(array: jax.Array) -> jax.Array:
 
 
 def _weights(params: ExpertParams) -> tuple[jax.Array, jax.Array]:
-    """Gate and up side by side, so that one product reads the tokens once; and down."""
+    """Gate and up as one matrix, so that one product reads the tokens once; and down."""
     gate, up, down = map(_padded, params)
-    return jnp.concatenate([gate, up], axis=2), down
+    return jnp.concatenate([gate, up], axis=1), down
 
 
 def _sum_by_token(values: jax.Array, order: _Sorted, like: jax.Array) -> jax.Array:
@@ -60,11 +60,11 @@ def forward(
     rows: int, inputs: Inputs, experts: jax.Array, save: bool
 ) -> tuple[jax.Array, jax.Array]:
     x, order, (w_in, w_down) = inputs.x, _sort(rows, inputs, experts), _weights(inputs.params)
-    saved = hopper.product(take_rows(_padded(x), order.tokens), w_in, order.sizes, transpose=False)
+    saved = hopper.product(take_rows(_padded(x), order.tokens), w_in, order.sizes, transpose=True)
     gate, up = _halves(saved, order)
     hidden = (order.scale * jax.nn.silu(gate) * up).astype(x.dtype)
     return _sum_by_token(
-        hopper.product(hidden, w_down, order.sizes, transpose=False), order, x
+        hopper.product(hidden, w_down, order.sizes, transpose=True), order, x
     ), saved
 
 
@@ -75,15 +75,15 @@ def backward(
     tokens, d_tokens = (take_rows(_padded(array), order.tokens) for array in (x, dy))
 
     d_hidden = jnp.where(
-        order.real, hopper.product(d_tokens, w_down, order.sizes, transpose=True), 0
+        order.real, hopper.product(d_tokens, w_down, order.sizes, transpose=False), 0
     )
     gate, up = _halves(saved, order)
     hidden, d_gate, d_up, d_scale = swiglu_backward(gate, up, order.scale, d_hidden, x.dtype)
     d_saved = jnp.concatenate([d_gate, d_up], axis=1)
-    dx = _sum_by_token(hopper.product(d_saved, w_in, order.sizes, transpose=True), order, x)
+    dx = _sum_by_token(hopper.product(d_saved, w_in, order.sizes, transpose=False), order, x)
 
-    d_in = hopper.outer_product(tokens, d_saved, order.sizes)
-    padded = *jnp.split(d_in, 2, axis=2), hopper.outer_product(hidden, d_tokens, order.sizes)
+    d_in = hopper.outer_product(d_saved, tokens, order.sizes)
+    padded = *jnp.split(d_in, 2, axis=1), hopper.outer_product(d_tokens, hidden, order.sizes)
     d_params = (
         d[:, : w.shape[1], : w.shape[2]] for d, w in zip(padded, inputs.params, strict=True)
     )

@@ -29,7 +29,7 @@ class _Tiles(NamedTuple):
     scale: jax.Array  # [steps, G, size, 1] the slot's gate
 
 
-def _tiling(rows: int, num_experts: int, d_model: int, width: int) -> tuple[int, int, int]:
+def _tiling(rows: int, num_experts: int, width: int, d_model: int) -> tuple[int, int, int]:
     """Steps, tiles per step and rows per tile that suffice for any load."""
     # Up to half an expert's even share: larger tiles pad more, smaller ones reread the weights.
     size = min(_MAX_TILE, max(8, 1 << (rows // (2 * num_experts)).bit_length() >> 1))
@@ -59,16 +59,20 @@ def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(spec, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
+def _weights(bits: ExpertParams, tile: _Tiles, like: Inputs) -> list[jax.Array]:
+    return [w[tile.expert].view(like.params.gate.dtype).astype(like.x.dtype) for w in bits]
+
+
 def forward(rows: int, inputs: Inputs, experts: jax.Array, save: bool) -> tuple[jax.Array, Any]:
     dtype = inputs.x.dtype
     params, x, gates = jax.tree.map(as_bits, inputs)
 
     def body(y: jax.Array, tile: _Tiles) -> Any:
-        w_gate, w_up, w_down = (w[tile.expert].view(dtype) for w in params)
+        w_gate, w_up, w_down = _weights(params, tile, inputs)
         tokens = take_rows(x, tile.tokens).view(dtype)
-        gate, up = _dot("gtd,gdf->gtf", tokens, w_gate), _dot("gtd,gdf->gtf", tokens, w_up)
+        gate, up = _dot("gtd,gfd->gtf", tokens, w_gate), _dot("gtd,gfd->gtf", tokens, w_up)
         hidden = (tile.scale * jax.nn.silu(gate) * up).astype(dtype)
-        y = y.at[tile.tokens].add(_dot("gtf,gfd->gtd", hidden, w_down), mode="drop")
+        y = y.at[tile.tokens].add(_dot("gtf,gdf->gtd", hidden, w_down), mode="drop")
         return y, (as_bits(gate.astype(dtype)), as_bits(up.astype(dtype))) if save else None
 
     zeros = vary_like(jnp.zeros(x.shape, gates.dtype), x)
@@ -88,19 +92,19 @@ def backward(rows: int, inputs: Inputs, experts: jax.Array, saved: Any, dy: jax.
 
     def body(sums: Any, step: Any) -> Any:
         (d_params, dx), (tile, saved) = sums, step
-        w_gate, w_up, w_down = (w[tile.expert].view(dtype) for w in params)
+        w_gate, w_up, w_down = _weights(params, tile, inputs)
         tokens, d_tokens = (
             take_rows(x, tile.tokens).view(dtype),
             take_rows(dy, tile.tokens).view(dtype),
         )
         gate, up = (half.view(dtype).astype(gates.dtype) for half in saved)
-        d_hidden = _dot("gtd,gfd->gtf", d_tokens, w_down)
+        d_hidden = _dot("gtd,gdf->gtf", d_tokens, w_down)
         hidden, d_gate, d_up, d_scale = swiglu_backward(gate, up, tile.scale, d_hidden, dtype)
-        d_inputs = _dot("gtf,gdf->gtd", d_gate, w_gate) + _dot("gtf,gdf->gtd", d_up, w_up)
+        d_inputs = _dot("gtf,gfd->gtd", d_gate, w_gate) + _dot("gtf,gfd->gtd", d_up, w_up)
         products = (
-            _dot("gtd,gtf->gdf", tokens, d_gate),
-            _dot("gtd,gtf->gdf", tokens, d_up),
-            _dot("gtf,gtd->gfd", hidden, d_tokens),
+            _dot("gtf,gtd->gfd", d_gate, tokens),
+            _dot("gtf,gtd->gfd", d_up, tokens),
+            _dot("gtd,gtf->gdf", d_tokens, hidden),
         )
         d_params = [
             total.at[tile.expert].add(product, mode="drop")
@@ -113,6 +117,5 @@ def backward(rows: int, inputs: Inputs, experts: jax.Array, saved: Any, dy: jax.
     tiles = _tiles(rows, inputs, experts)
     (d_params, dx), d_scale = lax.scan(body, vary_like(zeros, x), (tiles, saved))
     d_gates = jnp.zeros_like(gates.ravel()).at[tiles.slots].set(d_scale, mode="drop")
-    return Inputs(
-        ExpertParams(*d_params).astype(dtype), dx.astype(dtype), d_gates.reshape(gates.shape)
-    )
+    d_params = ExpertParams(*d_params).astype(inputs.params.gate.dtype)
+    return Inputs(d_params, dx.astype(dtype), d_gates.reshape(gates.shape))

@@ -1,13 +1,20 @@
 """Causal attention in float32, a block of queries at a time, so that S × S is never stored.
 
-q and y are [B, H, S, head]; k and v are [B, key heads, S, head]. q is already scaled.
+q and y are [B, H, S, head]; k and v are [B, key heads, S, head]. q is already scaled. A query sees
+the last `window` keys, its own included.
 """
 
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from moe_jax.kernels.host import host_call, padded, unpack
 from moe_jax.kernels.matmul import Workspace, matmul, workspace
-from moe_jax.kernels.runtime import helper, kernel, scratch, share_work, take_next, threads_for
+from moe_jax.kernels.runtime import helper
 from moe_jax.kernels.scalar import ONE, add_in_any_order, exp, maximum
+from moe_jax.kernels.team import TASK, claim, threads_for
 
 _BLOCK_QUERIES = 64
 
@@ -15,17 +22,24 @@ Array = np.ndarray
 
 
 @helper
-def _softmax(row: Array, visible: int) -> None:
-    """Turns a row's first `visible` scores into probabilities, and the others into 0."""
-    top, total = row[0], np.float32(0)
+def exponentiate(row: Array, first: int, last: int, top: Any) -> tuple[Any, Any]:
+    """Turns the scores from `first` to `last` into exp(score - top), and the others into 0.
+
+    `top` is first raised to the largest of them. Returns it, and the row's sum.
+    """
+    total = np.float32(0)
     # Every loop runs over the whole row, which spares it a scalar tail.
     for j in range(len(row)):
-        row[j] = row[j] if j < visible else np.float32(-np.inf)
+        row[j] = row[j] if (first <= j) & (j <= last) else np.float32(-np.inf)
         top = maximum(top, row[j])
     for j in range(len(row)):
         row[j] = exp(row[j] - top)
         total = add_in_any_order(total, row[j])
-    scale = ONE / total
+    return top, total
+
+
+@helper
+def scale_row(row: Array, scale: Any) -> None:
     for j in range(len(row)):
         row[j] *= scale
 
@@ -40,72 +54,64 @@ def _softmax_backward(d_row: Array, row: Array) -> None:
 
 
 @helper
-def _probabilities(probs: Array, q: Array, k: Array, work: Workspace) -> None:
+def _probabilities(probs: Array, q: Array, k: Array, window: int, work: Workspace) -> None:
     """Attention weights of queries q, which stand at the last positions of the keys k."""
     matmul(probs[: len(q), : len(k)], q, k.T, False, work)
     for i in range(len(q)):
-        _softmax(probs[i, : len(k)], len(k) - len(q) + i + 1)
+        own, row = len(k) - len(q) + i, probs[i, : len(k)]
+        scale_row(row, ONE / exponentiate(row, own - window + 1, own, row[own])[1])
 
 
-@kernel
-def _forward_tasks(
-    counter: Array, y: Array, q: Array, k: Array, v: Array, probs: Array, work: Workspace
-) -> None:
+def _forward(call: Any) -> None:
+    team, (y,), (probs, work), (q, k, v, window) = unpack(call)
     batch, heads, length, _ = q.shape
-    while True:
-        row, head = divmod(take_next(counter), heads)
-        if row >= batch:
-            return
+    while claim(team, batch * heads):
+        row, head = divmod(team[TASK], heads)
         key_head = head * k.shape[1] // heads
         for start in range(0, length, len(probs)):
             end = min(start + len(probs), length)
-            _probabilities(probs, q[row, head, start:end], k[row, key_head, :end], work)
-            weights = probs[: end - start, :end]
-            matmul(y[row, head, start:end], weights, v[row, key_head, :end], False, work)
+            seen = slice(max(0, start - window[0] + 1), end)
+            keys, values = k[row, key_head][seen], v[row, key_head][seen]
+            _probabilities(probs, q[row, head, start:end], keys, window[0], work)
+            matmul(y[row, head, start:end], probs[: end - start, : len(keys)], values, False, work)
 
 
-@kernel
-def _backward_tasks(
-    counter: Array, dq: Array, dk: Array, dv: Array, q: Array, k: Array, v: Array, dy: Array,
-    probs: Array, d_probs: Array, work: Workspace,
-) -> None:  # fmt: skip
+def _backward(call: Any) -> None:
+    team, (dq, dk, dv), (probs, d_probs, work), (q, k, v, window, dy) = unpack(call)
     batch, heads, length, _ = q.shape
-    while True:
-        row, head = divmod(take_next(counter), heads)
-        if row >= batch:
-            return
+    while claim(team, batch * heads):
+        row, head = divmod(team[TASK], heads)
         key_head = head * k.shape[1] // heads
-        # The last block sees every key, so going backwards it is the one to overwrite dk and dv.
+        # The last block takes every key, so going backwards it is the one to overwrite dk and dv.
         for end in range(length, 0, -len(probs)):
             start, add = max(0, end - len(probs)), end < length
+            seen = slice(max(0, start - window[0] + 1) if add else 0, end)
             queries, d_out = q[row, head, start:end], dy[row, head, start:end]
-            keys, values = k[row, key_head, :end], v[row, key_head, :end]
-            weights, d_scores = probs[: end - start, :end], d_probs[: end - start, :end]
-            _probabilities(probs, queries, keys, work)
-            matmul(dv[row, head, :end], weights.T, d_out, add, work)
+            keys, values = k[row, key_head][seen], v[row, key_head][seen]
+            n = len(keys)
+            weights, d_scores = probs[: end - start, :n], d_probs[: end - start, :n]
+            _probabilities(probs, queries, keys, window[0], work)
+            matmul(dv[row, head][seen], weights.T, d_out, add, work)
             matmul(d_scores, d_out, values.T, False, work)
             for i in range(end - start):
-                _softmax_backward(d_probs[i, :end], probs[i, :end])
+                _softmax_backward(d_probs[i, :n], probs[i, :n])
             matmul(dq[row, head, start:end], d_scores, keys, False, work)
-            matmul(dk[row, head, :end], d_scores.T, queries, add, work)
+            matmul(dk[row, head][seen], d_scores.T, queries, add, work)
 
 
-def _block(length: int) -> Array:
-    return scratch(_BLOCK_QUERIES, length, np.float32)
+def forward(q: jax.Array, k: jax.Array, v: jax.Array, window: int) -> jax.Array:
+    scratch = padded(_BLOCK_QUERIES, q.shape[2]), workspace(1, q.dtype)
+    threads = threads_for(q.size * q.shape[2])
+    return host_call(_forward, threads, (q,), scratch, q, k, v, jnp.int32([window]))[0]
 
 
-def forward(y: Array, q: Array, k: Array, v: Array) -> None:
-    def worker(counter: Array) -> None:
-        _forward_tasks(counter, y, q, k, v, _block(q.shape[2]), workspace(1, np.float32))
-
-    share_work(worker, threads_for(q.size * q.shape[2]))
-
-
-def backward(dq: Array, dk: Array, dv: Array, q: Array, k: Array, v: Array, dy: Array) -> None:
-    """dk and dv have a head for each query head, which the caller sums over."""
-
-    def worker(counter: Array) -> None:
-        blocks = _block(q.shape[2]), _block(q.shape[2])
-        _backward_tasks(counter, dq, dk, dv, q, k, v, dy, *blocks, workspace(1, np.float32))
-
-    share_work(worker, threads_for(q.size * q.shape[2]))
+def backward(
+    q: jax.Array, k: jax.Array, v: jax.Array, window: int, dy: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    scratch = *[padded(_BLOCK_QUERIES, q.shape[2])] * 2, workspace(1, q.dtype)
+    threads = threads_for(q.size * q.shape[2])
+    dq, *by_query = host_call(
+        _backward, threads, (q,) * 3, scratch, q, k, v, jnp.int32([window]), dy
+    )
+    dk, dv = (d.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2) for d in by_query)
+    return dq, dk, dv

@@ -1,49 +1,180 @@
-"""Calls a NumPy kernel from a JAX program, on XLA's own buffers."""
+"""Calls a Numba kernel from a JAX program, on XLA's own buffers, through XLA's C interface.
 
-import ctypes
+A Python callback would wait for the GIL at each call, and keep its program out of JAX's
+compilation cache. The offsets below are those of jaxlib's `include/xla/ffi/api/c_api.h`, which XLA
+keeps for as long as it accepts the version that we declare.
+"""
+
+import functools
+import itertools
 import mmap
-import sys
+import threading
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numba
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
+from llvmlite import ir
+from numba.core import types
+from numba.extending import models, register_model
+from numba.np.arrayobj import populate_array
 
+from moe_jax.kernels import team
+from moe_jax.kernels.runtime import CACHE_LINE, address, call_c, compile_to_c, helper, intrinsic
 from moe_jax.kernels.target import only_on
+from moe_jax.kernels.team import BOARD_END, board, read, swap
 from moe_jax.kernels.varying import vary_like
 
 _ELSEWHERE = (
     "the cpu backend runs only on this process's CPU; "
     "use backend='xla' on other devices and to export a program"
 )
-_HUGE_PAGE = 2 << 20
-_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+_EXTENSION, _ARGUMENTS, _RESULTS = 8, 72, 112  # In XLA_FFI_CallFrame.
+_DATA, _DIMENSIONS = 24, 40  # In XLA_FFI_Buffer.
+_EXTENSION_TYPE, _METADATA, _IS_METADATA = 8, 24, 1  # In XLA_FFI_Metadata_Extension.
+_VERSION_FIELD, _VERSION = 24, 3 << 32  # In XLA_FFI_Metadata: major 0, then minor 3.
+
+_MAX_KERNELS = 1024
+_REGISTERING = threading.Lock()
+_HUGE_PAGE, _PAGE, _ADVICE = 2 << 20, mmap.PAGESIZE, getattr(mmap, "MADV_HUGEPAGE", 0)
+
+# Numba has no 16-bit floats, so their bits go by two integer types.
+_BITS = {"bfloat16": "uint16", "float16": "int16"}
+_I64 = ir.IntType(64)
 
 
-def _as_input(buffer: Any) -> np.ndarray:
-    array = np.asarray(buffer)
-    return array.view(np.uint16) if array.itemsize == 2 else array
+class Call(types.Type):
+    """A kernel's only argument: a member's record. Its type knows those of the call's arrays."""
+
+    def __init__(self, arrays: types.Type) -> None:
+        self.arrays = arrays
+        super().__init__(f"Call({arrays})")
 
 
-def _as_output(buffer: Any) -> np.ndarray:
-    array = _as_input(buffer)
-    if _LIBC and array.nbytes >= 2 * _HUGE_PAGE:
-        # XLA's large buffers are fresh memory, and faulting it in 4 KiB at a time is slow.
-        skip = -array.ctypes.data % mmap.PAGESIZE
-        start, size = (
-            ctypes.c_void_p(array.ctypes.data + skip),
-            ctypes.c_size_t(array.nbytes - skip),
-        )
-        _LIBC.madvise(start, size, mmap.MADV_HUGEPAGE)
-    return array
+register_model(Call)(models.OpaqueModel)
 
 
-def host_call(kernel: Callable[..., None], results: tuple, *args: Any) -> Any:
-    """Runs kernel(*outputs, *args), where `results` gives the outputs' shapes and dtypes."""
+@intrinsic
+def unpack(_: Any, call: Any) -> Any:
+    """The team, and the results, this member's scratch and the arguments of `host_call`."""
+    record_type = types.Array(types.int64, 1, "C")
+    whole = types.Tuple([record_type, *call.arrays])
 
-    def on_host(_context: Any, outputs: tuple, *inputs: Any) -> None:
-        kernel(*jax.tree.map(_as_output, outputs), *jax.tree.map(_as_input, inputs))
+    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        def word(at: ir.Value, offset: int) -> ir.Value:
+            return builder.load(builder.inttoptr(builder.add(at, _I64(offset)), _I64.as_pointer()))
 
-    args = (*args[:-1], only_on("cpu", args[-1], _ELSEWHERE, exports=False))
-    return vary_like(buffer_callback(on_host, results, vmap_method="sequential")(*args), args)
+        def array(kind: Any, data: ir.Value, shape: list, skip: ir.Value) -> ir.Value:
+            strides = [_I64(kind.dtype.bitwidth // 8)]
+            for size in reversed(shape):
+                strides.insert(0, builder.mul(strides[0], size))
+            value = context.make_array(kind)(context, builder)
+            data = builder.inttoptr(
+                builder.add(data, builder.mul(skip, strides[0])), value.data.type
+            )
+            populate_array(value, data, shape, strides[1:], strides[-1], None)
+            return value._getvalue()
+
+        def take(kind: Any, buffers: Any, per_member: bool = False) -> ir.Value:
+            if not isinstance(kind, types.Array):
+                return context.make_tuple(
+                    builder, kind, [take(k, buffers, per_member) for k in kind]
+                )
+            buffer = next(buffers)
+            sizes = word(buffer, _DIMENSIONS)
+            shape = [word(sizes, 8 * (axis + per_member)) for axis in range(kind.ndim)]
+            skip = word(record, 8 * team.MEMBER) if per_member else _I64(0)
+            return array(kind, word(buffer, _DATA), shape, skip)
+
+        def listed(offset: int, first: int) -> Any:
+            return (word(word(frame, offset), 8 * i) for i in itertools.count(first))
+
+        record = builder.ptrtoint(args[0], _I64)
+        frame = word(record, 8 * team.FRAME)
+        results, arguments = listed(_RESULTS, 0), listed(_ARGUMENTS, 1)
+        parts = [
+            array(record_type, record, [_I64(team.RECORD_WORDS)], _I64(0)),
+            take(call.arrays[0], results),
+            take(call.arrays[1], results, per_member=True),
+            take(call.arrays[2], arguments),
+        ]
+        return context.make_tuple(builder, whole, parts)
+
+    return whole(call), emit
+
+
+@helper
+def prefer_huge_pages(array: np.ndarray) -> None:
+    """XLA's large buffers are fresh memory, and faulting it in 4 KiB at a time is slow."""
+    if _ADVICE and array.nbytes >= 2 * _HUGE_PAGE:
+        skip = -address(array) % _PAGE
+        call_c("madvise", (address(array) + skip, array.nbytes - skip, _ADVICE))
+
+
+def _handle(frame: int) -> int:
+    """What XLA calls. The first argument holds a kernel's number and the size of its team."""
+    extension = read(frame + _EXTENSION)
+    if extension and read(extension + _EXTENSION_TYPE) & 0xFFFFFFFF == _IS_METADATA:
+        swap(read(extension + _METADATA) + _VERSION_FIELD, _VERSION)
+        return 0
+    header = read(read(read(read(frame + _ARGUMENTS)) + _DATA))
+    entry = board() + BOARD_END
+    while read(entry) != header & 0xFFFFFFFF:
+        entry += 16
+    team.run_as_team(read(entry + 8), frame, header >> 32)
+    return 0
+
+
+def _numba_type(tree: Any) -> types.Type:
+    if isinstance(tree, tuple):
+        return types.Tuple([_numba_type(item) for item in tree])
+    name = jnp.dtype(tree.dtype).name
+    return types.Array(numba.from_dtype(np.dtype(_BITS.get(name, name))), len(tree.shape), "C")
+
+
+@functools.cache
+def _register(kernel: Callable[..., None], call: Call) -> tuple[str, int]:
+    """A kernel's name and number. They are the same in every process, where its address is not."""
+    number = zlib.crc32(f"{kernel.__module__}.{kernel.__name__}{call}".encode())
+    table = team.open_board(2 * _MAX_KERNELS).reshape(-1, 2)
+    table[np.count_nonzero(table[:, 1])] = number, compile_to_c(kernel, types.void(call)).address
+    name = f"moe_jax_{kernel.__name__}_{number:08x}"
+    handler = compile_to_c(_handle, types.int64(types.int64))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler.address), platform="cpu")
+    return name, number
+
+
+def padded(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    """Scratch with rows of at least shape[-1], each an odd number of cache lines long.
+
+    Rows a power of two apart would compete for the same few cache sets.
+    """
+    per_line = CACHE_LINE // jnp.dtype(dtype).itemsize
+    return jax.ShapeDtypeStruct((*shape[:-1], (-(-shape[-1] // per_line) | 1) * per_line), dtype)
+
+
+def host_call(
+    kernel: Callable[[Any], None], threads: int, results: tuple, scratch: tuple, *arguments: Any
+) -> Any:
+    """Runs `kernel`, which gets its arrays from `unpack`, and returns the results that it fills.
+
+    Args:
+        kernel: a function that Numba can compile.
+        threads: the most members that its team may have.
+        results: the shapes and dtypes of the arrays that the team shares, in nested tuples.
+        scratch: likewise, of those that each member has for itself. All start unfilled.
+        *arguments: arrays in nested tuples.
+    """
+    with _REGISTERING:
+        name, number = _register(kernel, Call(_numba_type((results, scratch, arguments))))
+    shared, tree = jax.tree.flatten(results)
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in shared]
+    shapes += [jax.ShapeDtypeStruct((threads, *s.shape), s.dtype) for s in jax.tree.leaves(scratch)]
+    header = only_on("cpu", jnp.array([number, threads], np.uint32), _ELSEWHERE, exports=False)
+    operands = vary_like(jax.tree.leaves((header, arguments)), arguments)
+    filled = jax.ffi.ffi_call(name, shapes, vmap_method="sequential")(*operands)
+    return jax.tree.unflatten(tree, vary_like(filled[: len(shared)], arguments))

@@ -1,90 +1,75 @@
-"""How kernels are compiled, given scratch memory and spread over threads."""
+"""How kernels are compiled, and the few low-level operations that they share."""
 
 import functools
-import os
+import types
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import numba
 import numba.extending
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
 
-THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 CACHE_LINE = 64
-_MIN_THREAD_WORK = 1 << 22  # Multiply-adds that repay waking a thread.
+PROCESSOR: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 
-_SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 # Kernels never allocate. Without reference counts they compile faster and slicing is free.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
 # Numba's own annotations count an intrinsic's typing context among its arguments.
 intrinsic: Callable[..., Callable[..., Any]] = numba.extending.intrinsic
 
 
 def helper(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compiles a function that only other kernels call."""
-    options["no_cpython_wrapper"] = True
+    """Compiles a function that only other compiled functions call."""
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return numba.njit(**_OPTIONS, **options)(function)
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles a function that Python calls. It releases the GIL and is cached on disk."""
-    # Numba's cache only watches a function's own file. The name makes it watch the helpers too.
-    function.__qualname__ += f"_{_SOURCES:08x}"
+@functools.cache
+def compile_to_c(function: Any, signature: Any) -> Any:
+    """`function` with the C calling convention, at `.address`. It is cached on disk."""
+    # Numba's cache watches only a function's own file, and processes that add variants of one
+    # function at once can mix them up. So each variant of each version has a name of its own.
+    variant = zlib.crc32(f"{signature}{PROCESSOR}".encode() + _SOURCES)
+    named = types.FunctionType(function.__code__, function.__globals__)
+    named.__qualname__ = f"{function.__name__}_{variant:08x}"
     try:
-        return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(named)
     except RuntimeError:  # No folder to cache in, as in a read-only container.
-        return numba.njit(nogil=True, **_OPTIONS)(function)
+        return numba.cfunc(signature, **_OPTIONS)(named)
 
 
-def scratch(rows: int, width: int, dtype: Any) -> np.ndarray:
-    """An unfilled array with rows of at least `width`, each an odd number of cache lines long.
+@helper
+def ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
 
-    Rows a power of two apart would compete for the same few cache sets.
-    """
-    row_bytes = (-(-width * np.dtype(dtype).itemsize // CACHE_LINE) | 1) * CACHE_LINE
-    raw = np.empty(rows * row_bytes + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
-    return raw[start : start + rows * row_bytes].reshape(rows, row_bytes).view(dtype)
+
+@helper
+def address(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
 @intrinsic
-def take_next(_: Any, counter: Any) -> Any:
-    """Atomically adds one to counter[0] and returns its earlier value."""
+def call_c(_: Any, function: Any, arguments: Any) -> Any:
+    """Calls a C function, given by name or by address, with a tuple of integers or addresses."""
+    is_name = isinstance(function, numba.types.StringLiteral)
+    if not (is_name or function == numba.int64):
+        return None  # Numba then tries again, with the name as a literal.
 
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        data = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", data, context.get_constant(numba.int64, 1), "monotonic")
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        if is_name:
+            target = cgutils.get_or_insert_function(builder.module, kind, function.literal_value)
+        else:
+            target = builder.inttoptr(args[0], kind.as_pointer())
+        builder.call(target, values)
 
-    return numba.int64(counter), emit
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(THREADS - 1, thread_name_prefix="moe-jax")
-
-
-os.register_at_fork(after_in_child=_pool.cache_clear)
-
-
-def threads_for(multiply_adds: int) -> int:
-    return max(1, min(THREADS, multiply_adds // _MIN_THREAD_WORK))
-
-
-def share_work(worker: Callable[[np.ndarray], None], threads: int) -> None:
-    """Runs `worker(counter)` on `threads` threads, which claim tasks with `take_next`."""
-    counter = np.zeros(1, np.int64)
-    helpers = [_pool().submit(worker, counter) for _ in range(threads - 1)]
-    try:
-        worker(counter)
-    finally:
-        # A helper that is still queued, behind another device's call, has nothing left to do.
-        started = [future for future in helpers if not future.cancel()]
-        wait(started)
-    for future in started:
-        future.result()
+    return numba.void(function, arguments), emit

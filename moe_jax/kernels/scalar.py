@@ -20,14 +20,26 @@ _LN2_LOW = np.float32(math.log(2) - 355 / 512)
 _TAYLOR = tuple(np.float32(1 / math.factorial(n)) for n in range(7, -1, -1))
 
 
+def emit_widen(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+    """One value or a vector as float32. uint16 holds the bits of a bfloat16, int16 of a float16."""
+
+    def like(kind: ir.Type) -> ir.Type:
+        is_vector = isinstance(value.type, ir.VectorType)
+        return ir.VectorType(kind, value.type.count) if is_vector else kind
+
+    if dtype == types.int16:
+        return builder.fpext(builder.bitcast(value, like(ir.HalfType())), like(_F32))
+    if dtype == types.uint16:
+        return builder.bitcast(
+            builder.shl(builder.zext(value, like(_I32)), like(_I32)(16)), like(_F32)
+        )
+    return value
+
+
 @intrinsic
 def widen(_: Any, value: Any) -> Any:
-    """A float32, or the bits of a bfloat16, as float32."""
-
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        if value == types.float32:
-            return args[0]
-        return builder.bitcast(builder.shl(builder.zext(args[0], _I32), _I32(16)), _F32)
+        return emit_widen(builder, args[0], value)
 
     return types.float32(value), emit
 

@@ -1,105 +1,111 @@
-"""Sorts assignments by expert, cuts them into tasks for threads, and sums results by token."""
+"""Sorts assignments by expert, cuts them into tasks for threads, and sums results by token.
 
-from typing import NamedTuple
+A *slot* is token · K + choice; a *row* is a place in expert order. A *plan* is four arrays:
 
+- slots [rows]: the slot of each row.
+- rows [T, K]: the row of each slot, or -1 if it is skipped.
+- tasks [N, 4]: expert, first row, end row and part, longest first. A busy expert is cut into
+  several tasks, whose parts are numbered in expert order. Other tasks have part -1.
+- ends [E + 2]: each expert's end row, then how many tasks there are and how many have rows.
+"""
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.kernels.runtime import kernel, share_work, take_next, threads_for
+from moe_jax.kernels.runtime import ceil_divide, helper
 from moe_jax.kernels.scalar import narrow
+from moe_jax.kernels.team import TASK, claim
 
 _MIN_TASK_ROWS = 192  # Fewer would not repay another pass over the expert's weights.
-_TOKENS_PER_TASK = 64
+_TOKENS_PER_TASK = 32
+
+Array = np.ndarray
+Plan = tuple[Array, Array, Array, Array]
 
 
-class Schedule(NamedTuple):
-    """Who computes what. A *slot* is token · K + choice; a *row* is a place in expert order.
-
-    Attributes:
-        slots: [rows] the slot of each row.
-        rows: [T, K] the row of each slot, or -1 if it is skipped.
-        tasks: [N, 4] expert, first row, end row and part, longest first. A busy expert is cut into
-            several tasks, whose parts are numbered in expert order. Other tasks have part -1.
-        threads: how many threads the work is worth.
-    """
-
-    slots: np.ndarray
-    rows: np.ndarray
-    tasks: np.ndarray
-    threads: int
+def _shares(rows: int, threads: int) -> int:
+    return max(1, min(2 * threads - 1, -(-rows // _MIN_TASK_ROWS)))
 
 
-@kernel
-def _sort(experts: np.ndarray, ends: np.ndarray, slots: np.ndarray, rows: np.ndarray) -> None:
+def most_parts(rows: int, threads: int) -> int:
+    """How many tasks can belong to experts that are cut."""
+    return 2 * _shares(rows, threads) - 2
+
+
+def plan_shapes(experts: jax.Array, num_experts: int, rows: int, threads: int) -> tuple:
+    """The plan for experts [T, K], of which at most `rows` are not skipped."""
+    tasks = num_experts + _shares(rows, threads)
+    shapes = (rows,), experts.shape, (tasks, 4), (num_experts + 2,)
+    return tuple(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
+
+
+@helper
+def _sort(experts: Array, ends: Array, slots: Array, rows: Array) -> None:
+    for expert in range(len(ends)):
+        ends[expert] = 0
     for expert in experts:
         if 0 <= expert < len(ends):
             ends[expert] += 1
     start = 0
     for expert in range(len(ends)):
-        start, ends[expert] = start + ends[expert], start
+        start, ends[expert] = start + ends[expert], min(start, len(slots))
     for slot in range(len(experts)):
         expert, rows[slot] = experts[slot], -1
         if 0 <= expert < len(ends) and ends[expert] < len(slots):
             slots[ends[expert]], rows[slot] = slot, ends[expert]
-        if 0 <= expert < len(ends):
             ends[expert] += 1
 
 
-@kernel
-def _cut(ends: np.ndarray, max_rows: int, tasks: np.ndarray) -> int:
-    count = start = part = 0
-    for expert in range(len(ends)):
-        size = ends[expert] - start
-        pieces = max(1, -(-size // max_rows))
-        for piece in range(pieces):
-            tasks[count, 0] = expert
-            tasks[count, 1] = start + size * piece // pieces
-            tasks[count, 2] = start + size * (piece + 1) // pieces
-            tasks[count, 3] = part + piece if pieces > 1 else -1
-            count += 1
-        part += pieces if pieces > 1 else 0
-        start = ends[expert]
-    return count
+@helper
+def _insert(tasks: Array, count: int, task: tuple[int, int, int, int]) -> None:
+    while count and tasks[count - 1, 2] - tasks[count - 1, 1] < task[2] - task[1]:
+        for field in range(4):
+            tasks[count, field] = tasks[count - 1, field]
+        count -= 1
+    for field in range(4):
+        tasks[count, field] = task[field]
 
 
-def schedule(experts: np.ndarray, weights_shape: tuple[int, ...], max_rows: int) -> Schedule:
-    """Plans the work for experts [T, K], of which at most `max_rows` are not skipped."""
-    num_experts, d_model, d_expert = weights_shape
-    ends = np.zeros(num_experts, np.int64)
-    slots, rows = np.empty(max_rows, np.int64), np.empty(experts.shape, np.int64)
-    _sort(experts.reshape(-1), ends, slots, rows.reshape(-1))
-    ends = np.minimum(ends, max_rows)
+@helper
+def make_plan(team: Array, plan: Plan, experts: Array) -> tuple[int, int]:
+    """Fills the plan. Returns how many tasks it has, and how many of them have rows."""
+    slots, rows, tasks, ends = plan
+    num_experts = len(ends) - 2
+    while claim(team, 1):
+        _sort(experts.reshape(experts.size), ends[:num_experts], slots, rows.reshape(rows.size))
+        share = ceil_divide(np.int64(ends[num_experts - 1]), len(tasks) - num_experts)
+        count = busy = start = part = 0
+        for expert in range(num_experts):
+            size = ends[expert] - start
+            pieces = max(1, ceil_divide(size, max(_MIN_TASK_ROWS, share)))
+            for piece in range(pieces):
+                first, end = start + size * piece // pieces, start + size * (piece + 1) // pieces
+                _insert(tasks, count, (expert, first, end, part + piece if pieces > 1 else -1))
+                count, busy = count + 1, busy + (size > 0)
+            start, part = start + size, part + (pieces if pieces > 1 else 0)
+        ends[num_experts], ends[num_experts + 1] = count, busy
+    return np.int64(ends[num_experts]), np.int64(ends[num_experts + 1])  # type: ignore[return-value]
 
-    # Reading an expert's weights costs about as much as multiplying sixteen rows by them.
-    total = int(ends[-1])
-    threads = threads_for((total + 16 * min(total, num_experts)) * 3 * d_model * d_expert)
-    shares = 2 * threads - 1
-    tasks = np.empty((num_experts + shares, 4), np.int64)
-    tasks = tasks[: _cut(ends, max(_MIN_TASK_ROWS, -(-total // shares)), tasks)]
-    return Schedule(slots, rows, tasks[np.argsort(tasks[:, 1] - tasks[:, 2])], threads)
+
+@helper
+def task_at(plan: Plan, index: int) -> tuple[int, int, int, int]:
+    task = plan[2][index]
+    return np.int64(task[0]), np.int64(task[1]), np.int64(task[2]), np.int64(task[3])  # type: ignore[return-value]
 
 
-@kernel
-def _sum_rows(
-    counter: np.ndarray, out: np.ndarray, values: np.ndarray, rows: np.ndarray, total: np.ndarray
-) -> None:
-    while True:
-        first = take_next(counter) * _TOKENS_PER_TASK
-        if first >= len(out):
-            return
+@helper
+def sum_by_token(team: Array, out: Array, values: Array, rows: Array, total: Array) -> None:
+    """out [T, D] = each token's rows of values [rows, D], summed in an order that never varies."""
+    width = out.shape[1]
+    while claim(team, ceil_divide(len(out), _TOKENS_PER_TASK)):
+        first = team[TASK] * _TOKENS_PER_TASK
         for token in range(first, min(first + _TOKENS_PER_TASK, len(out))):
-            total[:] = 0
+            for j in range(width):
+                total[j] = 0
             for row in rows[token]:
                 if row >= 0:
-                    for j in range(len(total)):
+                    for j in range(width):
                         total[j] += values[row, j]
-            for j in range(len(total)):
+            for j in range(width):
                 out[token, j] = narrow(total[j], out)
-
-
-def sum_by_token(out: np.ndarray, values: np.ndarray, plan: Schedule) -> None:
-    """out [T, D] = each token's rows of values [rows, D], summed in an order that never varies."""
-
-    def worker(counter: np.ndarray) -> None:
-        _sum_rows(counter, out, values, plan.rows, np.empty(out.shape[1], np.float32))
-
-    share_work(worker, threads_for(16 * values.size))

@@ -4,17 +4,18 @@ A *word* is 32 bits: one float32, or two bfloat16 values that are neighbours alo
 axis. Counting in words lets one matrix product serve both types. Addresses and strides are bytes.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
-from moe_jax.kernels.runtime import intrinsic
+from moe_jax.kernels.runtime import CACHE_LINE, PROCESSOR, intrinsic
+from moe_jax.kernels.scalar import emit_widen
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_FEATURES = PROCESSOR[2].split(",")
 HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 
@@ -22,6 +23,7 @@ LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 _TILE_VECTORS = 4 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 2
 TILE_ROWS = 6
 TILE_COLUMNS = _TILE_VECTORS * LANES
+DOT_ROWS, DOT_COLUMNS = _TILE_VECTORS, 4
 
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS = ir.VectorType(_F32, LANES)
@@ -60,6 +62,22 @@ def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     line = _pointer(builder, address, ir.IntType(8))
     read, into_l2, data = _I32(0), _I32(2), _I32(1)
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, into_l2, data)
+
+
+def _load_floats(builder: ir.IRBuilder, address: ir.Value, dtype: types.Type) -> ir.Value:
+    """LANES values of `dtype`, as float32."""
+    kind = _FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(16), LANES)
+    return emit_widen(builder, builder.load(_pointer(builder, address, kind), align=2), dtype)
+
+
+def _at(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
+    return builder.add(base, builder.mul(index, stride))
+
+
+def _clamped(builder: ir.IRBuilder, count: ir.Value, size: int) -> list[ir.Value]:
+    """0 to size - 1. A short tile repeats its last row, so no code is needed for that edge."""
+    last = builder.sub(count, _I64(1))
+    return [_call(builder, "llvm.smin.i64", _I64, _I64(i), last) for i in range(size)]
 
 
 def _load_lanes(builder: ir.IRBuilder, pointer: ir.Value, mask: ir.Value) -> ir.Value:
@@ -111,13 +129,7 @@ def multiply_tile(
         (c, c_row), (a, a_row, a_step), (b, b_row), (rows, columns, depth), ahead = (
             cgutils.unpack_tuple(builder, values) for values in args[1:6]
         )
-
-        def at(base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
-            return builder.add(base, builder.mul(index, stride))
-
-        # A short tile repeats its last row, so no code is needed for that edge.
-        last = builder.sub(rows, _I64(1))
-        row = [_call(builder, "llvm.smin.i64", _I64, _I64(i), last) for i in range(TILE_ROWS)]
+        at, row = functools.partial(_at, builder), _clamped(builder, rows, TILE_ROWS)
 
         def tile(masks: list[ir.Value]) -> None:
             vectors = range(len(masks))
@@ -149,16 +161,98 @@ def multiply_tile(
     return types.void(like, two, three, two, three, three, types.boolean), emit
 
 
+def _sum_each(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
+    """A vector whose lane i is the sum of vectors[i]. Each step adds neighbours in two at once."""
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [
+            builder.fadd(*(_shuffle(builder, a, b, range(i, 2 * LANES, 2)) for i in (0, 1)))
+            for a, b in pairs
+        ]
+    return vectors[0]
+
+
 @intrinsic
-def transpose_square(_: Any, target: Any, target_row: Any, source: Any, source_row: Any) -> Any:
-    """Writes the transpose of LANES × LANES words."""
+def dot_tile(_: Any, like: Any, c: Any, a: Any, b: Any, size: Any, ahead: Any, add: Any) -> Any:
+    """c[rows, columns] (+)= a[rows, depth] @ b[columns, depth]ᵀ, reading b where it lies.
+
+    Args:
+        like: arrays of the types of a and b.
+        c: (address, row stride) of float32 values.
+        a: (address, row stride).
+        b: (address, stride from one column's values to the next one's).
+        size: (rows, columns, depth in vectors). At most DOT_ROWS by DOT_COLUMNS are computed.
+        ahead: (address, rate). Step k prefetches from address + k · rate.
+        add: whether to add to c or overwrite it.
+    """
+    a_type, b_type = like[0].dtype, like[1].dtype
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
-        def row(base: ir.Value, stride: ir.Value, index: int) -> ir.Value:
-            return _pointer(builder, builder.add(base, builder.mul(stride, _I64(index))), _FLOATS)
+        (c, c_row), a, b, (rows, columns, depth), ahead = (
+            cgutils.unpack_tuple(builder, values) for values in args[1:6]
+        )
+        at, width = (
+            functools.partial(_at, builder),
+            _broadcast(builder, builder.trunc(columns, _I32)),
+        )
+        lane = width.type([i if i < DOT_COLUMNS else 2**31 - 1 for i in range(LANES)])
+        mask = builder.icmp_signed("<", lane, width)
+
+        def load(operand: list, dtype: Any, index: ir.Value, k: ir.Value) -> ir.Value:
+            start = at(at(operand[0], index, operand[1]), k, _I64(LANES * dtype.bitwidth // 8))
+            return _load_floats(builder, start, dtype)
+
+        def tile(height: int) -> None:
+            row, column = _clamped(builder, rows, height), _clamped(builder, columns, DOT_COLUMNS)
+            sums = [
+                [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in column] for _ in row
+            ]
+            with cgutils.for_range(builder, depth) as loop:
+                for offset in range(0, DOT_COLUMNS * LANES * b_type.bitwidth // 8, CACHE_LINE):
+                    _prefetch(
+                        builder, builder.add(at(ahead[0], loop.index, ahead[1]), _I64(offset))
+                    )
+                right = [load(b, b_type, j, loop.index) for j in column]
+                for i, totals in zip(row, sums, strict=True):
+                    left = load(a, a_type, i, loop.index)
+                    for values, total in zip(right, totals, strict=True):
+                        product = _multiply_add(builder, builder.load(total), left, values, False)
+                        builder.store(product, total)
+            for i, totals in zip(row, sums, strict=True):
+                out = _pointer(builder, at(c, i, c_row), _FLOATS)
+                # A repeated row must not be added twice.
+                with builder.if_then(builder.icmp_signed(">", rows, _I64(row.index(i)))):
+                    before = _load_lanes(
+                        builder, out, builder.and_(mask, _broadcast(builder, args[6]))
+                    )
+                    result = _sum_each(builder, [builder.load(total) for total in totals])
+                    _store_lanes(builder, builder.fadd(before, result), out, mask)
+
+        with builder.if_else(builder.icmp_signed(">", rows, _I64(1))) as (several, one):
+            with several:
+                tile(DOT_ROWS)
+            with one:
+                tile(1)
+
+    two, three = (types.UniTuple(types.int64, n) for n in (2, 3))
+    return types.void(like, two, two, two, three, two, types.boolean), emit
+
+
+@intrinsic
+def transpose_square(_: Any, like: Any, target: Any, source: Any) -> Any:
+    """Writes the transpose of LANES × LANES words. Both places are (address, row stride).
+
+    `like` holds arrays of the target's and the source's type. If they differ, values are widened.
+    """
+    stored = types.float32 if like[0].dtype == like[1].dtype else like[1].dtype
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        def row(place: ir.Value, index: int) -> ir.Value:
+            base, stride = cgutils.unpack_tuple(builder, place)
+            return _at(builder, base, _I64(index), stride)
 
         half = LANES // 2
-        rows = [builder.load(row(args[2], args[3], i), align=2) for i in range(LANES)]
+        rows = [_load_floats(builder, row(args[2], i), stored) for i in range(LANES)]
         for _ in range(half.bit_length()):  # log2(LANES) perfect shuffles are a transpose.
             rows = [
                 _shuffle(builder, rows[i], rows[i + half], lanes)
@@ -166,9 +260,9 @@ def transpose_square(_: Any, target: Any, target_row: Any, source: Any, source_r
                 for lanes in (_ZIPPED[:LANES], _ZIPPED[LANES:])
             ]
         for i in range(LANES):
-            builder.store(rows[i], row(args[0], args[1], i), align=4)
+            builder.store(rows[i], _pointer(builder, row(args[1], i), _FLOATS), align=4)
 
-    return types.void(*[types.int64] * 4), emit
+    return types.void(like, *[types.UniTuple(types.int64, 2)] * 2), emit
 
 
 @intrinsic

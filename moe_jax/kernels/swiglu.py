@@ -5,17 +5,23 @@ Threads never add into the same memory, so results do not depend on their timing
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import ShapeDtypeStruct
 
-from moe_jax.kernels.matmul import Workspace, ceil_divide, matmul, workspace
-from moe_jax.kernels.runtime import helper, kernel, scratch, share_work, take_next
+from moe_jax.kernels.host import host_call, padded, prefer_huge_pages, unpack
+from moe_jax.kernels.matmul import matmul, slice_width, workspace
+from moe_jax.kernels.runtime import ceil_divide, helper
 from moe_jax.kernels.scalar import ONE, add_in_any_order, narrow, sigmoid, widen
-from moe_jax.kernels.schedule import Schedule, schedule, sum_by_token
+from moe_jax.kernels.schedule import make_plan, most_parts, plan_shapes, sum_by_token, task_at
+from moe_jax.kernels.team import TASK, claim, threads_for
 
 _CHUNK_ROWS = 512  # Rows taken at a time, so that their activations stay in cache.
+_SLICED_ROWS_PER_THREAD = 128  # With fewer, whole experts would not share out evenly.
 
 Array = np.ndarray
-Weights = tuple[Array, Array, Array]  # gate [E, D, F], up [E, D, F], down [E, F, D]
+Weights = tuple[jax.Array, jax.Array, jax.Array]  # gate [E, F, D], up [E, F, D], down [E, D, F]
 
 
 @helper
@@ -59,140 +65,169 @@ def _activate_backward(
     return d_scale
 
 
-@kernel
-def _forward_tasks(
-    counter: Array, plan: Schedule, weights: Weights, x: Array, gates: Array,
-    outputs: Array, saved: Array, buffers: tuple[Array, ...], work: Workspace,
-) -> None:  # fmt: skip
-    inputs, gate, up, hidden = buffers
-    width, top_k = weights[0].shape[2], plan.rows.shape[1]
-    while True:
-        task = take_next(counter)
-        if task >= len(plan.tasks):
-            return
-        expert, start, end = plan.tasks[task, 0], plan.tasks[task, 1], plan.tasks[task, 2]
-        step = _chunk_size(end - start)
+def _forward(call: Any) -> None:
+    team, (y, saved, outputs, all_hidden, plan), own, (weights, x, experts, gates) = unpack(call)
+    inputs, gate, up, own_hidden, total, work = own
+    _, width, d_model = weights[0].shape
+    top_k, scales = experts.shape[1], gates.reshape(gates.size)
+    prefer_huge_pages(saved)
+    prefer_huge_pages(outputs)
+    _, busy = make_plan(team, plan, experts)
+
+    # With few rows, threads share each expert by slices of its outputs, first hidden, then down.
+    sliced = len(all_hidden) > 0
+    span = slice_width(d_model) if sliced else width
+    slices = ceil_divide(width, span)
+    while claim(team, busy * slices):
+        expert, start, end, _ = task_at(plan, team[TASK] // slices)
+        low = team[TASK] % slices * span
+        high, step = min(low + span, width), _chunk_size(end - start)
         for first in range(start, end, step):
-            slots = plan.slots[first : min(first + step, end)]
+            slots = plan[0][first : min(first + step, end)]
             n = len(slots)
             _gather(inputs, x, slots, top_k)
-            tokens = inputs[:n, : x.shape[1]]
-            matmul(gate[:n, :width], tokens, weights[0][expert], False, work)
-            matmul(up[:n, :width], tokens, weights[1][expert], False, work)
+            tokens = inputs[:n, :d_model]
+            matmul(gate[:n, : high - low], tokens, weights[0][expert, low:high].T, False, work)
+            matmul(up[:n, : high - low], tokens, weights[1][expert, low:high].T, False, work)
+            hidden = all_hidden[first : first + n] if sliced else own_hidden[:n]
             for i in range(n):
-                _activate(hidden[i, :width], gate[i], up[i], gates[slots[i]])
+                _activate(hidden[i, low:high], gate[i], up[i], scales[slots[i]])
                 if len(saved):
-                    _store(saved[first + i, 0], gate[i])
-                    _store(saved[first + i, 1], up[i])
-            matmul(outputs[first : first + n], hidden[:n, :width], weights[2][expert], False, work)
+                    _store(saved[first + i, 0, low:high], gate[i])
+                    _store(saved[first + i, 1, low:high], up[i])
+            if not sliced:
+                matmul(
+                    outputs[first : first + n], hidden[:, :width], weights[2][expert].T, False, work
+                )
+
+    span = slice_width(width)
+    slices = ceil_divide(d_model, span) if sliced else 0
+    while claim(team, busy * slices):
+        expert, start, end, _ = task_at(plan, team[TASK] // slices)
+        low = team[TASK] % slices * span
+        down = weights[2][expert, low : low + span].T
+        matmul(
+            outputs[start:end, low : low + span], all_hidden[start:end, :width], down, False, work
+        )
+    sum_by_token(team, y, outputs, plan[1], total)
 
 
-@kernel
-def _backward_tasks(
-    counter: Array, plan: Schedule, weights: Weights, x: Array, gates: Array, saved: Array,
-    dy: Array, d_weights: Weights, d_inputs: Array, d_gates: Array, parts: Array,
-    buffers: tuple[Array, ...], own_sums: Array, work: Workspace,
-) -> None:  # fmt: skip
-    inputs, d_outputs, d_hidden, hidden, d_gate, d_up = buffers
-    width, top_k = weights[0].shape[2], plan.rows.shape[1]
-    while True:
-        task = take_next(counter)
-        if task >= len(plan.tasks):
-            return
-        expert, start, end = plan.tasks[task, 0], plan.tasks[task, 1], plan.tasks[task, 2]
-        part = plan.tasks[task, 3]
+def _backward(call: Any) -> None:
+    team, results, own, (weights, x, experts, gates, saved, dy) = unpack(call)
+    d_weights, dx, d_gates, d_inputs, parts, plan = results
+    inputs, d_outputs, d_hidden, hidden, d_gate, d_up, own_sums, total, work = own
+    _, width, d_model = weights[0].shape
+    top_k, scales, d_scales = (
+        experts.shape[1],
+        gates.reshape(gates.size),
+        d_gates.reshape(gates.size),
+    )
+    for d_weight in d_weights:
+        prefer_huge_pages(d_weight)
+    prefer_huge_pages(d_inputs)
+    while claim(team, 1):
+        d_scales[:] = 0
+    tasks, _ = make_plan(team, plan, experts)
+
+    while claim(team, tasks):
+        expert, start, end, part = task_at(plan, team[TASK])
         # Weight gradients are summed in float32: in place if they can be, else on the side.
         in_place = part < 0 and x.itemsize == 4
         sums = own_sums if part < 0 else parts[part]
         step = _chunk_size(end - start)
         for first in range(start, end, step):
-            slots = plan.slots[first : min(first + step, end)]
+            slots = plan[0][first : min(first + step, end)]
             n = len(slots)
             _gather(inputs, x, slots, top_k)
             _gather(d_outputs, dy, slots, top_k)
-            tokens, d_tokens = inputs[:n, : x.shape[1]], d_outputs[:n, : x.shape[1]]
-            matmul(d_hidden[:n, :width], d_tokens, weights[2][expert].T, False, work)
+            tokens, d_tokens = inputs[:n, :d_model], d_outputs[:n, :d_model]
+            matmul(d_hidden[:n, :width], d_tokens, weights[2][expert], False, work)
             for i in range(n):
-                d_gates[slots[i]] = _activate_backward(
-                    d_gate[i], d_up[i], hidden[i], d_hidden[i], saved[first + i], gates[slots[i]]
+                d_scales[slots[i]] = _activate_backward(
+                    d_gate[i], d_up[i], hidden[i], d_hidden[i], saved[first + i], scales[slots[i]]
                 )
-            lefts = (tokens, tokens, hidden[:n, :width])
-            rights = (d_gate[:n, :width], d_up[:n, :width], d_tokens)
+            lefts = (d_gate[:n, :width], d_up[:n, :width], d_tokens)
+            rights = (tokens, tokens, hidden[:n, :width])
             for w in range(3):
                 d_weight = d_weights[w][expert]
-                total = d_weight.view(np.float32) if in_place else sums[w].reshape(d_weight.shape)
-                matmul(total, lefts[w].T, rights[w], first > start, work)
+                target = d_weight.view(np.float32) if in_place else sums[w].reshape(d_weight.shape)
+                matmul(target, lefts[w].T, rights[w], first > start, work)
             for w in range(2):
-                matmul(d_inputs[first : first + n], rights[w], weights[w][expert].T, w > 0, work)
+                matmul(d_inputs[first : first + n], lefts[w], weights[w][expert], w > 0, work)
         for w in range(3):
-            flat = d_weights[w][expert].reshape(sums.shape[1])
+            flat = d_weights[w][expert].reshape(width * d_model)
             if start == end:
                 flat[:] = 0
             elif part < 0 and not in_place:
                 _store(flat, sums[w])
 
-
-@kernel
-def _sum_parts(counter: Array, d_weights: Weights, parts: Array, owners: Array) -> None:
-    """Adds up the weight gradients of experts that several tasks shared."""
-    while True:
-        task = take_next(counter)
-        if task >= 3 * len(parts):
-            return
-        first, w = task // 3, task % 3
-        if first == 0 or owners[first - 1] != owners[first]:
-            total = parts[first, w]
-            for part in range(first + 1, len(parts)):
-                if owners[part] == owners[first]:
-                    for j in range(len(total)):
-                        total[j] += parts[part, w, j]
-            _store(d_weights[w][owners[first]].reshape(len(total)), total)
+    # The first task of an expert that several shared adds up their weight gradients.
+    while claim(team, 3 * tasks if len(parts) else 0):
+        (expert, start, _, part), w = task_at(plan, team[TASK] // 3), team[TASK] % 3
+        if part >= 0 and start == (plan[3][expert - 1] if expert else 0):
+            whole = parts[part, w]
+            for other in range(tasks):
+                if plan[2][other, 0] == expert and plan[2][other, 3] != part:
+                    piece = parts[plan[2][other, 3], w]
+                    for j in range(len(whole)):
+                        whole[j] += piece[j]
+            _store(d_weights[w][expert].reshape(len(whole)), whole)
+    sum_by_token(team, dx, d_inputs, plan[1], total)
 
 
-def _buffers(plan: Schedule, *shapes: tuple[int, Any]) -> tuple[Array, ...]:
-    rows = min(_CHUNK_ROWS, plan.tasks[0, 2] - plan.tasks[0, 1])
-    return tuple(scratch(max(rows, 1), width, dtype) for width, dtype in shapes)
+def _threads(weights: Weights, rows: int) -> int:
+    # Reading an expert's weights costs about as much as multiplying sixteen rows by them.
+    num_experts, width, d_model = weights[0].shape
+    return threads_for((rows + 16 * min(rows, num_experts)) * 3 * d_model * width)
 
 
 def forward(
-    y: Array, saved: Array, outputs: Array, weights: Weights, x: Array, experts: Array, gates: Array
-) -> None:
-    """Fills y [T, D] and, if it has any rows, the pre-activations saved [rows, 2, F].
+    rows: int, weights: Weights, x: jax.Array, experts: jax.Array, gates: jax.Array, save: bool
+) -> tuple[jax.Array, jax.Array]:
+    """y [T, D] and, with rows only if `save`, the pre-activations [rows, 2, F].
 
-    outputs [rows, D] is float32 scratch.
+    At most `rows` slots are not skipped. A float32 x may meet 16-bit weights.
     """
-    _, d_model, width = weights[0].shape
-    plan = schedule(experts, weights[0].shape, len(outputs))
-
-    def worker(counter: Array) -> None:
-        buffers = _buffers(plan, (d_model, x.dtype), *[(width, np.float32)] * 2, (width, x.dtype))
-        work = workspace(1, x.dtype)
-        _forward_tasks(counter, plan, weights, x, gates.ravel(), outputs, saved, buffers, work)
-
-    share_work(worker, plan.threads)
-    sum_by_token(y, outputs, plan)
+    num_experts, width, d_model = weights[0].shape
+    threads, chunk = _threads(weights, rows), min(rows, _CHUNK_ROWS)
+    sliced = threads > 1 and rows < _SLICED_ROWS_PER_THREAD * threads
+    results = (
+        x,
+        ShapeDtypeStruct((rows if save else 0, 2, width), x.dtype),
+        ShapeDtypeStruct((rows, d_model), jnp.float32),
+        padded(rows if sliced else 0, width, dtype=x.dtype),
+        plan_shapes(experts, num_experts, rows, threads),
+    )
+    scratch = (
+        padded(chunk, d_model, dtype=x.dtype),
+        *[padded(chunk, width)] * 2,
+        padded(chunk, width, dtype=x.dtype),
+        padded(d_model),
+        workspace(1, x.dtype),
+    )
+    return host_call(_forward, threads, results, scratch, weights, x, experts, gates)[:2]
 
 
 def backward(
-    d_weights: Weights, dx: Array, d_gates: Array, d_inputs: Array,
-    weights: Weights, x: Array, experts: Array, gates: Array, saved: Array, dy: Array,
-) -> None:  # fmt: skip
-    """Fills the gradients of the weights, x and gates. d_inputs [rows, D] is float32 scratch."""
-    _, d_model, width = weights[0].shape
-    plan = schedule(experts, weights[0].shape, len(d_inputs))
-    owners = np.sort(plan.tasks[plan.tasks[:, 3] >= 0, 0])
-    parts = np.empty((len(owners), 3, d_model * width), np.float32)
-    d_gates.fill(0)
-
-    def worker(counter: Array) -> None:
-        shapes = [(d_model, x.dtype)] * 2 + [(width, np.float32)] + [(width, x.dtype)] * 3
-        _backward_tasks(
-            counter, plan, weights, x, gates.ravel(), saved, dy, d_weights, d_inputs,
-            d_gates.ravel(), parts, _buffers(plan, *shapes), np.empty(parts.shape[1:], np.float32),
-            workspace(max(d_model, width), x.dtype),
-        )  # fmt: skip
-
-    share_work(worker, plan.threads)
-    if len(owners):
-        share_work(lambda counter: _sum_parts(counter, d_weights, parts, owners), plan.threads)
-    sum_by_token(dx, d_inputs, plan)
+    weights: Weights, x: jax.Array, experts: jax.Array, gates: jax.Array, saved: jax.Array,
+    dy: jax.Array,
+) -> tuple[Weights, jax.Array, jax.Array]:  # fmt: skip
+    """The gradients of the weights, x and gates. All but the gates have one dtype."""
+    (num_experts, width, d_model), rows = weights[0].shape, len(saved)
+    threads, chunk = _threads(weights, rows), min(rows, _CHUNK_ROWS)
+    results = (
+        *(weights, x, gates),
+        ShapeDtypeStruct((rows, d_model), jnp.float32),
+        ShapeDtypeStruct((most_parts(rows, threads), 3, width * d_model), jnp.float32),
+        plan_shapes(experts, num_experts, rows, threads),
+    )
+    scratch = (
+        *[padded(chunk, d_model, dtype=x.dtype)] * 2,
+        padded(chunk, width),
+        *[padded(chunk, width, dtype=x.dtype)] * 3,
+        ShapeDtypeStruct((3, 0 if x.itemsize == 4 else width * d_model), jnp.float32),
+        padded(d_model),
+        workspace(max(d_model, width), x.dtype),
+    )
+    arguments = weights, x, experts, gates, saved, dy
+    return host_call(_backward, threads, results, scratch, *arguments)[:3]

@@ -6,6 +6,17 @@ Modules compute in their input's dtype, whatever their parameters are stored in.
 
 from moe_jax.model.counts import ParameterCounts, count_parameters
 from moe_jax.model.moe import MoE, SelectionBias
+from moe_jax.model.surgery import model_shapes, upcycle, with_top_k
 from moe_jax.model.transformer import Output, Transformer
 
-__all__ = ["MoE", "Output", "ParameterCounts", "SelectionBias", "Transformer", "count_parameters"]
+__all__ = [
+    "MoE",
+    "Output",
+    "ParameterCounts",
+    "SelectionBias",
+    "Transformer",
+    "count_parameters",
+    "model_shapes",
+    "upcycle",
+    "with_top_k",
+]

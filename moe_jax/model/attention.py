@@ -5,57 +5,45 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from moe_jax.config import ModelConfig
 from moe_jax.experts.apply import choose_backend, compute_capability
 from moe_jax.kernels.derivative import Passes, run_passes
-from moe_jax.kernels.host import host_call
-from moe_jax.model.layers import linear, random_param
+from moe_jax.model.cache import LayerCache, Places, cached_attention
+from moe_jax.model.layers import RMSNorm, linear, random_param
+from moe_jax.model.rotary import Rotation, rotate
 from moe_jax.parallel.sharding import TOKEN_AXES, current_mesh, fitting_spec
 
-
-def rotary_frequencies(head_size: int, theta: float) -> np.ndarray:
-    """[head_size / 2] radians per position (Su et al., arXiv:2104.09864)."""
-    return (theta ** -(np.arange(0, head_size, 2) / head_size)).astype(np.float32)
-
-
-def rotate(x: jax.Array, theta: float) -> jax.Array:
-    """Rotates x [B, S, H, head] by position, pairing each value with the one half a head away."""
-    positions = np.arange(x.shape[1], dtype=np.float32)
-    angles = np.outer(positions, rotary_frequencies(x.shape[-1], theta))[None, :, None]
-    cos, sin = np.cos(angles), np.sin(angles)
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
-
+_NO_WINDOW = 1 << 30
 
 _Heads = tuple[jax.Array, jax.Array, jax.Array]  # q, k and v
 
 
-def _host_forward(heads: _Heads, _indices: None, _save: bool) -> tuple[jax.Array, None]:
+def _in_xla(*heads: jax.Array, scale: float, window: int, cudnn: bool = False) -> jax.Array:
+    return jax.nn.dot_product_attention(
+        *heads,
+        scale=scale,
+        is_causal=True,
+        local_window_size=(window - 1, 0) if window < heads[0].shape[1] else None,
+        implementation="cudnn" if cudnn else "xla",
+    )
+
+
+def _on_host(q: jax.Array, k: jax.Array, v: jax.Array, scale: float, window: int) -> jax.Array:
     from moe_jax.kernels import attention  # Numba is slow to import.
 
-    return host_call(attention.forward, (heads[0],), *heads)[0], None
+    def forward(heads: _Heads, _indices: None, _save: bool) -> tuple[jax.Array, None]:
+        return attention.forward(*heads, window), None
 
+    def backward(heads: _Heads, _indices: None, _saved: None, dy: jax.Array) -> _Heads:
+        return attention.backward(*heads, window, dy)
 
-def _host_backward(heads: _Heads, _indices: None, _saved: None, dy: jax.Array) -> _Heads:
-    from moe_jax.kernels import attention
+    def plain(heads: _Heads, _indices: None) -> jax.Array:
+        return _in_xla(*(a.swapaxes(1, 2) for a in heads), scale=1, window=window).swapaxes(1, 2)
 
-    dq, dk, dv = host_call(attention.backward, (dy, dy, dy), *heads, dy)
-    batch, key_heads, *rest = heads[1].shape
-    return dq, *(d.reshape(batch, key_heads, -1, *rest).sum(2) for d in (dk, dv))
-
-
-def _host_plain(heads: _Heads, _indices: None) -> jax.Array:
-    q, k, v = (array.swapaxes(1, 2) for array in heads)
-    return jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True).swapaxes(1, 2)
-
-
-def _on_host(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     wide_q, wide_k, wide_v = (array.astype(jnp.float32).swapaxes(1, 2) for array in (q, k, v))
-    heads = wide_q * q.shape[-1] ** -0.5, wide_k, wide_v
-    y = run_passes(Passes(_host_forward, _host_backward, _host_plain), heads, None)
+    y = run_passes(Passes(forward, backward, plain), (wide_q * scale, wide_k, wide_v), None)
     return y.swapaxes(1, 2).astype(q.dtype)
 
 
@@ -66,14 +54,19 @@ def _cudnn_applies(q: jax.Array) -> bool:
     return capability >= 8 and q.dtype.itemsize == 2 and size % 8 == 0 and size <= largest
 
 
-def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
-    """softmax(q·kᵀ / √head)·v over the past, for [B, S, H, head]. k and v may have fewer heads."""
+def causal_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, backend: str,
+    scale: float | None = None, window: int = _NO_WINDOW,
+) -> jax.Array:  # fmt: skip
+    """softmax(scale · q·kᵀ)·v over the last `window` positions, for [B, S, H, head].
+
+    k and v may have fewer heads. The default scale is 1 / √head.
+    """
     cudnn = backend != "xla" and _cudnn_applies(q)
-    attend: Callable[..., jax.Array] = functools.partial(
-        jax.nn.dot_product_attention, is_causal=True, implementation="cudnn" if cudnn else "xla"
-    )
+    attend: Callable[..., jax.Array] = functools.partial(_in_xla, cudnn=cudnn)
     if choose_backend(backend, q.dtype) == "cpu":
         attend = _on_host
+    attend = functools.partial(attend, scale=scale or q.shape[-1] ** -0.5, window=window)
     mesh = current_mesh()
     if mesh is not None:  # The compiler cannot split a kernel, so give each device its own heads.
         spec = fitting_spec(mesh, k.shape, TOKEN_AXES, (), ("model",))
@@ -83,21 +76,51 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> 
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, backend: str, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, layer: int, backend: str, *, rngs: nnx.Rngs) -> None:
         self.config, self.backend = config, backend
+        self.window = config.window(layer) or _NO_WINDOW
         d_model, size = config.d_model, config.head_size
-        self.queries = random_param(rngs, d_model, config.num_heads * size)
-        self.keys = random_param(rngs, d_model, config.kv_heads * size)
-        self.values = random_param(rngs, d_model, config.kv_heads * size)
-        self.out = random_param(rngs, config.num_heads * size, d_model)
+        wide, narrow = config.num_heads * size, config.kv_heads * size
+        self.queries = random_param(rngs, wide, d_model)
+        self.keys = random_param(rngs, narrow, d_model)
+        self.values = random_param(rngs, narrow, d_model)
+        self.out = random_param(rngs, d_model, wide)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """[B, S, D] -> [B, S, D]."""
-        config = self.config
-        q, k, v = (
-            linear(x, weight).reshape(*x.shape[:2], -1, config.head_size)
-            for weight in (self.queries, self.keys, self.values)
+        def bias(width: int, wanted: bool) -> nnx.Param | None:
+            return nnx.Param(jnp.zeros(width, jnp.float32)) if wanted else None
+
+        def norm(width: int) -> RMSNorm | None:
+            normed = {"none": 0, "head": size, "all_heads": width}[config.qk_norm]
+            return RMSNorm(normed, config.norm_eps) if normed else None
+
+        self.query_bias, self.key_bias, self.value_bias = (
+            bias(width, config.qkv_bias) for width in (wide, narrow, narrow)
         )
-        q, k = rotate(q, config.rope_theta), rotate(k, config.rope_theta)
-        heads = causal_attention(q, k, v, self.backend)
-        return linear(heads.reshape(*x.shape[:2], -1), self.out)
+        self.out_bias = bias(d_model, config.out_bias)
+        self.query_norm, self.key_norm = norm(wide), norm(narrow)
+
+    def _into_heads(self, x: jax.Array, bias: nnx.Param | None, norm: RMSNorm | None) -> jax.Array:
+        x, rows, clip = _add(x, bias), x.shape[:2], self.config.clip_qkv
+        if norm is not None:
+            x = norm(x.reshape(*rows, -1, norm.scale.shape[0]))
+        return (jnp.clip(x, -clip, clip) if clip else x).reshape(*rows, -1, self.config.head_size)
+
+    def __call__(
+        self, x: jax.Array, rotation: Rotation, past: tuple[LayerCache, Places] | None = None
+    ) -> tuple[jax.Array, LayerCache | None]:
+        """[B, S, D] -> [B, S, D]. With a `past`, B is 1, and the longer cache is returned too."""
+        q, k, v = linear(x, self.queries, self.keys, self.values, backend=self.backend)
+        q = rotate(self._into_heads(q, self.query_bias, self.query_norm), rotation)
+        k = rotate(self._into_heads(k, self.key_bias, self.key_norm), rotation)
+        v = self._into_heads(v, self.value_bias, None)
+        scale = self.config.score_scale
+        if past is None:
+            y, cache = causal_attention(q, k, v, self.backend, scale, self.window), None
+        else:
+            y, cache = cached_attention((q, k, v), *past, scale, self.window, self.backend)
+        (y,) = linear(y.reshape(*x.shape[:2], -1), self.out, backend=self.backend)
+        return _add(y, self.out_bias), cache
+
+
+def _add(x: jax.Array, bias: nnx.Param | None) -> jax.Array:
+    return x if bias is None else x + jnp.broadcast_to(bias[...].astype(x.dtype), x.shape)

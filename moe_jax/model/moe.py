@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from moe_jax.config import MoEConfig
 from moe_jax.experts import ExpertParams
-from moe_jax.model.layers import SwiGLU, random_param
+from moe_jax.experts.apply import for_inputs
+from moe_jax.model.layers import SwiGLU, linear, random_param
 from moe_jax.parallel import apply_experts_sharded
 from moe_jax.parallel.sharding import with_auto_axes
 from moe_jax.routing import Controls, RouterParams, Routing, init_router, route, update_bias
@@ -38,9 +39,9 @@ class Router(nnx.Module):
 class Experts(nnx.Module):
     def __init__(self, config: MoEConfig, *, rngs: nnx.Rngs) -> None:
         count, d_model, width = config.num_experts, config.d_model, config.d_expert
-        self.gate = random_param(rngs, count, d_model, width)
-        self.up = random_param(rngs, count, d_model, width)
-        self.down = random_param(rngs, count, width, d_model)
+        self.gate = random_param(rngs, count, width, d_model)
+        self.up = random_param(rngs, count, width, d_model)
+        self.down = random_param(rngs, count, d_model, width)
 
     @property
     def params(self) -> ExpertParams:
@@ -58,8 +59,9 @@ class MoE(nnx.Module):
         self.config = config
         self.router = Router(config, rngs=rngs)
         self.experts = Experts(config, rngs=rngs)
-        shared_width = config.num_shared_experts * config.d_expert
-        self.shared = SwiGLU(config.d_model, shared_width, rngs=rngs) if shared_width else None
+        d_model, width = config.d_model, config.shared_width
+        self.shared = SwiGLU(d_model, width, config.backend, rngs=rngs) if width else None
+        self.shared_gate = random_param(rngs, 1, d_model) if width and config.gate_shared else None
 
     def __call__(self, x: jax.Array, **options: Any) -> jax.Array:
         """The output of `forward` alone."""
@@ -87,14 +89,18 @@ class MoE(nnx.Module):
         config, mask = self.config, options["mask"]
         routing = route(self.router.params, x, config, **options)
         y = apply_experts_sharded(
-            self.experts.params.astype(x.dtype),
+            for_inputs(self.experts.params, x.dtype),
             x.reshape(-1, config.d_model),
             routing.experts.reshape(-1, config.top_k),
             routing.gates.reshape(-1, config.top_k),
             config.backend,
         ).reshape(x.shape)
         if self.shared is not None:
-            y += self.shared(x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0))
+            real = x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
+            shared = self.shared(real)
+            if self.shared_gate is not None:
+                shared *= jax.nn.sigmoid(linear(real, self.shared_gate, backend=config.backend)[0])
+            y += shared
         return y, routing
 
     def update_bias(self, load: jax.Array) -> None:

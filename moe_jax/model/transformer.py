@@ -11,9 +11,12 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from moe_jax.config import ModelConfig, MoEConfig
+from moe_jax.experts.rows import as_bits
 from moe_jax.model.attention import Attention
-from moe_jax.model.layers import RMSNorm, SwiGLU, random_param
+from moe_jax.model.cache import LayerCache, Places
+from moe_jax.model.layers import RMSNorm, SwiGLU, linear, random_param, reads_in_place
 from moe_jax.model.moe import MoE
+from moe_jax.model.rotary import Rotation, rotation
 from moe_jax.parallel.sharding import gathered, split_by_token, with_auto_axes
 from moe_jax.routing import KEEP_ROUTING, Controls, Routing
 from moe_jax.routing.record import routing_specs
@@ -25,23 +28,30 @@ class Output(NamedTuple):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, moe: MoEConfig, dense: bool, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, moe: MoEConfig, layer: int, *, rngs: nnx.Rngs) -> None:
+        self.residual_scale = config.residual_scale
         self.attention_norm = RMSNorm(config.d_model, config.norm_eps)
-        self.attention = Attention(config, moe.backend, rngs=rngs)
+        self.attention = Attention(config, layer, moe.backend, rngs=rngs)
         self.ffn_norm = RMSNorm(config.d_model, config.norm_eps)
         self.ffn = (
-            SwiGLU(config.d_model, config.d_dense, rngs=rngs) if dense else MoE(moe, rngs=rngs)
+            SwiGLU(config.d_model, config.d_dense, moe.backend, rngs=rngs)
+            if layer in config.dense_layers
+            else MoE(moe, rngs=rngs)
         )
 
     @jax.jit  # Layers that are alike are traced once.
-    def __call__(self, x: jax.Array, **options: Any) -> tuple[jax.Array, Routing | None]:
+    def __call__(
+        self, x: jax.Array, rotation: Rotation, past: tuple[LayerCache, Places] | None = None,
+        **options: Any,
+    ) -> tuple[jax.Array, Routing | None, LayerCache | None]:  # fmt: skip
         block = gathered(self)
-        x = split_by_token(x + block.attention(block.attention_norm(x)))
+        y, cache = block.attention(block.attention_norm(x), rotation, past)
+        x = split_by_token(x + self.residual_scale * y)
         if isinstance(block.ffn, MoE):
             y, routing = block.ffn.forward(block.ffn_norm(x), **options)
         else:
             y, routing = block.ffn(block.ffn_norm(x)), None
-        return split_by_token(x + y), routing
+        return split_by_token(x + self.residual_scale * y), routing, cache
 
 
 class Transformer(nnx.Module):
@@ -53,11 +63,10 @@ class Transformer(nnx.Module):
         vocab, d_model, tied = config.vocab_size, config.d_model, config.tie_embeddings
         self.embedding = random_param(rngs, vocab, d_model, std=d_model**-0.5 if tied else 1.0)
         self.blocks = nnx.List(
-            Block(config, self.moe, layer in config.dense_layers, rngs=rngs)
-            for layer in range(config.num_layers)
+            Block(config, self.moe, layer, rngs=rngs) for layer in range(config.num_layers)
         )
         self.norm = RMSNorm(d_model, config.norm_eps)
-        self.head = None if tied else random_param(rngs, d_model, vocab, std=0.5 * d_model**-0.5)
+        self.head = None if tied else random_param(rngs, vocab, d_model, std=0.5 * d_model**-0.5)
 
     @property
     def moe_layers(self) -> dict[int, MoE]:
@@ -106,19 +115,40 @@ class Transformer(nnx.Module):
 
     @jax.jit
     def _forward(self, tokens: jax.Array, key: jax.Array | None, options: dict[str, Any]) -> Output:
-        config = self.config
-        ends = gathered({"embedding": self.embedding, "head": self.head})
-        x = jnp.take(ends["embedding"][...], tokens, axis=0)
-        x = split_by_token(x.astype(config.dtype))  # [B, S, D]
+        config, length = self.config, tokens.shape[1]
+        x, turn = self.embed(tokens), rotation(config, jnp.arange(length), length)
         run = (
             jax.checkpoint(Block.__call__, policy=KEEP_ROUTING) if config.remat else Block.__call__
         )
         records = []
         for layer, block in enumerate(self.blocks):
             layer_key = None if key is None else jax.random.fold_in(key, layer)
-            x, routing = run(block, x, key=layer_key, **options)
+            x, routing, _ = run(block, x, turn, key=layer_key, **options)
             if routing is not None:
                 records.append(routing)
-        head = ends["embedding"][...].T if self.head is None else ends["head"][...]
-        logits = jnp.dot(self.norm(x), head.astype(x.dtype), preferred_element_type=jnp.float32)
-        return Output(logits, jax.tree.map(lambda *r: jnp.stack(r), *records) if records else None)
+        stacked = jax.tree.map(lambda *r: jnp.stack(r), *records) if records else None
+        return Output(self.unembed(x), stacked)
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        """[B, S] -> [B, S, D], the first block's input."""
+        table = gathered({"embedding": self.embedding})["embedding"][...]
+        x = _rows(table, tokens).astype(self.config.dtype)
+        return split_by_token(x * self.config.embedding_scale)
+
+    def unembed(self, x: jax.Array) -> jax.Array:
+        """The last block's output [B, S, D] -> float32 logits [B, S, V]."""
+        head = gathered({"head": self.embedding if self.head is None else self.head})["head"]
+        x = self.norm(x)
+        if reads_in_place(x, head[...], self.moe.backend):
+            (logits,) = linear(x, head, backend=self.moe.backend)
+        else:
+            logits = jnp.inner(x, head[...].astype(x.dtype), preferred_element_type=jnp.float32)
+        return logits / self.config.logit_divisor
+
+
+@jax.custom_jvp
+def _rows(table: jax.Array, indices: jax.Array) -> jax.Array:
+    return jnp.take(as_bits(table), indices, axis=0).view(table.dtype)
+
+
+_rows.defjvps(lambda tangent, _, __, indices: jnp.take(tangent, indices, axis=0), None)

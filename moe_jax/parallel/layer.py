@@ -34,7 +34,7 @@ def apply_experts_sharded(
     if mesh is None or not experts.size:
         return apply_experts(params, x, experts, gates, backend)
     check_inputs(params, x, experts, gates)
-    num_experts, _, width = params.gate.shape
+    num_experts, width, _ = params.gate.shape
     for axis, size, name in (("expert", num_experts, "experts"), ("model", width, "hidden units")):
         if size % axes_size(mesh, (axis,)):
             raise ValueError(
@@ -61,8 +61,8 @@ def _sharded(
     padding = ((0, -len(x) % axes_size(mesh, TOKEN_AXES)), (0, 0))
     experts = jnp.pad(experts.astype(jnp.int32), padding, constant_values=-1)
     tokens = fitting_spec(mesh, experts.shape, TOKEN_AXES)
-    wide = fitting_spec(mesh, params.gate.shape, ("expert",), (), ("model",))
-    weights = ExpertParams(wide, wide, PartitionSpec(wide[0], wide[2]))  # type: ignore[arg-type]
+    wide = fitting_spec(mesh, params.gate.shape, ("expert",), ("model",))
+    weights = ExpertParams(wide, wide, PartitionSpec(wide[0], None, wide[1]))  # type: ignore[arg-type]
     layer = jax.shard_map(
         on_each_device, in_specs=(weights, tokens, tokens, tokens), out_specs=tokens, check_vma=True
     )

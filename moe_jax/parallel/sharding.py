@@ -19,8 +19,8 @@ TOKEN_AXES = ("data", "expert")
 Axes = tuple[str, ...]
 
 # For each parameter's name, which of its last two axes `model` splits. The other is D.
-_MODEL_AXIS = dict.fromkeys(("queries", "keys", "values", "gate", "up", "head"), 1)
-_MODEL_AXIS |= dict.fromkeys(("out", "down", "embedding"), 0)
+_MODEL_AXIS = dict.fromkeys(("queries", "keys", "values", "gate", "up", "head", "embedding"), 0)
+_MODEL_AXIS |= dict.fromkeys(("out", "down"), 1)
 
 
 def current_mesh() -> AbstractMesh | None:

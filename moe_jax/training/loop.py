@@ -4,18 +4,17 @@ Every process of a many-host run goes through it. The leader alone writes the co
 """
 
 import contextlib
-import dataclasses
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
 from moe_jax.config import Config
-from moe_jax.data import Corpus, load_tokenizer, open_corpus, training_rows
+from moe_jax.data import Corpus, open_corpus, training_rows
 from moe_jax.errors import InputError, RunError
 from moe_jax.experts.apply import check_device, choose_backend
 from moe_jax.model import count_parameters
@@ -25,6 +24,7 @@ from moe_jax.training.metrics import MetricsLog, Record, step_record
 from moe_jax.training.program import Program
 from moe_jax.training.progress import Progress
 from moe_jax.training.signals import deferred_signals
+from moe_jax.training.start import settle
 from moe_jax.training.step import TrainState
 from moe_jax.training.validation import Validation
 
@@ -32,26 +32,26 @@ log = logging.getLogger(__name__)
 
 
 class Result(NamedTuple):
+    config: Config  # With all that `init_from` and the tokenizer decided.
     step: int  # The step that is saved.
     last_record: Record | None  # The last line of `metrics.jsonl`, on the leader.
     signal: int | None  # The signal that ended the run early, if one did.
 
 
-def train(config: Config, workdir: str | Path) -> Result:
-    """Trains in `workdir` up to `config.steps`, from its newest checkpoint if it has one."""
+def train(settings: Config | Mapping[str, Any], workdir: str | Path) -> Result:
+    """Trains in `workdir` up to `steps`, from its newest checkpoint if it has one.
+
+    `settings` is a `Config`, or fields by dotted name.
+    """
     folder = RunFolder(workdir)
     with hosts.together():
+        config, tokenizer, source = settle(settings, folder)
         text = Path(config.data.path).expanduser()
         if config.data.path and text.resolve() == folder.path.resolve():
             raise InputError("--workdir must not be the folder of data.path itself")
         check_mesh(config, jax.device_count(), jax.process_count())
         backend = choose_backend(config.moe.backend, config.model.dtype)
         check_device(backend)
-        tokenizer = load_tokenizer(config.data.tokenizer)
-        vocab_size = max(config.model.vocab_size, tokenizer.vocab_size)
-        config = dataclasses.replace(
-            config, model=dataclasses.replace(config.model, vocab_size=vocab_size)
-        )
         corpus = open_corpus(config.data, tokenizer)
         program = Program(config, make_mesh(*config.mesh.shape))
         program.check_memory()
@@ -64,12 +64,15 @@ def train(config: Config, workdir: str | Path) -> Result:
         done = folder.checkpoints.latest()
         if done == config.steps:
             log.info("The run is complete. Raise --config.steps to go on")
-            return Result(done, metrics.last if metrics else None, None)
+            return Result(config, done, metrics.last if metrics else None, None)
         if done:
             log.info("Resuming from step %d", done)
         elif hosts.is_leader():
             tokenizer.save(folder.tokenizer)
-        state = folder.checkpoints.restore(done, program.shapes) if done else program.init()
+        if done:
+            state = folder.checkpoints.restore(done, program.shapes)
+        else:
+            state = program.init_from(source) if source else program.init()
         return _run_steps(config, corpus, program, state, folder, metrics)
 
 
@@ -154,7 +157,9 @@ def _run_steps(
                     step, state, config.keep_checkpoints + bool(skipped_in_a_row)
                 )
             if is_last or signal:
-                return Result(step, metrics.last if metrics else None, None if is_last else signal)
+                return Result(
+                    config, step, metrics.last if metrics else None, None if is_last else signal
+                )
 
 
 def _introduce(config: Config, corpus: Corpus, shapes: TrainState, backend: str) -> None:
@@ -169,3 +174,9 @@ def _introduce(config: Config, corpus: Corpus, shapes: TrainState, backend: str)
     moe = config.moe
     kind = f"top-{moe.top_k} of {moe.num_experts} experts" if shapes.model.moe_layers else "dense"
     log.info("Model: %s", f"{total:,} parameters, {active:,} active; {kind}; {backend} backend")
+    if config.init_from:
+        trained = sum(leaf.size for leaf in jax.tree.leaves(shapes.moments.mu))
+        rate = config.optimizer.learning_rate
+        log.info(
+            "From %s: training %s of them, at a rate of %g", config.init_from, f"{trained:,}", rate
+        )

@@ -1,8 +1,6 @@
 """A run's compiled functions, with its state and batches placed on a mesh."""
 
 import functools
-import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +8,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from moe_jax.checkpoints.loading import Checkpoint, planned
 from moe_jax.config import Config
 from moe_jax.data import Batch, read_batch
-from moe_jax.errors import InputError
 from moe_jax.model import Transformer
+from moe_jax.parallel.memory import check_fits
 from moe_jax.parallel.sharding import TOKEN_AXES, parameter_shardings
-from moe_jax.training.step import init_state, row_losses, train_step
+from moe_jax.training.step import TrainState, init_state, row_losses, train_step
 
 
 def _held_out_losses(model: Transformer, batch: Batch) -> tuple[jax.Array, jax.Array]:
@@ -74,21 +73,11 @@ class Program:
 
         return Batch(place(0, size, self._config.data.seq_len + 1), place(1, size))
 
-    def state_bytes(self) -> int:
-        """The size of each device's part of the weights and the optimizer's moments."""
-        return sum(
-            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-            for leaf in jax.tree.leaves(self.shapes)
-        )
-
     def check_memory(self) -> None:
-        """Refuses a model that cannot fit even before its activations are counted."""
-        devices = self._mesh.local_devices
-        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        available = (devices[0].memory_stats() or {}).get("bytes_limit", host / len(devices))
-        needed = self.state_bytes() * 4 / 3  # A gradient joins each weight and its two moments.
-        if needed > available:
-            raise InputError(
-                f"the model needs {needed / 1e9:,.1f} GB to train on each device of this mesh, "
-                f"and a device has {available / 1e9:,.1f} GB"
-            )
+        gradients = self.shapes.moments.mu  # They are as large as one moment.
+        check_fits((self.shapes, gradients), "to train")
+
+    def init_from(self, source: Checkpoint) -> TrainState:
+        """A new state that starts from a checkpoint, of which each device reads its own part."""
+        over_data = self._config.mesh.shard_over_data
+        return self.init(source.read(planned(source, None, self._mesh, over_data)))

@@ -11,8 +11,10 @@ from flax import nnx
 from moe_jax.config import Config
 from moe_jax.data import Batch
 from moe_jax.model import Transformer
+from moe_jax.model.surgery import transplant
 from moe_jax.routing import Routing, auxiliary_loss
 from moe_jax.training.optimizer import adamw_step, group_norms, init_moments, rate_factor
+from moe_jax.training.trainable import trainable, trained_layers, with_trainable
 
 
 class TrainState(NamedTuple):
@@ -41,21 +43,12 @@ def _keys(config: Config) -> tuple[jax.Array, jax.Array]:
     return init_key, noise_key
 
 
-def _params(model: Transformer) -> dict:
-    return nnx.to_pure_dict(nnx.state(model, nnx.Param))
-
-
-def _with_params(model: Transformer, params: dict) -> Transformer:
-    copy = nnx.clone(model)
-    nnx.update(copy, params)
-    return copy
-
-
-def init_state(config: Config) -> TrainState:
+def init_state(config: Config, source: Transformer | None = None) -> TrainState:
+    """The state before the first step. What `source` has, it starts from; the rest is random."""
     model = Transformer(config.model, config.moe, rngs=nnx.Rngs(_keys(config)[0]))
-    return TrainState(
-        model, init_moments(_params(model)), *(jnp.zeros((), jnp.int32) for _ in range(3))
-    )
+    model = model if source is None else transplant(source, model)
+    moments = init_moments(trainable(config.finetune, model))
+    return TrainState(model, moments, *(jnp.zeros((), jnp.int32) for _ in range(3)))
 
 
 def row_losses(
@@ -77,7 +70,9 @@ def gradients(
     tokens = jnp.maximum(batch.lengths.sum(), 1)
 
     def objective(params: dict, part: Batch, key: jax.Array) -> tuple[jax.Array, Totals]:
-        loss, routing = row_losses(_with_params(model, params), part, key=key, step=step)
+        loss, routing = row_losses(
+            with_trainable(config.finetune, model, params), part, key=key, step=step
+        )
         own_tokens = part.lengths.sum()
         loss, share = loss.sum() / tokens, own_tokens / tokens
         if routing is None:
@@ -86,7 +81,9 @@ def gradients(
         totals = Totals(own_tokens, loss, balance, z, routing.load, routing.dropped)
         return loss + share * auxiliary_loss(routing, config.moe), totals
 
-    gradient = functools.partial(jax.grad(objective, has_aux=True), _params(model))
+    gradient = functools.partial(
+        jax.grad(objective, has_aux=True), trainable(config.finetune, model)
+    )
     key, count = jax.random.fold_in(_keys(config)[1], step), config.optimizer.microbatches
     if count == 1:
         return gradient(batch, key)
@@ -115,12 +112,13 @@ def train_step(
     def update(model: Transformer, moments: Any) -> tuple[Transformer, Any]:
         factor = rate_factor(config.optimizer, config.steps, state.step)
         params, moments = adamw_step(
-            config.optimizer, factor, _params(model), moments, grads, norms
+            config.optimizer, factor, trainable(config.finetune, model), moments, grads, norms
         )
-        model = _with_params(model, params)
-        if totals.load is not None:
-            for layer, load in zip(model.moe_layers.values(), totals.load, strict=True):
-                layer.update_bias(load)
+        model = with_trainable(config.finetune, model, params)
+        if totals.load is not None and config.finetune.train != "experts":
+            loads = dict(zip(model.moe_layers, totals.load, strict=True))
+            for layer in trained_layers(config.finetune, model):
+                model.moe_layers[layer].update_bias(loads[layer])
         return model, moments
 
     # A branch updates in place, where a select would copy all of the state.

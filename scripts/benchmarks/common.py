@@ -9,6 +9,8 @@ import numpy as np
 
 from moe_jax import ExpertParams
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
 _SETTLE_SECONDS, _TURN_SECONDS, _SLOW_SECONDS = 0.03, 0.1, 3.0
 
 
@@ -87,15 +89,15 @@ def combine(rows, indices):
     return rows[indices[1]].sum(1)
 
 
-def ragged_dot_layer(params, x, experts, gates):
-    """The expert layer as one writes it well with `jax.lax.ragged_dot`."""
+def ragged_dot_layer(weights, x, experts, gates):
+    """The expert layer as one writes it well with `jax.lax.ragged_dot`, on [in, out] weights."""
     order = jnp.argsort(experts.ravel())
     indices = order // experts.shape[1], jnp.argsort(order).reshape(experts.shape)
-    sizes = jnp.bincount(experts.ravel(), length=len(params.gate))
+    sizes = jnp.bincount(experts.ravel(), length=len(weights[0]))
     rows = with_gradient(dispatch, combine)(x, indices)
-    gate, up = (jax.lax.ragged_dot(rows, w, sizes) for w in (params.gate, params.up))
+    gate, up = (jax.lax.ragged_dot(rows, w, sizes) for w in weights[:2])
     hidden = jax.nn.silu(gate) * up * gates.ravel()[order, None].astype(x.dtype)
-    return with_gradient(combine, dispatch)(jax.lax.ragged_dot(hidden, params.down, sizes), indices)
+    return with_gradient(combine, dispatch)(jax.lax.ragged_dot(hidden, weights[2], sizes), indices)
 
 
 def forward_backward(layer):

@@ -102,7 +102,7 @@ def float32_reference(params, x, experts, gates, dy):
     """The first tokens' y, dx and gate gradients, and the last expert's weight gradients."""
 
     def expert_term(number, weights, x, gates, experts):
-        gate, up, down = (w.astype(jnp.float32) for w in weights)
+        gate, up, down = (w.astype(jnp.float32).T for w in weights)
         weight = gates.sum(1, keepdims=True, where=experts == number)
         return weight * ((jax.nn.silu(x @ gate) * (x @ up)) @ down)
 
@@ -116,17 +116,18 @@ def float32_reference(params, x, experts, gates, dy):
         last = [w[-1].astype(jnp.float32) for w in params]
         number = len(params.gate) - 1
         d_last = jax.vjp(lambda w: expert_term(number, w, x, gates, experts), last)[1](dy)[0]
-        return [y, *pullback(dy[:CHECKED_TOKENS]), *d_last]
+        return [y, *pullback(dy[:CHECKED_TOKENS]), *(d.T for d in d_last)]
 
 
 def checked_parts(y, gradients):
     d_params, dx, d_gates = gradients
-    return [*(array[:CHECKED_TOKENS] for array in (y, dx, d_gates)), *(d[-1] for d in d_params)]
+    d_last = (d[-1].T if isinstance(d_params, ExpertParams) else d[-1] for d in d_params)
+    return [*(array[:CHECKED_TOKENS] for array in (y, dx, d_gates)), *d_last]
 
 
 def dense_layer(params, x, experts, gates):
     """The same operations on one expert's weights, with no routing: the limit."""
-    gate, up, down = (w[0] for w in params)
+    gate, up, down = (w[0].T for w in params)
     return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
 
@@ -201,6 +202,8 @@ def measure_layer(name, shape, seconds=0.3):
         return measure_jax(dense_layer, inputs, seconds)[1] | {"error": None}
     inputs = layer_inputs(shape, "bfloat16", SKEW)
     expected = jax.device_get(float32_reference(*inputs))
+    if name in ("PyTorch grouped_mm", "ragged_dot"):  # They are written for [in, out] weights.
+        inputs = inputs[0].to_weights(), *inputs[1:]
     if name == "PyTorch grouped_mm":
         parts, figures = measure_torch(inputs, seconds)
     elif name == "ragged_dot":

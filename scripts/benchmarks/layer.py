@@ -36,7 +36,7 @@ def ours(backend):
 
 def grouped_mm(params, x, experts, gates, dy):
     """transformers' layer on the same numbers. Its function returns y."""
-    num_experts, d_model, width = params.gate.shape
+    num_experts, width, d_model = params.gate.shape
     config = MixtralConfig(
         hidden_size=d_model,
         intermediate_size=width,
@@ -44,8 +44,8 @@ def grouped_mm(params, x, experts, gates, dy):
         experts_implementation="grouped_mm",
     )
     layer = MixtralExperts(config)
-    layer.gate_up_proj.data = to_torch(jnp.concatenate([params.gate, params.up], 2)).mT.contiguous()
-    layer.down_proj.data = to_torch(params.down).mT.contiguous()
+    layer.gate_up_proj.data = to_torch(jnp.concatenate([params.gate, params.up], 1))
+    layer.down_proj.data = to_torch(params.down)
     x, experts, gates, dy = map(to_torch, (x, experts, gates, dy))
     inputs = [*layer.parameters(), x.requires_grad_(), gates.requires_grad_()]
 
@@ -94,9 +94,10 @@ def against_ragged_dot():
             "cpu": ours("cpu"),
             "xla": ours("xla"),
         }
-        compiled = {key: layer.lower(*inputs).compile() for key, layer in layers.items()}
+        given = dict.fromkeys(layers, inputs) | {"ragged": (inputs[0].to_weights(), *inputs[1:])}
+        compiled = {key: layer.lower(*given[key]).compile() for key, layer in layers.items()}
         memory = {key: c.memory_analysis().temp_size_in_bytes for key, c in compiled.items()}
-        seconds = interleaved({key: blocking(c, *inputs) for key, c in compiled.items()})
+        seconds = interleaved({key: blocking(c, *given[key]) for key, c in compiled.items()})
         row(
             name,
             load,

@@ -1,16 +1,14 @@
 import json
-import sys
 
 import pytest
 from helpers import ROOT
 
 from moe_jax import Config, default_config
-from moe_jax.cli.config_flags import parse_config
-from moe_jax.cli.main import main
+from moe_jax.cli.config_flags import parse_settings
 
 
 def parsed(*flags, file=None):
-    return parse_config(file and str(file), ["train", *flags])
+    return Config.from_dict(parse_settings(["train", f"--config={file or ''}", *flags], {})[1])
 
 
 def test_no_flags_give_the_defaults():
@@ -92,17 +90,12 @@ def test_the_reference_experiment_has_its_published_settings():
         ("--workdir=", "--workdir=DIR is required"),
     ],
 )
-def test_bad_input_gets_one_line_and_leaves_nothing(flags, message, tmp_path, monkeypatch, capsys):
+def test_bad_input_gets_one_line_and_leaves_nothing(flags, message, tmp_path, monkeypatch, command):
     (tmp_path / "empty").mkdir()
     (tmp_path / "broken.py").write_text("def get_config(): return nothing")
     (tmp_path / "misspelt.py").write_text("def get_config(): return {'moe': {'num_expert': 4}}")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["moe-jax", "train", "--workdir=run", *flags.split()])
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("moe_jax.cli.main.set_up_logging", lambda: None)
     monkeypatch.setattr("moe_jax.training.allocator.keep_freed_memory", lambda: None)
-    with pytest.raises(SystemExit, match="2"):
-        main()
-    out, errors = capsys.readouterr()
+    status, out, errors = command("train", "--workdir=run", *flags.split())
     assert message in errors
-    assert (out, errors.count("\n"), (tmp_path / "run").exists()) == ("", 1, False)
+    assert (status, out, errors.count("\n"), (tmp_path / "run").exists()) == (2, "", 1, False)

@@ -109,7 +109,9 @@ def test_other_dtypes(backend):
     assert_close(layer(backend)(*case), reference(*case), TOLERANCE["float16"])
     params, x, experts, gates, dy = layer_case(random_choices(20, 2, 3), 8, 8, 3)
     mixed = params.astype(jnp.bfloat16), x, experts.astype(np.uint8), gates.astype(jnp.bfloat16)
-    assert_close(apply_experts(*mixed, backend), reference(*mixed, dy)[0])
+    result, expected = layer(backend)(*mixed, dy), reference(*mixed, dy)
+    assert_close((result[0], result[1][1]), (expected[0], expected[1][1]))
+    assert_close(result, expected, TOLERANCE["bfloat16"])
 
 
 def test_float64_is_exact_on_xla_and_refused_on_cpu():

@@ -43,8 +43,8 @@ def layer(backend):
 
 def abstract_case(tokens, d_model, width, num_experts, top_k):
     shape = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
-    wide, x = shape((num_experts, d_model, width)), shape((tokens, d_model))
-    params = ExpertParams(wide, wide, shape((num_experts, width, d_model)))
+    wide, x = shape((num_experts, width, d_model)), shape((tokens, d_model))
+    params = ExpertParams(wide, wide, shape((num_experts, d_model, width)))
     experts = jax.ShapeDtypeStruct((tokens, top_k), jnp.int32)
     return params, x, experts, shape(experts.shape), x
 

@@ -13,8 +13,8 @@ PARAMS, X, EXPERTS, GATES, DY = layer_case(random_choices(9, 2, 3), 4, 6, 3)
 
 
 def dense(params, x, experts, gates):
-    gate, up = (jnp.einsum("td,edf->etf", x, w) for w in params[:2])
-    out = jnp.einsum("etf,efd->etd", jax.nn.silu(gate) * up, params.down)
+    gate, up = (jnp.einsum("td,efd->etf", x, w) for w in params[:2])
+    out = jnp.einsum("etf,edf->etd", jax.nn.silu(gate) * up, params.down)
     return jnp.einsum("etd,tke,tk->td", out, jax.nn.one_hot(experts, len(out)), gates)
 
 
@@ -23,7 +23,7 @@ def scanned(f):
         step = jax.checkpoint(lambda x, w: (x + f(ExpertParams.from_weights(*w), x), None))
         return jax.lax.scan(step, x, weights)[0].sum()
 
-    return jax.grad(loss, (0, 1))(tuple(jnp.stack([w, -w / 2]) for w in PARAMS), X)
+    return jax.grad(loss, (0, 1))(tuple(jnp.stack([w, -w / 2]) for w in PARAMS.to_weights()), X)
 
 
 def squares(f):

@@ -1,16 +1,21 @@
+import functools
 import os
 import platform
 import sys
-import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numba
 import numpy as np
 import pytest
-from helpers import ROOT, assert_close, layer_case, random_choices, reference, run
+from helpers import ROOT, assert_close, layer_case, random_choices, reference, run, with_gradients
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from moe_jax.kernels import runtime, scalar, schedule, simd, swiglu
+from moe_jax.experts.apply import apply_experts, backend_passes, run_layer
+from moe_jax.kernels import linear, scalar, team
 
 
 def test_exp_has_float32_precision():
@@ -36,37 +41,51 @@ def test_bfloat16_rounding_matches_ml_dtypes():
     np.testing.assert_array_equal(there_and_back(x, np.zeros(0, np.uint16)), expected)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 16])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"] if simd.HAS_BFLOAT16 else ["float32"])
-def test_outputs_and_scratch_full_of_nan_are_overwritten(threads, dtype, monkeypatch):
-    def poisoned(shape, dtype=np.float32):
-        array = np.zeros(shape, dtype)
-        array.view(np.uint8).fill(0xFF)
-        return array
-
-    def bits(tree):
-        return jax.tree.map(lambda a: a.view(np.uint16) if a.itemsize == 2 else a, tree)
-
-    def layer(params, x, experts, gates, dy):
-        inputs, rows = bits((tuple(params), x, experts, gates)), (experts.size, 70)
-        y, saved = poisoned(x.shape, x.dtype), poisoned((experts.size, 2, 90), x.dtype)
-        gradients = jax.tree.map(lambda a: poisoned(a.shape, a.dtype), (tuple(params), x, gates))
-        swiglu.forward(bits(y), bits(saved), poisoned(rows), *inputs)
-        swiglu.backward(*bits(gradients), poisoned(rows), *inputs, bits(saved), bits(dy))
-        return y, gradients
-
-    experts = random_choices(1200, 2, 6, skew=4)
+@pytest.mark.usefixtures("nan_in_new_memory")
+@pytest.mark.parametrize(("threads", "tokens"), [(1, 1200), (2, 1200), (16, 1200), (16, 600)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_outputs_and_scratch_full_of_nan_are_overwritten(threads, tokens, dtype, monkeypatch):
+    monkeypatch.setattr(team, "THREADS", threads)
+    experts = random_choices(tokens, 2, 6, skew=4)
     experts[::7] = -1
-    case = jax.tree.map(np.array, layer_case(experts, 70, 90, 7, dtype))
-    layer(*case)  # Numba has to see the real NumPy while it compiles.
-    monkeypatch.setattr(runtime, "THREADS", threads)
-    for module in (runtime, schedule, swiglu):
-        monkeypatch.setattr(module, "np", types.SimpleNamespace(**vars(np) | {"empty": poisoned}))
+    case = layer_case(experts, 70, 90, 7, dtype)
+    layer = with_gradients(functools.partial(run_layer, backend_passes("cpu", experts.size)))
     assert_close(layer(*case), reference(*case), 1e-5 if dtype == "float32" else 2e-2)
 
 
+@pytest.mark.usefixtures("nan_in_new_memory")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_dense_products_read_weights_of_any_shape_in_place(dtype):
+    @settings(max_examples=20)
+    @given(
+        rows=st.integers(1, 20) | st.integers(250, 300),
+        depth=st.integers(1, 50).map(lambda n: 16 * n) | st.integers(1, 500),
+        widths=st.lists(st.integers(1, 700), min_size=1, max_size=3),
+    )
+    def check(rows, depth, widths):
+        rng = np.random.default_rng(0)
+        x = rng.normal(size=(rows, depth)).astype("f")
+        weights = tuple(rng.normal(size=(n, depth)).astype(jnp.dtype(dtype)) for n in widths)
+        expected = [x @ weight.astype(np.float64).T for weight in weights]
+        assert_close(jax.jit(linear.products)(x, weights), expected)
+
+    check()
+
+
+def test_callers_on_many_threads_share_the_helpers():
+    cases = [layer_case(random_choices(9, 3, 4, seed=i), 528, 272, 4, seed=i) for i in range(4)]
+
+    def repeat(case):
+        first, *others = (np.asarray(apply_experts(*case[:4])) for _ in range(200))
+        assert_close(first, reference(*case)[0])
+        return all(np.array_equal(first, other) for other in others)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(repeat, cases))
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for another x86 processor")
-def test_a_processor_with_avx2_and_no_bfloat16(tmp_path):
+def test_five_cores_with_avx2_and_no_bfloat16():
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     program = """
 from helpers import *
@@ -74,9 +93,10 @@ from moe_jax import apply_experts
 from moe_jax.kernels import simd
 assert (simd.LANES, simd.HAS_BFLOAT16) == (8, False)
 for dtype, tolerance in [("float32", 1e-5), ("bfloat16", 2e-2)]:
-    case = layer_case(random_choices(301, 2, 3), 44, 70, 3, dtype)
-    assert_close(with_gradients(apply_experts)(*case), reference(*case), tolerance)
+    for tokens, d_model, width in [(901, 44, 70), (7, 528, 272)]:
+        case = layer_case(random_choices(tokens, 2, 3), d_model, width, 3, dtype)
+        assert_close(with_gradients(apply_experts)(*case), reference(*case), tolerance)
 """
-    environment = os.environ | older | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | older | {"NUMBA_NUM_THREADS": "5"}
     result = run([sys.executable, "-c", program], env=environment, cwd=ROOT / "tests")
     assert result.returncode == 0, result.stderr

@@ -45,12 +45,12 @@ def test_identical_experts_equal_a_dense_block_at_any_noise(estimator):
     layer = make(noise_std=50, estimator=estimator)
     for weight in (layer.experts.gate, layer.experts.up, layer.experts.down):
         weight[...] = jnp.broadcast_to(weight[0], weight.shape)
-    assert_close(layer(X, key=KEY), swiglu(X, *(w[0] for w in layer.experts.params)))
+    assert_close(layer(X, key=KEY), swiglu(X, *(w[0] for w in layer.experts.params.to_weights())))
 
 
 def test_shared_experts_are_added_once():
     layer = make(num_shared_experts=2)
-    shared = layer.shared.gate[...], layer.shared.up[...], layer.shared.down[...]
+    shared = [w[...].T for w in (layer.shared.gate, layer.shared.up, layer.shared.down)]
     chex.assert_shape(shared[0], (8, 12))
     assert_close(layer(X), make()(X) + swiglu(X, *shared))
 

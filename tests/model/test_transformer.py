@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,8 @@ from helpers import assert_close
 
 from moe_jax import ModelConfig, MoEConfig, Transformer
 from moe_jax.model import count_parameters
-from moe_jax.model.attention import causal_attention, rotary_frequencies
+from moe_jax.model.attention import causal_attention
+from moe_jax.model.rotary import rotary_frequencies
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (2, 11))
 SIZES = {"vocab_size": 50, "d_model": 24, "num_layers": 2, "num_kv_heads": 2, "d_dense": 10}
@@ -33,20 +36,20 @@ def as_mixtral(model):
     """A model, or its gradient, under transformers' tensor names."""
     tensors = {"model.embed_tokens": model.embedding[...], "model.norm": model.norm.scale[...]}
     if model.head is not None:
-        tensors["lm_head"] = model.head[...].T
+        tensors["lm_head"] = model.head[...]
     tensors = {f"{name}.weight": value for name, value in tensors.items()}
     for i, block in enumerate(model.blocks):
         attention, (gate, up, down) = block.attention, block.ffn.experts.params
         layer = {
             "input_layernorm.weight": block.attention_norm.scale[...],
             "post_attention_layernorm.weight": block.ffn_norm.scale[...],
-            "self_attn.q_proj.weight": attention.queries[...].T,
-            "self_attn.k_proj.weight": attention.keys[...].T,
-            "self_attn.v_proj.weight": attention.values[...].T,
-            "self_attn.o_proj.weight": attention.out[...].T,
+            "self_attn.q_proj.weight": attention.queries[...],
+            "self_attn.k_proj.weight": attention.keys[...],
+            "self_attn.v_proj.weight": attention.values[...],
+            "self_attn.o_proj.weight": attention.out[...],
             "mlp.gate.weight": block.ffn.router.weight[...].T,
-            "mlp.experts.gate_up_proj": np.concatenate([gate, up], -1).mT,
-            "mlp.experts.down_proj": down.mT,
+            "mlp.experts.gate_up_proj": np.concatenate([gate, up], 1),
+            "mlp.experts.down_proj": down,
         }
         tensors |= {f"model.layers.{i}.{name}": value for name, value in layer.items()}
     return tensors
@@ -88,9 +91,14 @@ def test_logits_and_gradients_match_transformers(backend, tied):
     assert_close(as_mixtral(gradient), {n: p.grad for n, p in peer.named_parameters()}, 1e-4)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1, 2), (2, 70, 4, 2, 6), (1, 450, 3, 3, 80)])
+@pytest.mark.usefixtures("nan_in_new_memory")
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 1, 1, 2, 9), (2, 70, 4, 2, 6, 99), (1, 450, 3, 3, 80, 450), (1, 270, 2, 1, 16, 37)],
+)
 def test_the_attention_kernel_matches_float64(shape):
-    batch, length, heads, key_heads, size = shape
+    batch, length, heads, key_heads, size, window = shape
+    seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-window, dtype=bool)
     rng = np.random.default_rng(0)
     q, k, v, dy = (
         2 * rng.normal(size=(batch, length, n, size)) for n in (heads, key_heads, key_heads, heads)
@@ -99,7 +107,7 @@ def test_the_attention_kernel_matches_float64(shape):
     def dense(q, k, v):
         k, v = (jnp.repeat(a, heads // key_heads, axis=2) for a in (k, v))
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / size**0.5
-        weights = jax.nn.softmax(scores, where=np.tri(length, dtype=bool)[None, None])
+        weights = jax.nn.softmax(scores, where=seen[None, None])
         return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
 
     def with_gradients(attend):
@@ -108,7 +116,8 @@ def test_the_attention_kernel_matches_float64(shape):
 
     with jax.enable_x64():
         expected = jax.device_get(jax.jit(lambda: with_gradients(dense))())
-    actual = jax.jit(lambda: with_gradients(lambda *heads: causal_attention(*heads, "cpu")))()
+    kernel = functools.partial(causal_attention, backend="cpu", window=window)
+    actual = jax.jit(lambda: with_gradients(kernel))()
     assert_close(actual, expected, 2e-5)
 
 
@@ -147,7 +156,7 @@ def test_a_dense_model_has_no_routing():
 
 
 def test_rotary_frequencies():
-    assert_close(rotary_frequencies(4, 1e6), np.array([1, 0.001]))
+    assert_close(rotary_frequencies(ModelConfig(head_dim=4, rope_theta=1e6)), np.array([1, 0.001]))
 
 
 @pytest.mark.parametrize("tokens", [[[50]], [[-1]], [[0.5]], [1, 2]])

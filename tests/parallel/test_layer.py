@@ -105,10 +105,10 @@ def test_stacked_layers_are_split_by_expert():
 
     layer, mesh = block(num_shared_experts=1), make_mesh(2, 2, 2)
     specs = parameter_shardings(stack(layer), mesh)
-    assert specs.experts.down.get_value().spec == P(None, "expert", "model", None)
-    assert specs.shared.up.get_value().spec == P(None, "expert", "model")
+    assert specs.experts.down.get_value().spec == P(None, "expert", None, "model")
+    assert specs.shared.up.get_value().spec == P(None, "model", "expert")
     bare = parameter_shardings(stack(layer.experts.params), mesh)
-    assert bare.gate.spec == P(None, "expert", None, "model")
+    assert bare.gate.spec == P(None, "expert", "model", None)
 
 
 def block(**settings):

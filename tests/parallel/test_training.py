@@ -18,6 +18,7 @@ from moe_jax.checkpoints.arrays import Checkpoints
 from moe_jax.data import Batch
 from moe_jax.errors import InputError
 from moe_jax.parallel import make_mesh
+from moe_jax.parallel.memory import bytes_per_device
 from moe_jax.parallel.mesh import AXES, check_mesh
 from moe_jax.training import optimizer, train
 from moe_jax.training.program import Program
@@ -92,7 +93,9 @@ def test_the_default_config_fits_and_each_device_stores_its_share(shape, over_da
     check_mesh(config, devices=8, processes=1)
     program = program_for(config)
     total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(program.shapes))
-    assert program.state_bytes() <= 1.01 * total / (8 if over_data else shape[1] * shape[2])
+    assert bytes_per_device(program.shapes) <= 1.01 * total / (
+        8 if over_data else shape[1] * shape[2]
+    )
 
 
 def test_no_device_ever_holds_all_the_experts():
@@ -142,11 +145,7 @@ def test_a_run_goes_on_from_one_mesh_to_another(corpus_folder, tmp_path, caplog)
     for mesh in (make_mesh(2, 2, 2), jax.make_mesh((2, 2), ("expert", "model"))):
         with jax.set_mesh(mesh):
             model = moe_jax.load(tmp_path / "a")
-            assert model.blocks[0].ffn.experts.up[...].addressable_shards[0].data.shape == (
-                4,
-                16,
-                8,
-            )
+            chex.assert_shape(model.blocks[0].ffn.experts.up[...].addressable_data(0), (4, 8, 16))
             assert_close(
                 model(jax.device_put(tokens, jax.P("expert")), lengths=[17, 3, 0, 9]), expected
             )

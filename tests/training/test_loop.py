@@ -113,7 +113,7 @@ def test_load_takes_a_dtype_and_a_step(finished, tmp_path):
     chex.assert_shape(narrow([[1, 2, 3]]).logits, (1, 3, 256))
     with pytest.raises(InputError, match=r"no checkpoint of step 5; it has \[8, 12\]"):
         moe_jax.load(finished, step=5)
-    with pytest.raises(InputError, match="is not a moe-jax run folder"):
+    with pytest.raises(InputError, match="is no run folder or Hugging Face model"):
         moe_jax.load(tmp_path)
 
 
@@ -227,9 +227,7 @@ def test_a_dense_bfloat16_model_with_a_tied_head_and_a_tokenizer(
     train(tiny_config(settings | changes), tmp_path)
     records, tokenizer = read_metrics(tmp_path), load_tokenizer(str(tmp_path / "tokenizer"))
     assert records[-1]["loss"] < records[0]["loss"] - 1
-    as_trained, model = moe_jax.load(tmp_path), moe_jax.load(tmp_path, dtype="float32")
-    assert as_trained.config.dtype == "bfloat16"
-    chex.assert_trees_all_equal(jax.tree.leaves(as_trained), jax.tree.leaves(model))
+    model = moe_jax.load(tmp_path)
     hidden = model.norm(model.blocks[0](model.embedding[...][None, :3])[0])
     chex.assert_shape(model.embedding[...], (tokenizer.vocab_size, 16))
     assert_close(model([[0, 1, 2]]).logits, hidden @ model.embedding[...].T)

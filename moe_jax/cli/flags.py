@@ -1,0 +1,68 @@
+"""Reads a command's flags, and describes those that several commands share."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+from absl import flags
+
+from moe_jax.errors import InputError
+
+MODEL_FLAGS = {"model": str, "dtype": str, "step": int, "tokenizer": str}
+MODEL_HELP = """\
+  --model         A run folder, a Hugging Face folder, or a hub name such as OWNER/MODEL.
+  --dtype         float32, bfloat16 or float16, to hold the weights in. Default: the checkpoint's.
+  --step          Which of a run's checkpoints to read. Default: the newest.
+  --tokenizer     bytes, a hub name or a folder. Default: the model's own."""
+
+DATA_FLAGS = {"data": str, "text_field": str, "seq_len": int, "max_tokens": int}
+DATA_HELP = """\
+  --data          A file, a folder whose subfolders are domains, or hf:NAME.
+  --text_field    The field of a record that holds its text. Default: text.
+  --seq_len       How many tokens a window predicts. Default: a run's own, or else 1024.
+  --max_tokens    Stop after so many tokens, taken from the domains in turn."""
+
+_DEFINE: dict[type, Any] = {
+    str: flags.DEFINE_string,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    bool: flags.DEFINE_bool,
+    list: flags.DEFINE_multi_string,
+}
+
+
+def read_some(argv: list[str], kinds: dict[str, type]) -> tuple[dict[str, Any], list[str]]:
+    """The flags of `kinds` that were given, and the command's name with all other arguments."""
+    parser = flags.FlagValues()
+    for name, kind in kinds.items():
+        _DEFINE[kind](name, None, "See --help.", flag_values=parser)
+    others = parser(argv, known_only=True)
+    return {name: parser[name].value for name in kinds if parser[name].present}, others
+
+
+def refuse_any(arguments: list[str], known: Iterable[str]) -> None:
+    if arguments and arguments[0].startswith("-"):
+        name, known = arguments[0].lstrip("-").partition("=")[0], list(known)
+        near = [k for k in known if k.endswith(f".{name}")] or difflib.get_close_matches(
+            name, known, 1
+        )
+        raise InputError(
+            f"unknown flag --{name}" + (f"; did you mean --{near[0]}?" if near else "")
+        )
+    if arguments:
+        raise InputError(f"unexpected argument {arguments[0]!r}; flags are written --name=value")
+
+
+def read_flags(argv: list[str], kinds: dict[str, type], *required: str) -> dict[str, Any]:
+    """The flags that were given, by name. A `list` is a flag that may be repeated."""
+    given, others = read_some(argv, kinds)
+    refuse_any(others[1:], kinds)
+    for name in required:
+        if given.get(name, "") == "":
+            raise InputError(f"--{name} is required; see moe-jax {argv[0]} --help")
+    return given
+
+
+def take(given: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Moves those of `names` that were given out of `given`."""
+    return {name: given.pop(name) for name in names if name in given}

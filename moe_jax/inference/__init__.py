@@ -1,0 +1,1 @@
+"""Running a trained model: one batching engine, under generation and evaluation alike."""

@@ -1,0 +1,150 @@
+"""Loss and perplexity on any text, read as it is needed."""
+
+import collections
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moe_jax.checkpoints.loading import Checkpoint, open_checkpoint, read_model, tokenizer_of
+from moe_jax.config import DataConfig, Sampling, require
+from moe_jax.data import Tokenizer
+from moe_jax.data.readers import Document
+from moe_jax.data.sources import find_source
+from moe_jax.errors import RunError
+from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.model import Transformer, with_top_k
+from moe_jax.model.cache import PAGE_SIZE
+
+log = logging.getLogger(__name__)
+
+_CHUNK, _MAX_BATCH, _REPORT_SECONDS = 512, 64, 10
+_DEFAULT_LENGTH, _MAX_LENGTH = 1024, 1 << 20
+
+
+class Window(NamedTuple):
+    """Part of one document. Each token but the first is predicted from those before it."""
+
+    domain: str
+    tokens: list[int]
+
+
+class Score(NamedTuple):
+    loss: float  # Nats a token.
+    perplexity: float
+    tokens: int  # How many were predicted.
+
+
+class Evaluation(NamedTuple):
+    overall: Score
+    domains: dict[str, Score]
+
+
+def window_length(checkpoint: Checkpoint, seq_len: int | None) -> int:
+    """How many tokens a window predicts. By default, as many as a run was trained on."""
+    limit = min(checkpoint.model.max_positions or _MAX_LENGTH, _MAX_LENGTH) - 1
+    require(seq_len is None or 1 <= seq_len <= limit, f"seq_len must be from 1 to {limit:,}")
+    return seq_len or min(checkpoint.trained_length or _DEFAULT_LENGTH, limit)
+
+
+def _domain_windows(
+    documents: Iterable[Document], tokenizer: Tokenizer, length: int
+) -> Iterator[list[int]]:
+    opening = tokenizer.opening
+    for document in documents:
+        rest: list[int] = []
+        for piece in document:
+            rest += tokenizer.encode([piece])[0].tolist()
+            # A window begins with the opening token, or else with the last one predicted.
+            overlap = int(not opening)
+            while len(rest) >= length + overlap:
+                yield opening + rest[: length + overlap]
+                del rest[:length]
+        if len(opening + rest) > 1:
+            yield opening + rest
+
+
+def read_windows(
+    data: DataConfig, tokenizer: Tokenizer, length: int, max_tokens: int | None = None
+) -> Iterator[Window]:
+    """Windows of each domain in turn, so that the first `max_tokens` cover all of them."""
+    require(max_tokens is None or max_tokens > 0, f"max_tokens must be above 0, got {max_tokens}")
+    source = find_source(data)
+    left = max_tokens or math.inf
+    queue = collections.deque(
+        (name, _domain_windows(documents, tokenizer, length))
+        for name, documents in source.domains.items()
+    )
+    found = False
+    while queue and left:
+        name, windows = queue.popleft()
+        taken = 0
+        # Without a limit, a domain is finished first, so that one file is open at a time.
+        for tokens in windows:
+            tokens = tokens[: int(min(left, length)) + 1]
+            yield Window(name, tokens)
+            found, left, taken = True, left - (len(tokens) - 1), taken + len(tokens) - 1
+            if max_tokens and (taken >= length or not left):
+                queue.append((name, windows))
+                break
+    require(found, f"{source.name} holds no text of two tokens or more")
+
+
+def scoring_engine(model: Transformer, length: int) -> Engine:
+    cache_tokens = 2 * length + _CHUNK + _MAX_BATCH * PAGE_SIZE
+    return Engine(model, max_batch=_MAX_BATCH, cache_tokens=cache_tokens, chunk=_CHUNK)
+
+
+def scored(engine: Engine, windows: Iterable[Window], k: int | None = None) -> Iterator[Sequence]:
+    """Each window as a finished sequence, whose `owner` is its domain. It logs its progress."""
+    sampling, reported, count = Sampling(max_tokens=0, k=k), time.monotonic(), 0
+    for sequence in engine.run(Sequence(w.tokens, sampling, True, w.domain) for w in windows):
+        yield sequence
+        count += len(sequence.prompt_log_probs)
+        if time.monotonic() - reported > _REPORT_SECONDS:
+            log.info("%s tokens so far", f"{count:,}")
+            reported = time.monotonic()
+
+
+def summarise(sequences: Iterable[Sequence]) -> Evaluation:
+    losses: dict[str, float] = collections.defaultdict(float)
+    counts: collections.Counter[str] = collections.Counter()
+    for sequence in sequences:
+        losses[sequence.owner] -= math.fsum(sequence.prompt_log_probs)
+        counts[sequence.owner] += len(sequence.prompt_log_probs)
+        if not math.isfinite(losses[sequence.owner]):
+            raise RunError("the model's loss is not finite; its weights may be damaged")
+
+    def score(loss: float, count: int) -> Score:
+        return Score(loss / count, math.exp(min(loss / count, 700)), count)
+
+    domains = {name: score(losses[name], counts[name]) for name in sorted(losses)}
+    return Evaluation(score(sum(losses.values()), counts.total()), domains)
+
+
+def evaluate(
+    source: str | Path, data: str | Path, *, k: int | None = None, seq_len: int | None = None,
+    max_tokens: int | None = None, text_field: str = "text", dtype: Any = None,
+    step: int | None = None, tokenizer: str | None = None,
+) -> Evaluation:  # fmt: skip
+    """A model's loss and perplexity on text, overall and by domain.
+
+    Args:
+        source: the model, as for `moe_jax.load`.
+        data: the text, as for `data.path` in training.
+        k: how many experts each token gets. By default, the model's own number.
+        seq_len: how many tokens a window predicts.
+        max_tokens: stop after so many, taken from the domains in turn.
+        text_field: the field of a record that holds its text.
+        dtype: to hold the weights in. By default, the checkpoint's.
+        step: which of a run's checkpoints to read. By default, the newest.
+        tokenizer: "bytes", a hub name or a folder. By default, the model's own.
+    """
+    checkpoint = open_checkpoint(source, step)
+    length = window_length(checkpoint, seq_len)
+    text = DataConfig(path=str(data), text_field=text_field)
+    windows = read_windows(text, tokenizer_of(checkpoint, tokenizer), length, max_tokens)
+    model = read_model(checkpoint, dtype)
+    return summarise(scored(scoring_engine(with_top_k(model, k), length), windows))

@@ -1,0 +1,104 @@
+"""Text in, text out."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moe_jax.checkpoints.loading import open_checkpoint, read_model, tokenizer_of
+from moe_jax.config import Sampling, require
+from moe_jax.data import Tokenizer
+from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.text import TextStream
+
+_CACHE_TOKENS, MAX_CACHE_TOKENS = 1 << 14, 1 << 20
+
+Prompt = str | list[int] | list[Mapping[str, str]]  # Text, token ids, or a conversation.
+
+
+class Completion(NamedTuple):
+    text: str
+    tokens: list[int]  # All that were generated, with the end token or those of a stop string.
+    finish_reason: str  # "stop" at an end token or a stop string, otherwise "length".
+
+
+def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, str):  # With no text, the model begins a new document.
+        return tokenizer.encode_prompt(prompt) or [tokenizer.separator]
+    items: list[Any] = list(prompt)
+    if items and all(isinstance(item, Mapping) for item in items):
+        return tokenizer.encode_chat(items)
+    require(
+        all(hasattr(item, "__index__") for item in items),
+        "a prompt is a text, a list of token ids or a list of messages",
+    )
+    return [int(item) for item in items]
+
+
+def new_text(engine: Engine, sequence: Sequence, stream: TextStream) -> str:
+    """What a sequence's newest token adds to its text. A stop string finishes the sequence."""
+    ended = sequence.finish_reason == "stop" or len(sequence.tokens) == sequence.prompt_length
+    text = stream.add([] if ended else sequence.tokens[-1:], sequence.finish_reason is not None)
+    if stream.stopped:
+        engine.finish(sequence, "stop")
+        sequence.finish_reason = "stop"  # Even if that token was also the last one allowed.
+    return text
+
+
+class Generator:
+    """Generates from a run folder, a Hugging Face folder or a hub name.
+
+    Args:
+        source: the model, as for `moe_jax.load`.
+        dtype: to hold the weights in. By default, the checkpoint's.
+        step: which of a run's checkpoints to read. By default, the newest.
+        tokenizer: "bytes", a hub name or a folder. By default, the model's own.
+        max_batch: how many prompts are continued at once.
+    """
+
+    def __init__(
+        self, source: str | Path, dtype: Any = None, *, step: int | None = None,
+        tokenizer: str | None = None, max_batch: int = 8,
+    ) -> None:  # fmt: skip
+        require(1 <= max_batch <= 1024, f"max_batch must be from 1 to 1024, got {max_batch}")
+        self.checkpoint = open_checkpoint(source, step)
+        self.tokenizer = tokenizer_of(self.checkpoint, tokenizer)
+        self.model, self._max_batch = read_model(self.checkpoint, dtype), max_batch
+        self._idle: Engine | None = None
+
+    def generate(self, prompts: Iterable[Prompt], **sampling: Any) -> list[Completion]:
+        """Continues each of several prompts. The options are the fields of `Sampling`."""
+        require(not isinstance(prompts, str), "generate takes a list of prompts, not one string")
+        sequences = self._sequences(prompts, Sampling(**sampling))
+        texts: dict[Sequence, list[str]] = {sequence: [] for sequence in sequences}
+        for sequence, text in self._run(sequences):
+            texts[sequence].append(text)
+        return [Completion("".join(texts[s]), s.generated, str(s.finish_reason)) for s in sequences]
+
+    def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
+        """Continues one prompt, and yields its text in pieces as they become certain."""
+        return (
+            text for _, text in self._run(self._sequences([prompt], Sampling(**sampling))) if text
+        )
+
+    def _sequences(self, prompts: Iterable[Prompt], sampling: Sampling) -> list[Sequence]:
+        return [Sequence(prompt_tokens(self.tokenizer, prompt), sampling) for prompt in prompts]
+
+    def _engine(self, sequences: list[Sequence]) -> Engine:
+        """The idle engine, unless another call has it or its cache is too small."""
+        longest = max((s.prompt_length + s.sampling.max_tokens for s in sequences), default=1)
+        longest = min(longest, self.model.config.max_positions or longest, MAX_CACHE_TOKENS)
+        engine, self._idle = self._idle, None
+        if engine and engine.cache_tokens >= longest:
+            return engine
+        ends = [self.tokenizer.separator, *self.model.config.end_tokens]
+        size = max(_CACHE_TOKENS, 1 << (longest - 1).bit_length())
+        return Engine(self.model, ends, max_batch=self._max_batch, cache_tokens=size)
+
+    def _run(self, sequences: list[Sequence]) -> Iterator[tuple[Sequence, str]]:
+        engine = self._engine(sequences)
+        for sequence in sequences:  # Before any work is done.
+            engine.check(sequence)
+        streams = {s: TextStream(self.tokenizer, s.tokens, s.sampling.stop) for s in sequences}
+        for sequence in engine.run(sequences):
+            yield sequence, new_text(engine, sequence, streams[sequence])
+        self._idle = engine

@@ -1,0 +1,193 @@
+"""Runs a kernel on all cores, with no Python in the way.
+
+Decoding calls a hundred kernels for each token, so waking a thread for each would cost as much as
+the work. Helper threads therefore watch a *board* for a moment after each job, and only then
+sleep. Every member of a team runs the whole kernel, and they share its tasks out with `claim`.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+from typing import Any
+
+import llvmlite.binding
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from moe_jax.kernels.runtime import call_c, compile_to_c, helper, intrinsic
+
+THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+_MIN_THREAD_WORK = 1 << 19  # Multiply-adds that repay another thread.
+_WATCHES = (
+    2000  # How often an idle helper looks at the board before it sleeps: about a millisecond.
+)
+
+# The words of a member's own record, which kernels know as `team`.
+FRAME, MEMBER, TASK, _COUNTERS, _EARLIER_TASKS, RECORD_WORDS = range(6)
+_CLAIMED, _FINISHED = 0, 8  # Offsets of a job's two counters, in bytes.
+
+# Offsets on the board, in bytes. What different threads write is on different cache lines.
+_TAKEN, _SEATS, _KERNEL, _FRAME, _JOB_COUNTERS, _LEFT = 0, 64, 72, 80, 128, 192
+_SLEEPERS, _PIPE_IN, _PIPE_OUT, _FLOAT_MODES, _SPARE, BOARD_END = 256, 264, 272, 320, 512, 8192
+
+_I64 = ir.IntType(64)
+_BOARD = "moe_jax_board"
+
+
+def _word(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
+    return builder.inttoptr(at, _I64.as_pointer())
+
+
+@intrinsic
+def read(_: Any, at: Any) -> Any:
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        return builder.load_atomic(_word(builder, args[0]), "acquire", 8, typ=_I64)
+
+    return numba.int64(numba.int64), emit
+
+
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def update(_: Any, at: Any, value: Any) -> Any:
+        def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+            return builder.atomic_rmw(operation, _word(builder, args[0]), args[1], "seq_cst")
+
+        return numba.int64(numba.int64, numba.int64), emit
+
+    return update
+
+
+swap, _add = _atomic("xchg"), _atomic("add")  # Both return the earlier value.
+
+
+@intrinsic
+def _replace(_: Any, at: Any, old: Any, new: Any) -> Any:
+    """Writes `new` if the word still holds `old`, and says whether it did."""
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        result = builder.cmpxchg(_word(builder, args[0]), args[1], args[2], "seq_cst", "seq_cst")
+        return builder.extract_value(result, 1)
+
+    return numba.boolean(numba.int64, numba.int64, numba.int64), emit
+
+
+@intrinsic
+def _on_stack(_: Any) -> Any:
+    """The address of room for a member's record, which lasts as long as the calling function."""
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, _args: Any) -> ir.Value:
+        room = cgutils.alloca_once(builder, _I64, RECORD_WORDS)
+        return builder.ptrtoint(room, _I64)
+
+    return numba.int64(), emit
+
+
+@intrinsic
+def board(_: Any) -> Any:
+    """The board's address. It is a symbol, so that cached code finds it in every process."""
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, _args: Any) -> ir.Value:
+        symbol = builder.module.globals.get(_BOARD) or ir.GlobalVariable(
+            builder.module, _I64, _BOARD
+        )
+        return builder.ptrtoint(symbol, _I64)
+
+    return numba.int64(), emit
+
+
+@helper
+def _wait_for(counter: int, value: int) -> None:
+    while read(counter) < value:
+        call_c("sched_yield", ())
+
+
+@helper
+def claim(team: np.ndarray, tasks: int) -> bool:
+    """Takes the next of a stage's `tasks`, as team[TASK]: `while claim(team, tasks): ...`.
+
+    When none is left it waits until all are finished, so the next stage may read their results.
+    """
+    counters, end = team[_COUNTERS], team[_EARLIER_TASKS] + tasks
+    if team[TASK] >= 0:
+        _add(counters + _FINISHED, 1)
+    while True:
+        ticket = read(counters + _CLAIMED)
+        if ticket >= end:
+            _wait_for(counters + _FINISHED, end)
+            team[TASK], team[_EARLIER_TASKS] = -1, end
+            return False
+        if _replace(counters + _CLAIMED, ticket, ticket + 1):
+            team[TASK] = ticket - team[_EARLIER_TASKS]
+            return True
+
+
+@helper
+def _take_part(kernel: int, frame: int, member: int, counters: int) -> None:
+    record = _on_stack()
+    for word, value in enumerate((frame, member, -1, counters, 0)):
+        swap(record + 8 * word, value)
+    call_c(kernel, (record,))
+
+
+@helper
+def run_as_team(kernel: int, frame: int, threads: int) -> None:
+    """Runs a kernel here, and on as many of `threads` - 1 helpers as come in time."""
+    at = board()
+    # The helpers may be serving another device's call, and then its cores are not free either.
+    leads = threads > 1 and _replace(at + _TAKEN, 0, 1)
+    counters = at + _JOB_COUNTERS if leads else _on_stack()
+    swap(counters + _CLAIMED, 0)
+    swap(counters + _FINISHED, 0)
+    if leads:
+        call_c("fegetenv", (at + _FLOAT_MODES,))  # XLA's threads flush tiny values to zero.
+        swap(at + _KERNEL, kernel)
+        swap(at + _FRAME, frame)
+        swap(at + _LEFT, 0)
+        swap(at + _SEATS, threads - 1)
+        sleepers = swap(at + _SLEEPERS, 0)
+        if sleepers:
+            call_c("write", (read(at + _PIPE_OUT), at + _SPARE, sleepers))
+    _take_part(kernel, frame, 0, counters)
+    if leads:
+        _wait_for(at + _LEFT, threads - 1 - swap(at + _SEATS, 0))
+        swap(at + _TAKEN, 0)
+
+
+def _help() -> None:
+    at, idle = board(), 0
+    while True:
+        seat, idle = read(at + _SEATS), idle + 1
+        if seat > 0 and _replace(at + _SEATS, seat, seat - 1):
+            call_c("fesetenv", (at + _FLOAT_MODES,))
+            _take_part(read(at + _KERNEL), read(at + _FRAME), seat, at + _JOB_COUNTERS)
+            _add(at + _LEFT, 1)
+            idle = 0
+        elif idle < _WATCHES:
+            call_c("sched_yield", ())
+        else:
+            _add(at + _SLEEPERS, 1)
+            call_c("read", (read(at + _PIPE_IN), at + _SPARE, 1))
+            idle = 0
+
+
+def threads_for(multiply_adds: int) -> int:
+    return max(1, min(THREADS, multiply_adds // _MIN_THREAD_WORK))
+
+
+@functools.cache
+def open_board(extra_words: int) -> np.ndarray:
+    """Starts the helpers, and returns the words after BOARD_END, which are the caller's."""
+    # The C library's memory, because Python frees its own at exit while helpers still watch.
+    allocate = ctypes.CDLL(None).calloc
+    allocate.restype = ctypes.POINTER(ctypes.c_int64)
+    size = BOARD_END // 8 + extra_words
+    words = np.ctypeslib.as_array(allocate(size, 8), (size,))
+    words[_PIPE_IN // 8], words[_PIPE_OUT // 8] = os.pipe()
+    llvmlite.binding.add_symbol(_BOARD, words.ctypes.data)
+    for _ in range(THREADS - 1):
+        serve = ctypes.CFUNCTYPE(None)(compile_to_c(_help, numba.void()).address)
+        threading.Thread(target=serve, name="moe-jax", daemon=True).start()
+    return words[BOARD_END // 8 :]

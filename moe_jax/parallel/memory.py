@@ -1,0 +1,30 @@
+"""Whether arrays will fit, judged before any is made."""
+
+import math
+import os
+from typing import Any
+
+import jax
+
+from moe_jax.errors import InputError
+
+
+def bytes_per_device(shapes: Any) -> int:
+    """The size of each device's part of shapes that have shardings."""
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(shapes)
+    )
+
+
+def check_fits(shapes: Any, purpose: str, advice: str = "") -> None:
+    """Refuses arrays that cannot fit even before activations are counted."""
+    devices = list(jax.tree.leaves(shapes)[0].sharding.addressable_devices)
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = (devices[0].memory_stats() or {}).get("bytes_limit", host / len(devices))
+    needed = bytes_per_device(shapes)
+    if needed > available:
+        raise InputError(
+            f"the model needs {needed / 1e9:,.1f} GB {purpose} on each device, "
+            f"and a device has {available / 1e9:,.1f} GB{advice}"
+        )

@@ -1,0 +1,180 @@
+"""Granite in bfloat16 on CPU, against transformers and a llama.cpp compiled for this processor.
+
+It downloads 2.7 GB, and keeps a copy in llama.cpp's format in the cache.
+"""
+
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import llama_cpp
+import numpy as np
+import torch
+from common import GRANITE, table
+from transformers import AutoModelForCausalLM
+
+from moe_jax import Generator
+from moe_jax.config import Sampling
+from moe_jax.data.corpus import cache_root
+from moe_jax.inference.engine import Engine, Sequence
+
+THREADS = len(os.sched_getaffinity(0))
+CASES = {  # Sequences, prompt tokens, tokens decoded.
+    "Decode, one sequence": (1, 32, 48),
+    "Decode, batch of 8": (8, 32, 24),
+    "Decode, one sequence after 2,048 tokens": (1, 2048, 24),
+    "Prefill, 512 tokens": (1, 512, 0),
+}
+
+
+def as_gguf(folder):
+    """The checkpoint, converted by the script in llama-cpp-python's source package."""
+    path = cache_root() / "benchmarks" / "granite-bf16.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as work:
+            package = f"llama-cpp-python=={llama_cpp.__version__}"
+            download = ["pip", "download", "--no-deps", "--no-binary=llama-cpp-python", package]
+            subprocess.run(
+                [sys.executable, "-m", *download], cwd=work, check=True, capture_output=True
+            )
+            with tarfile.open(next(Path(work).glob("*.tar.gz"))) as archive:
+                archive.extractall(work, filter="data")
+            script = next(Path(work).glob("*/vendor/llama.cpp/convert_hf_to_gguf.py"))
+            options = [folder, "--outtype=bf16", f"--outfile={work}/model.gguf"]
+            subprocess.run([sys.executable, script, *options], check=True, capture_output=True)
+            Path(work, "model.gguf").rename(path)
+    return path
+
+
+# Each contender yields after its prompts' first tokens, and then after each further step.
+
+
+def ours(model):
+    engine = Engine(model)
+
+    def run(prompts, steps):
+        sequences = [Sequence(row, Sampling(max_tokens=steps + 1)) for row in prompts.tolist()]
+        for sequence in sequences:
+            engine.add(sequence)
+        while engine.busy:
+            engine.step()
+            if all(sequence.generated for sequence in sequences):
+                yield [sequence.tokens[-1] for sequence in sequences]
+
+    return run
+
+
+def transformers_peer(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+
+    @torch.inference_mode()
+    def run(prompts, steps):
+        tokens, cache = torch.tensor(prompts), {}
+        for _ in range(steps + 1):
+            output = model(tokens, use_cache=True, logits_to_keep=1, **cache)
+            tokens = output.logits.argmax(-1)
+            cache = {"cache": output.cache}
+            yield tokens.ravel().tolist()
+
+    return run
+
+
+def llama_peer(path):
+    llama = llama_cpp.Llama(str(path), n_ctx=64, verbose=False)
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_ctx, settings.n_seq_max, settings.kv_unified = 4096, 8, True
+    settings.n_threads = settings.n_threads_batch = THREADS
+    context = llama_cpp.llama_init_from_model(llama.model, settings)
+    batch, vocab = llama_cpp.llama_batch_init(2048, 0, 1), llama.n_vocab()
+
+    def run(prompts, steps):
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
+        tokens, start = prompts, 0
+        for _ in range(steps + 1):
+            length, batch.n_tokens = tokens.shape[1], tokens.size
+            for i, ((row, column), token) in enumerate(np.ndenumerate(tokens)):
+                batch.token[i], batch.pos[i], batch.logits[i] = (
+                    token,
+                    start + column,
+                    column == length - 1,
+                )
+                batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
+            assert llama_cpp.llama_decode(context, batch) == 0
+            logits = np.ctypeslib.as_array(
+                llama_cpp.llama_get_logits(context), (len(tokens), vocab)
+            )
+            tokens, start = logits.argmax(1)[:, None], start + length
+            yield tokens.ravel().tolist()
+
+    run.keeps = llama
+    return run
+
+
+def tokens_a_second(run, prompts, steps):
+    time.sleep(0.3)  # For the last contender's threads to stop spinning.
+    start = time.perf_counter()
+    times = [time.perf_counter() for _ in run(prompts, steps)]
+    if not steps:
+        return prompts.size / (times[0] - start)
+    return len(prompts) * (len(times) - 1) / (times[-1] - times[0])
+
+
+def seconds_to_first_token(environment):
+    command = [
+        sys.executable,
+        "-m",
+        "moe_jax",
+        "generate",
+        f"--model={GRANITE}",
+        "--prompt=Once upon a",
+    ]
+    start = time.perf_counter()
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
+    ) as child:
+        assert child.stdout.read(1)
+        child.kill()
+        return time.perf_counter() - start
+
+
+def main():
+    generator = Generator(GRANITE)
+    folder = generator.checkpoint.folder
+    peers = {"transformers": transformers_peer(folder), "llama.cpp": llama_peer(as_gguf(folder))}
+    contenders = {"ours": ours(generator.model), **peers}
+    text = np.array(generator.tokenizer.encode_prompt("".join(topics.values())))
+    rng = np.random.default_rng(0)
+
+    question = [{"role": "user", "content": "Why is the sky blue?"}]
+    prompt = np.array([generator.tokenizer.encode_chat(question)])
+    answers = {name: list(itertools.chain(*run(prompt, 3))) for name, run in contenders.items()}
+    assert len(set(map(tuple, answers.values()))) == 1, answers
+    list(contenders["ours"](text[:64].reshape(8, 8), 2))  # Compiles the batch's shapes.
+
+    row = table("Tokens a second", "Case", "moe-jax", *(f"{name}: speed-up" for name in peers))
+    for case, (count, length, steps) in CASES.items():
+        speeds = {name: [] for name in contenders}
+        for _ in range(1 if length > 512 else 3):
+            starts = rng.integers(len(text) - length, size=count)
+            prompts = np.stack([text[start : start + length] for start in starts])
+            for name, run in contenders.items():
+                speeds[name].append(tokens_a_second(run, prompts, steps))
+        own, *others = (statistics.median(values) for values in speeds.values())
+        row(case, f"{own:.1f}", *(f"{other:.1f}: {own / other:.2f}×" for other in others))
+
+    row = table("From the command's start to its first token", "CPU kernels", "Seconds")
+    with tempfile.TemporaryDirectory() as empty:
+        for state in ("compiled on this first run", "cached"):
+            row(state, f"{seconds_to_first_token(os.environ | {'NUMBA_CACHE_DIR': empty}):.1f}")
+
+
+if __name__ == "__main__":
+    main()

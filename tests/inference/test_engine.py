@@ -1,0 +1,139 @@
+import jax
+import numpy as np
+import pytest
+from helpers import assert_close, random_model
+
+from moe_jax.config import Sampling
+from moe_jax.errors import InputError, RunError
+from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.sampling import sample
+from moe_jax.parallel import make_mesh, parameter_shardings
+from moe_jax.routing import Controls
+
+TEXT = np.random.default_rng(0).integers(0, 256, 400).tolist()
+VARIED = {
+    "model.num_kv_heads": 2,
+    "model.head_dim": 16,
+    "model.sliding_window": 140,
+    "model.full_attention_layers": [1],
+    "model.qk_norm": "head",
+    "model.rope_scaling.kind": "linear",
+    "model.rope_scaling.factor": 2,
+}
+
+
+def engine(model, **options):
+    return Engine(model, **{"max_batch": 3, "cache_tokens": 640, "chunk": 48} | options)
+
+
+def check_against_the_full_pass(model, sequences):
+    seen = {sequence: [] for sequence in sequences}
+    for sequence in engine(model).run(sequences):
+        seen[sequence].append(sequence.logits)
+    rows = np.array([np.resize(sequence.tokens, 320) for sequence in sequences])
+    top_k = np.array([[sequence.sampling.k or 2] for sequence in sequences])
+    full = np.asarray(model(rows, controls=Controls(top_k=top_k)).logits)
+    for sequence, logits in zip(sequences, full, strict=True):
+        first = sequence.prompt_length - 1
+        assert len(sequence.generated) == sequence.sampling.max_tokens
+        assert_close(np.array(seen[sequence]), logits[first : len(sequence.tokens) - 1], 1e-4)
+        expected = jax.nn.log_softmax(logits)[
+            np.arange(first), np.int32(sequence.tokens[1 : first + 1])
+        ]
+        assert_close(np.array(sequence.prompt_log_probs), expected, 1e-4)
+
+
+def unequal_sequences():
+    """More than fit at once, so that rows and pages are used again."""
+    shapes = [
+        (300, 12, None),
+        (1, 9, None),
+        (125, 8, 1),
+        (48, 1, None),
+        (250, 10, None),
+        (7, 30, 2),
+    ]
+    return [
+        Sequence(TEXT[i : i + length], Sampling(max_tokens=more, temperature=1, seed=i, k=k), True)
+        for i, (length, more, k) in enumerate(shapes)
+    ]
+
+
+@pytest.mark.usefixtures("nan_in_new_memory")
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_cached_decoding_equals_the_full_forward_pass(backend):
+    check_against_the_full_pass(
+        random_model(VARIED | {"moe.backend": backend}), unequal_sequences()
+    )
+
+
+def test_on_a_mesh():
+    model, mesh = random_model({"model.num_layers": 1}), make_mesh(1, 2, 2)
+    with jax.set_mesh(mesh):
+        model = jax.device_put(model, parameter_shardings(model, mesh))
+        check_against_the_full_pass(model, unequal_sequences()[1:3])
+
+
+def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch():
+    model, together = random_model(VARIED), unequal_sequences()
+    list(engine(model).run(together))
+    for alone, expected in zip(unequal_sequences(), together, strict=True):
+        list(engine(model).run([alone]))
+        assert alone.tokens == expected.tokens
+
+
+def test_a_new_prompt_length_compiles_nothing():
+    def generate(length):
+        list(running.run([Sequence(TEXT[:length], Sampling(max_tokens=3))]))
+
+    running = engine(random_model(VARIED))
+    generate(5)
+    with jax.no_tracing():
+        for length in (1, 2, 47, 48, 49, 399):
+            generate(length)
+
+
+def test_a_long_prompt_does_not_stall_a_stream():
+    running = engine(random_model(VARIED))
+    stream = Sequence([1], Sampling())
+    running.add(stream)
+    running.step()
+    running.add(Sequence(TEXT, Sampling()))
+    assert all(running.step() == [stream] for _ in range(5))
+
+
+def test_the_context_ends_a_sequence_and_refuses_a_longer_prompt():
+    running = engine(random_model(VARIED | {"model.max_positions": 20}))
+    sequence = Sequence(TEXT[:17], Sampling())
+    list(running.run([sequence]))
+    assert (len(sequence.generated), sequence.finish_reason) == (3, "length")
+    with pytest.raises(InputError, match="has 20 tokens, and the context holds 20"):
+        running.add(Sequence(TEXT[:20], Sampling()))
+    with pytest.raises(InputError, match="token ids must be from 0 to 255"):
+        running.add(Sequence([256], Sampling()))
+
+
+def test_damaged_weights_give_an_error_and_no_text():
+    model = random_model(VARIED)
+    model.norm.scale[...] *= np.nan
+    with pytest.raises(RunError, match="not finite"):
+        list(engine(model).run([Sequence([1], Sampling())]))
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "weights"),
+    [
+        (1, 1, [1, 4, 2, 3]),
+        (0.5, 1, [1, 16, 4, 9]),
+        (1, 0.65, [0, 4, 0, 3]),
+        (1, 0, [0, 1, 0, 0]),
+        (1e-320, 1, [0, 1, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution(temperature, top_p, weights):
+    rng, logits = np.random.default_rng(0), np.log([1, 4, 2, 3], dtype="f")
+    counts = np.bincount(
+        [sample(logits, temperature, top_p, rng) for _ in range(4000)], minlength=4
+    )
+    np.testing.assert_allclose(counts / 4000, np.divide(weights, sum(weights)), atol=0.025)
+    np.testing.assert_array_equal(counts > 0, np.array(weights) > 0)
