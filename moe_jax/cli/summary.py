@@ -55,6 +55,6 @@ def summary(config: Config, record: dict[str, Any], workdir: str) -> str:
             f"Results are in {workdir}:",
             "  metrics.jsonl   one line per logged step",
             "  tensorboard/    the same as curves, for `tensorboard --logdir`",
-            f"  checkpoints/    the model, for moe_jax.load({workdir!r})",
+            f"  checkpoints/    the model, for --model={workdir} and moe_jax.load",
         ]
     )

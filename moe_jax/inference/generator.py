@@ -1,5 +1,6 @@
 """Text in, text out."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from moe_jax.config import Sampling, require
 from moe_jax.data import Tokenizer
 from moe_jax.inference.engine import Engine, Sequence
 from moe_jax.inference.text import TextStream
+
+log = logging.getLogger(__name__)
 
 _CACHE_TOKENS, MAX_CACHE_TOKENS = 1 << 14, 1 << 20
 
@@ -98,6 +101,14 @@ class Generator:
         engine = self._engine(sequences)
         for sequence in sequences:  # Before any work is done.
             engine.check(sequence)
+        trained = self.checkpoint.trained_length
+        if trained and any(
+            s.prompt_length + s.sampling.max_tokens > trained + 1 for s in sequences
+        ):
+            log.info(
+                "The model was trained on %d tokens at a time, and may lose its way after that",
+                trained,
+            )
         streams = {s: TextStream(self.tokenizer, s.tokens, s.sampling.stop) for s in sequences}
         for sequence in engine.run(sequences):
             yield sequence, new_text(engine, sequence, streams[sequence])

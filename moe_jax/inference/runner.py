@@ -36,8 +36,10 @@ def _bind(function: Callable[..., Any], module: nnx.Module, *donate: int) -> Cal
 
 
 def _begin(ends: Transformer, tokens: jax.Array, places: Places, top_k: jax.Array) -> Any:
-    options = {"mask": places.sequences[None] >= 0, "controls": Controls(top_k=top_k[None])}
-    return ends.embed(tokens[None]), (rotation(ends.config, places.positions), places, options)
+    mask = places.sequences[None] >= 0
+    x = jnp.where(mask[..., None], ends.embed(tokens[None]), 0)  # The CPU kernels skip zeros.
+    options = {"mask": mask, "controls": Controls(top_k=top_k[None])}
+    return x, (rotation(ends.config, places.positions), places, options)
 
 
 def _block(block: Block, cache: LayerCache, x: jax.Array, context: Any) -> Any:

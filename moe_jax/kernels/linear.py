@@ -4,19 +4,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from moe_jax.kernels.host import host_call, unpack
 from moe_jax.kernels.matmul import matmul, slice_width, workspace
-from moe_jax.kernels.runtime import ceil_divide
+from moe_jax.kernels.runtime import ceil_divide, helper
 from moe_jax.kernels.team import TASK, claim, threads_for
 
 _CHUNK_ROWS = 256
 _PRODUCTS = 3  # The kernel always takes this many, some of them empty, so it is compiled once.
 
 
+@helper
+def _without_padding(x: np.ndarray) -> int:
+    """How many rows there are before the zeros that pad a batch to its compiled size."""
+    for row in range(len(x), 0, -1):
+        for value in x[row - 1]:
+            if value != 0:
+                return row
+    return 0
+
+
 def _products(call: Any) -> None:
     team, ys, (work,), (x, weights) = unpack(call)
-    step = slice_width(x.shape[1])
+    step, real = slice_width(x.shape[1]), _without_padding(x)
     counts = ceil_divide(len(weights[0]), step), ceil_divide(len(weights[1]), step)
     slices = counts[0] + counts[1] + ceil_divide(len(weights[2]), step)
     while claim(team, slices * ceil_divide(len(x), _CHUNK_ROWS)):
@@ -24,9 +35,16 @@ def _products(call: Any) -> None:
         which = 0
         while which < 2 and index >= counts[which]:
             which, index = which + 1, index - counts[which]
-        rows = slice(chunk * _CHUNK_ROWS, (chunk + 1) * _CHUNK_ROWS)
-        columns = slice(index * step, (index + 1) * step)
-        matmul(ys[which][rows, columns], x[rows], weights[which][columns].T, False, work)
+        first, columns = chunk * _CHUNK_ROWS, slice(index * step, (index + 1) * step)
+        y, used = (
+            ys[which][first : first + _CHUNK_ROWS, columns],
+            x[first : min(first + _CHUNK_ROWS, real)],
+        )
+        if len(used):
+            matmul(y[: len(used)], used, weights[which][columns].T, False, work)
+        for row in range(len(used), len(y)):
+            for column in range(y.shape[1]):
+                y[row, column] = 0
 
 
 def products(x: jax.Array, weights: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -8,10 +8,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numba import types
 
 from moe_jax.kernels import simd
 from moe_jax.kernels.host import padded
-from moe_jax.kernels.runtime import CACHE_LINE, address, ceil_divide, helper
+from moe_jax.kernels.runtime import CACHE_LINE, address, ceil_divide, helper, intrinsic
 from moe_jax.kernels.scalar import narrow, widen
 from moe_jax.kernels.simd import DOT_COLUMNS, DOT_ROWS, LANES, TILE_COLUMNS, TILE_ROWS
 
@@ -19,8 +20,8 @@ from moe_jax.kernels.simd import DOT_COLUMNS, DOT_ROWS, LANES, TILE_COLUMNS, TIL
 _BLOCK_WORDS = 384
 _BLOCK_COLUMNS = 128
 _FEW_ROWS = 16  # So few do not repay that copy.
-_AHEAD_BYTES = 8192  # How far ahead of its use a weight that is read in place is asked for.
-_SLICE_VALUES = 1 << 16
+_AHEAD_BYTES = 4096  # How far ahead of its use a weight that is read in place is asked for.
+_SLICE_VALUES = 1 << 17
 
 Workspace = tuple[np.ndarray, np.ndarray]
 
@@ -142,12 +143,18 @@ def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Work
                     tile += 1
 
 
-@helper
-def matmul(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
+@intrinsic
+def matmul(typing: Any, c: Any, a: Any, b: Any, add: Any, work: Any) -> Any:
     """c [M, N] (+)= a [M, K] @ b [K, N], with K > 0.
 
     c is float32 and stored by rows. a and b are stored by rows or by columns. A bfloat16 `a` that
     is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b` stored by columns.
     """
     # Strided views all have one type, so the product is compiled once whatever the layouts.
-    _multiply(c[::1, ::1], a[::1, ::1], b[::1, ::1], add, work)
+    kinds = *(array.copy(layout="A") for array in (c, a, b)), types.boolean, work
+    function = types.Dispatcher(_multiply)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.get_function(function, signature)(builder, args)
+
+    return function.get_call_type(typing, kinds, {}), emit

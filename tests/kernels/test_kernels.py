@@ -65,6 +65,7 @@ def test_dense_products_read_weights_of_any_shape_in_place(dtype):
     def check(rows, depth, widths):
         rng = np.random.default_rng(0)
         x = rng.normal(size=(rows, depth)).astype("f")
+        x[rows // 3] = x[rows - rows // 4 :] = 0
         weights = tuple(rng.normal(size=(n, depth)).astype(jnp.dtype(dtype)) for n in widths)
         expected = [x @ weight.astype(np.float64).T for weight in weights]
         assert_close(jax.jit(linear.products)(x, weights), expected)
