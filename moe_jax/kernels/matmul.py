@@ -7,8 +7,8 @@ rows: the next block of them has to arrive from memory while this one is multipl
 from typing import Any
 
 import jax.numpy as jnp
+import numba
 import numpy as np
-from numba import types
 
 from moe_jax.kernels import simd
 from moe_jax.kernels.host import padded
@@ -151,8 +151,8 @@ def matmul(typing: Any, c: Any, a: Any, b: Any, add: Any, work: Any) -> Any:
     is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b` stored by columns.
     """
     # Strided views all have one type, so the product is compiled once whatever the layouts.
-    kinds = *(array.copy(layout="A") for array in (c, a, b)), types.boolean, work
-    function = types.Dispatcher(_multiply)
+    kinds = *(array.copy(layout="A") for array in (c, a, b)), numba.boolean, work
+    function = numba.typeof(_multiply)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.get_function(function, signature)(builder, args)

@@ -200,5 +200,5 @@ def test_a_hugging_face_tokenizer(tmp_path, tokenizer_folder):
     assert tokens.tolist() == [*peer.encode(text), peer.eos_token_id]
     spelt_out = corpus_of(write(tmp_path, {"a": "a<end>b"}), tokenizer_folder).tokens
     assert peer.eos_token_id not in spelt_out[:-1]
-    with pytest.raises(InputError, match=r"cannot load data\.tokenizer"):
+    with pytest.raises(InputError, match=r"cannot load the tokenizer"):
         load_tokenizer(str(tmp_path))

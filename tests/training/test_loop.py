@@ -14,6 +14,7 @@ import moe_jax
 from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.data import load_tokenizer, open_corpus
 from moe_jax.errors import InputError, RunError
+from moe_jax.model.rotary import rotation
 from moe_jax.training import loop, program, train
 from moe_jax.training.step import train_step
 
@@ -228,7 +229,8 @@ def test_a_dense_bfloat16_model_with_a_tied_head_and_a_tokenizer(
     records, tokenizer = read_metrics(tmp_path), load_tokenizer(str(tmp_path / "tokenizer"))
     assert records[-1]["loss"] < records[0]["loss"] - 1
     model = moe_jax.load(tmp_path)
-    hidden = model.norm(model.blocks[0](model.embedding[...][None, :3])[0])
+    turn = rotation(model.config, jnp.arange(3))
+    hidden = model.norm(model.blocks[0](model.embedding[...][None, :3], turn)[0])
     chex.assert_shape(model.embedding[...], (tokenizer.vocab_size, 16))
     assert_close(model([[0, 1, 2]]).logits, hidden @ model.embedding[...].T)
 
