@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from moe_jax.inference.evaluation import evaluate
     from moe_jax.inference.generator import Generator
     from moe_jax.model import MoE, Transformer, upcycle
+    from moe_jax.workflows.profile import profile
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "profile",
     "upcycle",
 ]
 
@@ -39,6 +41,7 @@ _HOMES = {
     "inference.evaluation": ("evaluate",),
     "inference.generator": ("Generator",),
     "model": ("MoE", "Transformer", "upcycle"),
+    "workflows.profile": ("profile",),
 }
 
 

@@ -196,6 +196,21 @@ class ModelConfig(_Section):
         return self.head_dim or self.d_model // self.num_heads
 
     @property
+    def moe_layers(self) -> list[int]:
+        return [layer for layer in range(self.num_layers) if layer not in self.dense_layers]
+
+    @property
+    def context(self) -> int | None:
+        """How long a cached sequence may be. Past its original length, dynamic scaling would turn
+        the keys that are already cached."""
+        scaling = self.rope_scaling
+        limits = (
+            self.max_positions,
+            scaling.original_positions if scaling.kind == "dynamic" else None,
+        )
+        return min(filter(None, limits), default=None)
+
+    @property
     def score_scale(self) -> float:
         return self.attention_scale or self.head_size**-0.5
 
@@ -235,8 +250,32 @@ class DataConfig(_Section):
     exclude: tuple[str, ...] = ()
     tokenizer: str = "bytes"
     validation_fraction: Share = 0.02
+    weights: str = ""
     batch_size: Count = 16
     seq_len: Count = 128
+
+    @property
+    def domain_weights(self) -> dict[str, float]:
+        weights = {}
+        for entry in filter(str.strip, self.weights.split(",")):
+            name, _, number = (part.strip() for part in entry.rpartition("="))
+            try:
+                weight = float(number)
+            except ValueError:
+                weight = math.nan
+            require(
+                name and name not in weights and 0 <= weight < math.inf,
+                f"data.weights must give each domain one weight, as in a=1,b=3; got {entry!r}",
+            )
+            weights[name] = weight
+        return weights
+
+    def _check_together(self) -> None:
+        used = [weight for weight in self.domain_weights.values() if weight]
+        require(used or not self.domain_weights, "data.weights are all 0")
+        require(
+            not used or max(used) <= 1e6 * min(used), "data.weights differ by over a million times"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,6 +293,7 @@ class OptimizerConfig(_Section):
     _prefix = "optimizer."
     learning_rate: Weight = 4e-3
     clip_norm: Positive = 1.0
+    clip_together: bool = False
     router: GroupConfig = GroupConfig()
     experts: GroupConfig = GroupConfig()
     warmup_fraction: Fraction = 0.05
@@ -264,6 +304,12 @@ class OptimizerConfig(_Section):
     weight_decay: Weight = 0.1
     microbatches: Count = 1
     max_skipped_steps: Count = 5
+
+    def _check_together(self) -> None:
+        require(
+            not (self.clip_together and (self.router.clip_norm or self.experts.clip_norm)),
+            "with optimizer.clip_together, a group cannot have a clip_norm of its own",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -336,7 +382,7 @@ class Config(_Section):
             "moe.normalize_gates with moe.top_k = 1 leaves the router without a gradient; "
             "choose another moe.estimator, such as straight_through",
         )
-        layers = set(range(self.model.num_layers)) - set(self.model.dense_layers)
+        layers = set(self.model.moe_layers)
         require(
             tuned.train == "all" or (layers and set(tuned.layers) <= layers),
             f"finetune.layers {tuned.layers} must be among the MoE layers, {sorted(layers)}",

@@ -14,6 +14,14 @@ class RunError(RuntimeError):
     """A run that cannot go on. The message says what is left on disk."""
 
 
+class Busy(InputError):
+    """Another process has the run folder."""
+
+
+class Diverged(RunError):
+    """A run's gradients are no longer finite."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

@@ -1,6 +1,7 @@
 import ctypes
 import os
 import platform
+import shutil
 import sys
 
 import hypothesis
@@ -93,8 +94,41 @@ def command(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["moe-jax", *map(str, arguments)])
         monkeypatch.setattr("moe_jax.cli.main.set_up_process", lambda: None)
+        monkeypatch.setattr("moe_jax.training.allocator.keep_freed_memory", lambda: None)
         with pytest.raises(SystemExit) as ended:
             main()
         return ended.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def open_page():
+    """Opens a report in Chromium, checks that it is whole and stands alone, and gives its text."""
+
+    def open_page(path, images):
+        if not shutil.which("chromium"):
+            pytest.skip("all else passed, but the page needs Chromium")
+        from playwright.sync_api import sync_playwright
+
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
+                offline=True
+            )
+            events = []
+            for kind in ("dialog", "pageerror", "console", "request"):
+                page.on(kind, lambda event: events.append(event))
+            page.goto(path.as_uri())
+            assert [event.url for event in events] == [path.as_uri()]
+            assert (
+                page.evaluate("[...document.images].map(i => i.naturalWidth > 0)")
+                == [True] * images
+            )
+            assert (
+                page.evaluate("document.scripts.length + document.querySelectorAll('b').length")
+                == 0
+            )
+            assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
+            return page.inner_text("body")
+
+    return open_page

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,14 +12,17 @@ import numpy as np
 
 from moe_jax.checkpoints.families import FAMILIES, Family, tensor_names
 from moe_jax.checkpoints.hf_config import effective_settings, from_transformers, to_transformers
-from moe_jax.checkpoints.loading import find_tokenizer, open_checkpoint, read_model
+from moe_jax.checkpoints.loading import Source, find_tokenizer, open_checkpoint, read_model
+from moe_jax.checkpoints.published import GENERATION_FILE
 from moe_jax.checkpoints.tensors import INDEX_FILE, WEIGHTS_FILE
-from moe_jax.config import ModelConfig, MoEConfig, require
-from moe_jax.data import Tokenizer, load_tokenizer
+from moe_jax.config import ModelConfig, MoEConfig
+from moe_jax.data import Tokenizer
 from moe_jax.errors import InputError, RunError, first_line, import_extra
 from moe_jax.files import new_folder
 from moe_jax.model import Transformer, model_shapes
 from moe_jax.trees import named_leaves
+
+log = logging.getLogger(__name__)
 
 _FILE_BYTES = 2 * 10**9
 _EMPTY_SHARED_WIDTH = 16
@@ -34,7 +39,7 @@ def _as_in(family: Family, moe: MoEConfig) -> MoEConfig:
 def choose_family(model: ModelConfig, moe: MoEConfig) -> tuple[Family, dict[str, Any]]:
     """A family and its config.json, which reads back as the same model."""
     misfits = {}
-    is_dense = len(set(model.dense_layers)) == model.num_layers
+    is_dense = not model.moe_layers
     for name, family in sorted(
         FAMILIES.items(), key=lambda item: bool(item[1].layouts) == is_dense
     ):
@@ -59,7 +64,7 @@ def choose_family(model: ModelConfig, moe: MoEConfig) -> tuple[Family, dict[str,
 
 def _tensors(model: Transformer, family: Family) -> Iterator[tuple[str, np.ndarray]]:
     ours, dtype = named_leaves(model), model.embedding.dtype
-    moe = dataclasses.replace(_as_in(family, model.moe), noise_std=0)
+    moe = dataclasses.replace(_as_in(family, model.moe), learn_noise=False)
 
     def values(name: str) -> np.ndarray:
         return np.asarray(ours[name]) if name in ours else np.zeros(shapes[name].shape, dtype)
@@ -121,10 +126,9 @@ def write_model(model: Transformer, folder: Path, tokenizer: Tokenizer | None) -
     )
     config |= dict.fromkeys(("dtype", "torch_dtype"), model.embedding.dtype.name)
     config |= {"eos_token_id": ends if ends[1:] else ends[0] if ends else None}
-    config |= {
-        "bos_token_id": next(iter(tokenizer.opening), None) if tokenizer else None,
-        "pad_token_id": None,
-    }
+    config |= {"bos_token_id": None, "pad_token_id": None} | (
+        tokenizer.special_ids if tokenizer else {}
+    )
     _write_weights(_tensors(model, family), folder)
     if tokenizer:
         tokenizer.export(folder)
@@ -133,7 +137,7 @@ def write_model(model: Transformer, folder: Path, tokenizer: Tokenizer | None) -
 
 
 def export(
-    source: str | Path | Transformer, out: str | Path, *, dtype: Any = None,
+    source: Source, out: str | Path, *, dtype: Any = None,
     step: int | None = None, tokenizer: str | None = None,
 ) -> str:  # fmt: skip
     """Writes a folder that transformers loads with the same logits. Returns the family's name.
@@ -146,10 +150,11 @@ def export(
         tokenizer: "bytes", a hub name or a folder. By default the checkpoint's own, if it has one.
     """
     with new_folder(out) as folder:
-        if isinstance(source, Transformer):
-            require(dtype is None and step is None, "dtype and step are for a model on disk")
-            return write_model(source, folder, load_tokenizer(tokenizer) if tokenizer else None)
         checkpoint = open_checkpoint(source, step)
         choose_family(checkpoint.model, checkpoint.moe)  # Before the weights are read.
-        words = find_tokenizer(checkpoint, tokenizer)
+        words, beside = find_tokenizer(checkpoint, tokenizer), checkpoint.tokenizer_folder
+        if words is None:
+            log.info("No tokenizer is written, as none was named and %s has none", checkpoint.name)
+        if beside and (beside / GENERATION_FILE).exists():
+            shutil.copyfile(beside / GENERATION_FILE, folder / GENERATION_FILE)
         return write_model(read_model(checkpoint, dtype), folder, words)

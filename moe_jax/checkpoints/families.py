@@ -88,7 +88,12 @@ FAMILIES = {
     ),
     "olmoe": Family(
         "OlmoeForCausalLM",
-        _sizes(50304, 2048, 16, 16, None, 4096, 1e-5)
+        # Its norms of queries and keys allow no other head size than the usual one.
+        {
+            k: v
+            for k, v in _sizes(50304, 2048, 16, 16, None, 4096, 1e-5).items()
+            if k != "model.head_dim"
+        }
         | _experts(("intermediate_size", 2048), ("num_experts", 64), 8)
         | _BIASES
         | _NORM_TOP_K

@@ -124,7 +124,11 @@ def from_transformers(values: dict[str, Any]) -> tuple[Family, ModelConfig, MoEC
     either = {} if count is None else dict.fromkeys(("num_local_experts", "num_experts"), count)
     theirs = family.rules | either | values
     ours = {field: theirs.get(key, default) for field, (key, default) in family.fields.items()}
-    ours |= family.fixed | {"moe.noise_std": 0.0, "moe.d_model": ours["model.d_model"]}
+    ours |= family.fixed | {
+        "moe.noise_std": 0.0,
+        "moe.learn_noise": False,
+        "moe.d_model": ours["model.d_model"],
+    }
     model, moe = _built(family, ours)
     require(
         model.num_layers <= MAX_LAYERS and moe.num_experts <= MAX_EXPERTS,
@@ -158,7 +162,7 @@ def effective_settings(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
     }
     for unused in ("dtype", "remat", "max_positions", "end_tokens", *["d_dense"] * (not dense)):
         del settings[unused]
-    if len(dense) == len(layers):
+    if not model.moe_layers:
         return flatten(settings, "model.")
     routing = {
         name: getattr(moe, name)

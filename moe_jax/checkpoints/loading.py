@@ -18,38 +18,76 @@ from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
 from moe_jax.errors import InputError
 from moe_jax.model import Transformer, model_shapes
 from moe_jax.parallel.memory import check_fits
-from moe_jax.parallel.sharding import parameter_shardings
-from moe_jax.trees import path_names
+from moe_jax.parallel.sharding import placed
+from moe_jax.trees import path_names, with_leaves
 
-Checkpoint = Published | SavedStep
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
-def open_checkpoint(source: str | Path, step: int | None = None) -> Checkpoint:
-    """Checks a model's config and files, and reads no weights yet."""
+class InMemory:
+    """A model that is already loaded, where a checkpoint is expected."""
+
+    name = tokenizer_name = "the model in memory"
+    tokenizer_folder = trained_length = None
+
+    def __init__(self, model: Transformer) -> None:
+        self._loaded, self.model, self.moe = model, model.config, model.moe
+        self.dtype = model.embedding.dtype.name
+
+    def read(self, like: Transformer) -> Transformer:
+        pairs = zip(jax.tree.leaves(self._loaded), jax.tree.leaves(like), strict=True)
+        return with_leaves(like, (jax.device_put(a.astype(b.dtype), b.sharding) for a, b in pairs))
+
+
+Checkpoint = Published | SavedStep | InMemory
+Source = str | Path | Transformer
+
+
+def read_config(source: str | Path) -> tuple[Path, dict[str, Any]]:
+    """A model's folder and its config.json."""
     folder = hub.find_folder(source)
+    require(
+        folder.parent.name != "checkpoints"
+        or not folder.name.isdecimal()
+        or (folder / "config.json").exists(),
+        f"name the run's folder, {folder.parent.parent}, and choose the step with --step or step=",
+    )
     require(
         (folder / "config.json").exists(),
         f"{source} has no config.json, so it is no run folder or Hugging Face model",
     )
-    values = read_json(folder / "config.json")
-    if VERSION_KEY in values:
-        return SavedStep(folder, step)
-    require(step is None, f"{source} is no run folder, so it has no steps to choose from")
-    return Published(source, folder, values)
+    return folder, read_json(folder / "config.json")
+
+
+def open_checkpoint(source: Source, step: int | None = None) -> Checkpoint:
+    """Checks a model's config and files, and reads no weights yet."""
+    checkpoint: Checkpoint
+    if isinstance(source, Transformer):
+        checkpoint = InMemory(source)
+    else:
+        folder, values = read_config(source)
+        if VERSION_KEY in values:
+            return SavedStep(folder, step)
+        checkpoint = Published(source, folder, values)
+    require(step is None, f"{checkpoint.name} is no run folder, so it has no steps to choose from")
+    return checkpoint
 
 
 def find_tokenizer(checkpoint: Checkpoint, name: str | None = None) -> Tokenizer | None:
     """The tokenizer of that `name`, or else the checkpoint's own if it has one."""
     folder, vocab = checkpoint.tokenizer_folder, checkpoint.model.vocab_size
+    is_run_on_bytes = isinstance(checkpoint, SavedStep) and folder is None
+    least = (
+        vocab // 2 if name and vocab > 4096 else 0
+    )  # A vocabulary may be padded, but not so far.
     if not name and folder and any(folder.glob("tokenizer*")):
         name = str(folder.absolute())
-    elif not name and folder and vocab != ByteTokenizer.vocab_size:
+    elif not name and vocab != ByteTokenizer.vocab_size and not is_run_on_bytes:
         return None
     tokenizer = load_tokenizer(name or "bytes")
     require(
-        tokenizer.vocab_size <= vocab,
-        f"the tokenizer has {tokenizer.vocab_size:,} tokens, and {checkpoint.name} only {vocab:,}",
+        least <= tokenizer.vocab_size <= vocab,
+        f"the tokenizer has {tokenizer.vocab_size:,} tokens, and {checkpoint.name} has {vocab:,}",
     )
     return tokenizer
 
@@ -63,12 +101,22 @@ def tokenizer_of(
     return tokenizer
 
 
+def held_in(shapes: Transformer, dtype: str) -> Transformer:
+    """The shapes of a model whose weights are in `dtype`, but for routers, norms and biases."""
+    require(dtype in _DTYPES, f"dtype must be one of {', '.join(_DTYPES)}, got {dtype!r}")
+
+    def held(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        stays = leaf.ndim == 1 or "router" in path_names(path)
+        return jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype if stays else dtype))
+
+    return jax.tree.map_with_path(held, shapes)
+
+
 def planned(checkpoint: Checkpoint, dtype: Any, mesh: Mesh, over_data: bool = False) -> Transformer:
     """The model that `load` would give, as shapes with their dtypes and shardings."""
     name = (
         (dtype if isinstance(dtype, str) else np.dtype(dtype).name) if dtype else checkpoint.dtype
     )
-    require(name in _DTYPES, f"dtype must be one of {', '.join(_DTYPES)}, got {name!r}")
     # A CPU gains little from narrow activations, and they change which experts are chosen.
     narrow = (
         "bfloat16" in (name, dtype or checkpoint.model.dtype) and jax.default_backend() != "cpu"
@@ -76,19 +124,7 @@ def planned(checkpoint: Checkpoint, dtype: Any, mesh: Mesh, over_data: bool = Fa
     settings = dataclasses.replace(checkpoint.model, dtype="bfloat16" if narrow else "float32")
     shapes = model_shapes(settings, dataclasses.replace(checkpoint.moe, backend="auto"))
 
-    def held_as(path: tuple, leaf: jax.ShapeDtypeStruct, where: Any) -> jax.ShapeDtypeStruct:
-        stays = leaf.ndim == 1 or "router" in path_names(path)
-        return jax.ShapeDtypeStruct(
-            leaf.shape, jnp.dtype(leaf.dtype if stays else name), sharding=where
-        )
-
-    device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    places = (
-        jax.tree.map(lambda _: device, shapes)
-        if mesh.empty
-        else parameter_shardings(shapes, mesh, over_data)
-    )
-    return jax.tree.map_with_path(held_as, shapes, places)
+    return placed(held_in(shapes, name), mesh, over_data)
 
 
 def read_model(checkpoint: Checkpoint, dtype: Any = None) -> Transformer:

@@ -24,6 +24,7 @@ from moe_jax.errors import InputError
 from moe_jax.model import Transformer
 from moe_jax.trees import named_leaves, with_leaves
 
+GENERATION_FILE = "generation_config.json"
 _READERS = 4
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -48,6 +49,7 @@ class Published:
 
     def __init__(self, source: str | Path, folder: Path, values: dict[str, Any]) -> None:
         self.name, self.folder, self.tokenizer_folder = str(source), folder, folder
+        self.tokenizer_name = self.name
         try:
             self.family, self.model, self.moe = from_transformers(values)
         except InputError as error:
@@ -63,7 +65,7 @@ class Published:
             sizes[stored.dtype.name] = sizes.get(stored.dtype.name, 0) + stored.nbytes
         self.dtype = max(sizes, key=sizes.__getitem__, default="float32").replace("64", "32")
 
-        generation = folder / "generation_config.json"
+        generation = folder / GENERATION_FILE
         settings = read_json(generation) if generation.exists() else {}
         ends = settings.get("eos_token_id", values.get("eos_token_id"))
         self.model = dataclasses.replace(self.model, end_tokens=() if ends is None else ends)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from moe_jax.checkpoints.arrays import Checkpoints
 from moe_jax.config import Config, flatten
-from moe_jax.errors import InputError, first_line
+from moe_jax.errors import Busy, InputError, first_line
 from moe_jax.files import RUN_LOCK, locked, replacing
 from moe_jax.model import Transformer
 
@@ -63,7 +63,7 @@ class RunFolder:
         """Takes the folder for `run`, or refuses and leaves it unchanged."""
 
         def refuse() -> None:
-            raise InputError(f"{self.path} is in use by another training process")
+            raise Busy(f"{self.path} is in use by another training process")
 
         if self.path.is_file():
             raise InputError(f"{self.path} is a file, not a folder")
@@ -94,6 +94,8 @@ class RunFolder:
             for name in new
             if old[name] != new[name] and not any(fnmatch.fnmatch(name, f) for f in free)
         ]
+        if old["init_from"] != new["init_from"]:  # Most other changes then follow from it.
+            changes = [change for change in changes if change.startswith("init_from")]
         if changes:
             changes += [] if same_text else ["other text"]
             raise InputError(
@@ -123,6 +125,7 @@ class SavedStep:
         self.name, self.step = str(path), step or steps[-1]
         self.model, self.moe = config.model, config.moe
         self.tokenizer_folder = None if config.data.tokenizer == "bytes" else self.run.tokenizer
+        self.tokenizer_name = str(self.run.tokenizer)
         # A model that began as another knows longer texts than this run showed it.
         self.trained_length = None if config.model.max_positions else config.data.seq_len
 

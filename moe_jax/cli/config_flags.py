@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import runpy
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,21 +18,31 @@ from moe_jax.default_config import assigned
 from moe_jax.errors import InputError, first_line
 
 
-def read_config_file(path: str) -> dict[str, Any]:
-    """By dotted name, the fields that a file's `get_config()` or a run's `config.json` sets."""
+def call_config_file(path: str, function: str) -> Any:
+    """What a function of a Python file returns. The file may import those beside it."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise InputError(f"--config {path} is not a file")
+    sys.path.append(str(file.absolute().parent))
     try:
         if file.name == "config.json":
-            values = json.loads(file.read_bytes()).get("config")
+            values = json.loads(file.read_bytes()).get(function.removeprefix("get_"))
         else:
-            values = runpy.run_path(str(file)).get("get_config", lambda: None)()
+            values = runpy.run_path(str(file)).get(function, lambda: None)()
     except Exception as error:  # It is the user's own code, and may raise anything.
         raise InputError(f"{path}: {type(error).__name__}: {first_line(error)}") from None
+    finally:
+        sys.path.remove(str(file.absolute().parent))
     if not isinstance(values, Mapping | ConfigDict):
-        raise InputError(f"{path} must be Python with a get_config() that returns a ConfigDict")
-    return assigned(values)
+        raise InputError(
+            f"{path} must be Python with a {function}() that returns a dict or ConfigDict"
+        )
+    return values
+
+
+def read_config_file(path: str) -> dict[str, Any]:
+    """By dotted name, the fields that a file's `get_config()` or a run's `config.json` sets."""
+    return assigned(call_config_file(path, "get_config"))
 
 
 def _typed(section: Any) -> ConfigDict:
@@ -58,10 +69,15 @@ def _read_overrides(argv: list[str], own_flags: Iterable[str]) -> dict[str, Any]
     return parser["config"].override_values  # type: ignore[attr-defined]
 
 
+def read_settings(argv: list[str], kinds: dict[str, type]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The command's own flags with `--config`, and the fields that `--config.FIELD` flags set."""
+    given, others = read_some(argv, kinds | {"config": str})
+    return given, _read_overrides(others, kinds)
+
+
 def parse_settings(
     argv: list[str], kinds: dict[str, type]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The command's own flags, and the config fields that were set. Flags win over the file."""
-    given, others = read_some(argv, kinds | {"config": str})
-    fields = read_config_file(given["config"]) if given.get("config") else {}
-    return given, fields | _read_overrides(others, kinds)
+    """As `read_settings`, with the file's fields too. Flags win over the file."""
+    given, overrides = read_settings(argv, kinds)
+    return given, (read_config_file(given["config"]) if given.get("config") else {}) | overrides

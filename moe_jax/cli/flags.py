@@ -15,10 +15,11 @@ MODEL_HELP = """\
   --step          Which of a run's checkpoints to read. Default: the newest.
   --tokenizer     bytes, a hub name or a folder. Default: the model's own."""
 
-DATA_FLAGS = {"data": str, "text_field": str, "seq_len": int, "max_tokens": int}
+DATA_FLAGS = {"data": str, "text_field": str, "exclude": list, "seq_len": int, "max_tokens": int}
 DATA_HELP = """\
   --data          A file, a folder whose subfolders are domains, or hf:NAME.
   --text_field    The field of a record that holds its text. Default: text.
+  --exclude       A pattern of files or folders to leave out. May be repeated.
   --seq_len       How many tokens a window predicts. Default: a run's own, or else 1024.
   --max_tokens    Stop after so many tokens, taken from the domains in turn."""
 
@@ -43,9 +44,9 @@ def read_some(argv: list[str], kinds: dict[str, type]) -> tuple[dict[str, Any], 
 def refuse_any(arguments: list[str], known: Iterable[str]) -> None:
     if arguments and arguments[0].startswith("-"):
         name, known = arguments[0].lstrip("-").partition("=")[0], list(known)
-        near = [k for k in known if k.endswith(f".{name}")] or difflib.get_close_matches(
-            name, known, 1
-        )
+        near = [
+            k for k in known if k.endswith(f".{name}") or name == f"top_{k}"
+        ] or difflib.get_close_matches(name, known, 1)
         raise InputError(
             f"unknown flag --{name}" + (f"; did you mean --{near[0]}?" if near else "")
         )

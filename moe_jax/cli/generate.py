@@ -1,12 +1,9 @@
 """`moe-jax generate`."""
 
 import json
-import logging
 
 from moe_jax.cli.flags import MODEL_FLAGS, MODEL_HELP, read_flags, take
 from moe_jax.config import Sampling, require
-
-log = logging.getLogger(__name__)
 
 _SAMPLING = {
     "max_tokens": int,
@@ -32,7 +29,8 @@ Continues a text, and prints the continuation as it comes.
   --temperature   Default: 0, which always takes the likeliest token.
   --top_p         Draw only from the likeliest tokens that together have this probability.
   --seed          The same seed gives the same text.
-  --stop          A string that ends the text, and is left out. May be repeated.
+  --stop          A string that ends the text, and is left out. May be repeated. In Bash, a
+                  line break is written $'\\n'.
   --k             Experts for each token, up to the model's own number.
   --json          Print a JSON line for each prompt, with text, tokens and finish_reason."""
 
@@ -40,9 +38,7 @@ Continues a text, and prints the continuation as it comes.
 def main(argv: list[str]) -> int:
     given = read_flags(argv, MODEL_FLAGS | _SAMPLING | _FLAGS, "model", "prompt")
     sampling, prompts = take(given, _SAMPLING), given["prompt"]
-    greedy = Sampling(**sampling).temperature == 0
-    if greedy and sampling.keys() & {"top_p", "seed"} and "temperature" not in sampling:
-        log.info("--top_p and --seed change nothing without a --temperature above 0")
+    Sampling(**sampling)
     if given.get("chat") or "system" in given:
         require(given.get("chat", True), "--system needs --chat")
         system = [{"role": "system", "content": given["system"]}] if "system" in given else []

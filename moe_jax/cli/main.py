@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import signal
 import sys
 from typing import NoReturn
@@ -14,8 +15,12 @@ from moe_jax.errors import InputError, RunError
 
 COMMANDS = {
     "train": "Train or fine-tune a model, or resume its run",
+    "sweep": "Train a grid of settings and seeds, and report on it",
     "evaluate": "Measure a model's loss and perplexity on text",
     "generate": "Continue a text, or answer a message",
+    "profile": "Show what a model's routers do with a text",
+    "plan": "Count what a model costs to train and to serve",
+    "augment": "Enlarge a rare domain with a chat model's rewritings",
     "export": "Write a model as a folder that transformers loads",
 }
 
@@ -36,15 +41,21 @@ def _run(arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         print(command.usage())
         return 0
-    return command.main(arguments)
+    try:
+        return command.main(arguments)
+    except InputError as error:
+        if "--data " not in command.usage():
+            raise
+        # The readers name training's fields, which are flags here.
+        message = re.sub(r"\bdata\.(?=exclude\b|text_field\b)", "--", str(error))
+        raise InputError(re.sub(r"\bdata\.path\b", "--data", message)) from None
 
 
 def set_up_process() -> None:
     # Until a command has work to save, Ctrl-C ends it at once. As a KeyboardInterrupt it could be
     # swallowed in JAX's callbacks, or unwind the interpreter under a running compiler.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # transformers would import PyTorch where it is installed, which takes seconds and is not used.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("USE_TORCH", "0")  # It would take seconds to import, and is not used.
     set_up_logging()
 
 

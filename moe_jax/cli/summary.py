@@ -22,10 +22,9 @@ def _bars(load: list[int]) -> list[str]:
 
 
 def _load_lines(config: Config, record: dict[str, Any]) -> list[str]:
-    layers = [i for i in range(config.model.num_layers) if i not in config.model.dense_layers]
     even = math.log2(config.moe.num_experts)
     lines = ["", f"Expert load in the last batch (even load has {even:.2f} bits of entropy):"]
-    for i, layer in enumerate(layers):
+    for i, layer in enumerate(config.model.moe_layers):
         first, *others = _bars(record["load"][i])
         lines.append(
             f"  layer {layer:<3}{first}  {record['entropy'][i]:.2f} bits, "

@@ -76,13 +76,10 @@ def main(argv: list[str]) -> int:
 
 
 def _train(fields: dict[str, Any], workdir: str) -> int:
-    import jax  # Slow, so only once the flags are known to be good.
-
-    from moe_jax.training import train
+    from moe_jax.training import train  # Slow, so only once the flags are known to be good.
     from moe_jax.training.allocator import keep_freed_memory
 
-    if jax.default_backend() == "cpu":
-        keep_freed_memory()
+    keep_freed_memory()
     result = train(fields, workdir)
     if result.signal:
         name = signal.Signals(result.signal).name

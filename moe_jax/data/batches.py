@@ -1,12 +1,13 @@
 """Cuts tokens into rows and batches. Row n of a run depends on the seed and n alone, so a run
 resumes from its step number and each process can read just its own rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_jax.data.corpus import Corpus
+from moe_jax.config import require
+from moe_jax.data.corpus import Corpus, Domain
 
 
 class Batch(NamedTuple):
@@ -35,12 +36,44 @@ class Windows:
         return Batch(row, np.int32(len(real) - 1))
 
 
-def training_rows(corpus: Corpus, seq_len: int, seed: int) -> Any:
-    """The training rows of all domains, without end, in a new order each epoch."""
+def _shares(corpus: Corpus, weights: Mapping[str, float]) -> dict[Domain, float]:
+    names = [domain.name for domain in corpus.domains]
+    unknown, unweighted = weights.keys() - {*names, "*"}, set(names) - weights.keys()
+    require(
+        not unknown,
+        f"data.weights names {min(unknown, default='')!r}; the domains are {names[:20]}",
+    )
+    require(
+        "*" in weights or not unweighted,
+        f"data.weights leaves out {min(unweighted, default='')!r}; *=WEIGHT covers all others",
+    )
+    shares = {domain: weights.get(domain.name, weights.get("*", 0)) for domain in corpus.domains}
+    shares = {
+        domain: share
+        for domain, share in shares.items()
+        if share and domain.boundary - domain.start > 1
+    }
+    require(shares, "data.weights leaves no text to train on")
+    return shares
+
+
+def training_rows(
+    corpus: Corpus, seq_len: int, seed: int, weights: Mapping[str, float] | None = None
+) -> Any:
+    """Training rows without end, in a new order each epoch.
+
+    With `weights`, each domain has epochs of its own, and gives rows in proportion to its weight.
+    """
     import grain  # Slow, and only training needs it.
 
-    windows = Windows(corpus.tokens, [(d.start, d.boundary) for d in corpus.domains], seq_len)
-    return grain.MapDataset.source(windows).shuffle(seed).repeat()
+    def endless(domains: Iterable[Domain]) -> Any:
+        windows = Windows(corpus.tokens, [(d.start, d.boundary) for d in domains], seq_len)
+        return grain.MapDataset.source(windows).shuffle(seed).repeat()
+
+    if not weights:
+        return endless(corpus.domains)
+    shares = _shares(corpus, weights)
+    return grain.MapDataset.mix([endless([domain]) for domain in shares], list(shares.values()))
 
 
 def read_batch(rows: Iterable[Any]) -> Batch:

@@ -48,7 +48,8 @@ class Corpus(NamedTuple):
 class _Piece(NamedTuple):
     text: str
     held_out: bool
-    is_last: bool  # Of its document.
+    is_first: bool  # Of its document.
+    is_last: bool
 
 
 def _groups(documents: Iterable[Document], fraction: float) -> Iterator[list[_Piece]]:
@@ -59,14 +60,15 @@ def _groups(documents: Iterable[Document], fraction: float) -> Iterator[list[_Pi
         pieces = iter(document)
         text = next(pieces, "")
         held_out = zlib.crc32(text.encode()) < fraction * 2**32
+        is_first = True
         while text:
             following = next(pieces, "")
-            group.append(_Piece(text, held_out, not following))
+            group.append(_Piece(text, held_out, is_first, not following))
             chars += len(text)
             if chars >= _GROUP_CHARS or len(group) >= _GROUP_PIECES:
                 yield group
                 group, chars = [], 0
-            text = following
+            text, is_first = following, False
     if group:
         yield group
 
@@ -99,10 +101,11 @@ def _write_domain(
     """Appends a domain's tokens, held-out documents last. Returns how many are held out."""
     dtype = _token_dtype(tokenizer)
     separator, reported = dtype.type(tokenizer.separator).tobytes(), time.monotonic()
+    opening = np.array(tokenizer.opening, dtype).tobytes()
     with tempfile.TemporaryFile(dir=folder) as aside:
         for group in _groups(documents, fraction):
             for piece, tokens in zip(group, tokenizer.encode([p.text for p in group]), strict=True):
-                data = tokens.astype(dtype, copy=False).tobytes()
+                data = opening * piece.is_first + tokens.astype(dtype, copy=False).tobytes()
                 (aside if piece.held_out else file).write(
                     data + separator if piece.is_last else data
                 )

@@ -111,8 +111,11 @@ def _hugging_face(config: DataConfig) -> Source:
     try:
         if _is_saved_dataset(Path(name)):
             dataset = datasets.load_from_disk(name)
-            dataset = dataset[split or "train"] if isinstance(dataset, dict) else dataset
+            if isinstance(dataset, dict):
+                log.info("Reading the %s split of %s", split or "train", name)
+                dataset = dataset[split or "train"]
         else:
+            log.info("Reading the %s split of %s", split or "train", name)
             dataset = datasets.load_dataset(name, subset or None, split=split or "train")
     except Exception as error:  # The hub, the network and each file format raise their own kinds.
         raise InputError(f"cannot load the dataset {config.path}: {first_line(error)}") from None

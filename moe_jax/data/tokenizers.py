@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +20,7 @@ class Tokenizer(Protocol):
     vocab_size: int
     separator: int  # The token that ends a document.
     opening: list[int]  # The token that every text begins with, if there is one.
+    special_ids: dict[str, int | None]  # As a Hugging Face config names them.
 
     @property
     def fingerprint(self) -> str:
@@ -67,6 +69,7 @@ class ByteTokenizer:
 
     def __init__(self) -> None:
         self.opening: list[int] = []
+        self.special_ids: dict[str, int | None] = {}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in _as_list(texts)]
@@ -101,6 +104,13 @@ class ByteTokenizer:
 
 def _transformers() -> ModuleType:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # We need no PyTorch.
+    if os.environ.get("USE_TORCH") == "0" and "torch" not in sys.modules:
+        # transformers 5 no longer reads that variable, but it looks for PyTorch only once.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import_extra("transformers", "hf").is_torch_available()
+        finally:
+            del sys.modules["torch"]
     return import_extra("transformers", "hf")
 
 
@@ -125,6 +135,7 @@ class HuggingFaceTokenizer:
             raise InputError(f"the tokenizer {name} has no token to end a document with")
         self.vocab_size: int = max(inner.get_vocab().values()) + 1
         self.separator: int = ends[0]
+        self.special_ids = {key: getattr(inner, key) for key in ("bos_token_id", "pad_token_id")}
         self.opening: list[int] = [i for i in inner.encode("")[:1] if i == inner.bos_token_id]
 
     @functools.cached_property

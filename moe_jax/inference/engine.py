@@ -4,14 +4,15 @@ fills up with the prompts that wait. There are few shapes, and none depends on a
 import collections
 import dataclasses
 import heapq
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import numpy as np
 
 from moe_jax.config import Sampling, require
 from moe_jax.errors import RunError
-from moe_jax.inference.runner import Runner
+from moe_jax.inference.runner import Routed, Runner
 from moe_jax.inference.sampling import sample
 from moe_jax.model import Transformer
 from moe_jax.model.cache import PAGE_SIZE, Places
@@ -25,6 +26,7 @@ class Sequence:
     sampling: Sampling
     scores_prompt: bool = False
     owner: Any = None  # For the caller's own use.
+    repeat: int = 0  # Copies of a prompt that differ in this get different draws from one seed.
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -32,7 +34,9 @@ class Sequence:
         self.prompt_log_probs: list[float] = []  # Of each token but the first, if it is scored.
         self.logits: np.ndarray | None = None  # That the last token was drawn from.
         self.finish_reason: str | None = None  # "stop", "length" or "error"
-        self.rng = np.random.default_rng(self.sampling.seed)
+        seed = self.sampling.seed  # With the prompt, so that other prompts' draws are independent.
+        prompt = zlib.crc32(repr(self.tokens).encode()) if seed is not None else 0
+        self.rng = np.random.default_rng(None if seed is None else [seed, prompt, self.repeat])
 
     @property
     def generated(self) -> list[int]:
@@ -57,17 +61,19 @@ class Engine:
         cache_tokens: the size of the KV cache. A sequence waits until its longest possible length
             has room there, so none is ever evicted.
         chunk: how many tokens a step takes while a prompt is being read.
+        observer: is told of each step's sequences, their place in the batch, and its routing.
     """
 
     def __init__(
         self, model: Transformer, end_tokens: Iterable[int] = (), *,
         max_batch: int = 8, cache_tokens: int = 16384, chunk: int = 256,
+        observer: Callable[[dict[Sequence, slice], list[Routed]], None] | None = None,
     ) -> None:  # fmt: skip
         pages = _pages_for(cache_tokens)
         self.model, self.cache_tokens = model, pages * PAGE_SIZE
-        self.max_length = min(model.config.max_positions or self.cache_tokens, self.cache_tokens)
+        self.max_length = min(model.config.context or self.cache_tokens, self.cache_tokens)
         self._end_tokens, self._chunk = frozenset(end_tokens), max(chunk, 2 * max_batch)
-        self._runner = Runner(model, pages)
+        self._runner, self._observer = Runner(model, pages, observer is not None), observer
         self._waiting: collections.deque[Sequence] = collections.deque()
         self._rows: dict[Sequence, int] = {}  # The running ones, oldest first.
         self._table = np.full((max_batch, _pages_for(self.max_length)), -1, np.int32)
@@ -176,8 +182,10 @@ class Engine:
         parts = self._choose()
         if not parts:
             return []
-        x, _ = self._runner.run(*self._inputs(parts))
+        x, routed = self._runner.run(*self._inputs(parts))
         self._score_prompts(x, parts)
+        if self._observer:
+            self._observer(parts, routed)
         for sequence, part in parts.items():
             sequence.cached += part.stop - part.start
         caught_up = [sequence for sequence in parts if sequence.cached == len(sequence.tokens)]
@@ -194,7 +202,7 @@ class Engine:
             self.finish(sequence, "length")
         return caught_up
 
-    def run(self, sequences: Iterable[Sequence]) -> Iterator[Sequence]:
+    def run(self, sequences: Iterable[Sequence]) -> Generator[Sequence]:
         """Steps until all are finished, taking each when there is room. Yields as `step` does."""
         pending = iter(sequences)
         try:

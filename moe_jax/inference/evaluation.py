@@ -1,6 +1,7 @@
 """Loss and perplexity on any text, read as it is needed."""
 
 import collections
+import itertools
 import logging
 import math
 import time
@@ -8,7 +9,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_jax.checkpoints.loading import Checkpoint, open_checkpoint, read_model, tokenizer_of
+from moe_jax.checkpoints.loading import (
+    Checkpoint,
+    Source,
+    open_checkpoint,
+    read_model,
+    tokenizer_of,
+)
 from moe_jax.config import DataConfig, Sampling, require
 from moe_jax.data import Tokenizer
 from moe_jax.data.readers import Document
@@ -44,8 +51,11 @@ class Evaluation(NamedTuple):
 
 def window_length(checkpoint: Checkpoint, seq_len: int | None) -> int:
     """How many tokens a window predicts. By default, as many as a run was trained on."""
-    limit = min(checkpoint.model.max_positions or _MAX_LENGTH, _MAX_LENGTH) - 1
-    require(seq_len is None or 1 <= seq_len <= limit, f"seq_len must be from 1 to {limit:,}")
+    limit = min(checkpoint.model.context or _MAX_LENGTH, _MAX_LENGTH) - 1
+    require(
+        seq_len is None or 1 <= seq_len <= limit,
+        f"seq_len must be from 1 to {limit:,}, to fit the model's context",
+    )
     return seq_len or min(checkpoint.trained_length or _DEFAULT_LENGTH, limit)
 
 
@@ -66,35 +76,47 @@ def _domain_windows(
             yield opening + rest
 
 
-def read_windows(
-    data: DataConfig, tokenizer: Tokenizer, length: int, max_tokens: int | None = None
+def _in_turn(
+    domains: dict[str, Iterable[Document]], tokenizer: Tokenizer, length: int, limit: int | None
 ) -> Iterator[Window]:
-    """Windows of each domain in turn, so that the first `max_tokens` cover all of them."""
-    require(max_tokens is None or max_tokens > 0, f"max_tokens must be above 0, got {max_tokens}")
-    source = find_source(data)
-    left = max_tokens or math.inf
+    left = limit or math.inf
     queue = collections.deque(
-        (name, _domain_windows(documents, tokenizer, length))
-        for name, documents in source.domains.items()
+        (name, _domain_windows(documents, tokenizer, length)) for name, documents in domains.items()
     )
-    found = False
     while queue and left:
-        name, windows = queue.popleft()
-        taken = 0
+        (name, windows), taken = queue.popleft(), 0
         # Without a limit, a domain is finished first, so that one file is open at a time.
         for tokens in windows:
             tokens = tokens[: int(min(left, length)) + 1]
             yield Window(name, tokens)
-            found, left, taken = True, left - (len(tokens) - 1), taken + len(tokens) - 1
-            if max_tokens and (taken >= length or not left):
+            left, taken = left - (len(tokens) - 1), taken + len(tokens) - 1
+            if limit and (taken >= length or not left):
                 queue.append((name, windows))
                 break
-    require(found, f"{source.name} holds no text of two tokens or more")
 
 
-def scoring_engine(model: Transformer, length: int) -> Engine:
+def read_windows(
+    data: DataConfig, tokenizer: Tokenizer, length: int, max_tokens: int | None = None
+) -> Iterator[Window]:
+    """Windows of each domain in turn, so that the first `max_tokens` cover all of them.
+
+    The first is read at once, so that a wrong path is refused before a model is loaded.
+    """
+    require(max_tokens is None or max_tokens > 0, f"max_tokens must be above 0, got {max_tokens}")
+    source = find_source(data)
+    if max_tokens:
+        length = min(length, -(-max_tokens // max(1, len(source.domains))))
+    windows = _in_turn(source.domains, tokenizer, length, max_tokens)
+    first = list(itertools.islice(windows, 1))
+    require(first, f"{source.name} holds no text of two tokens or more")
+    return itertools.chain(first, windows)
+
+
+def scoring_engine(model: Transformer, length: int, observer: Any = None) -> Engine:
     cache_tokens = 2 * length + _CHUNK + _MAX_BATCH * PAGE_SIZE
-    return Engine(model, max_batch=_MAX_BATCH, cache_tokens=cache_tokens, chunk=_CHUNK)
+    return Engine(
+        model, max_batch=_MAX_BATCH, cache_tokens=cache_tokens, chunk=_CHUNK, observer=observer
+    )
 
 
 def scored(engine: Engine, windows: Iterable[Window], k: int | None = None) -> Iterator[Sequence]:
@@ -125,26 +147,27 @@ def summarise(sequences: Iterable[Sequence]) -> Evaluation:
 
 
 def evaluate(
-    source: str | Path, data: str | Path, *, k: int | None = None, seq_len: int | None = None,
-    max_tokens: int | None = None, text_field: str = "text", dtype: Any = None,
-    step: int | None = None, tokenizer: str | None = None,
+    source: Source, data: str | Path, *, k: int | None = None, seq_len: int | None = None,
+    max_tokens: int | None = None, text_field: str = "text", exclude: tuple[str, ...] = (),
+    dtype: Any = None, step: int | None = None, tokenizer: str | None = None,
 ) -> Evaluation:  # fmt: skip
     """A model's loss and perplexity on text, overall and by domain.
 
     Args:
-        source: the model, as for `moe_jax.load`.
+        source: a model, or its folder or name as for `moe_jax.load`.
         data: the text, as for `data.path` in training.
         k: how many experts each token gets. By default, the model's own number.
         seq_len: how many tokens a window predicts.
         max_tokens: stop after so many, taken from the domains in turn.
         text_field: the field of a record that holds its text.
+        exclude: patterns of files and folders to leave out.
         dtype: to hold the weights in. By default, the checkpoint's.
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default, the model's own.
     """
     checkpoint = open_checkpoint(source, step)
     length = window_length(checkpoint, seq_len)
-    text = DataConfig(path=str(data), text_field=text_field)
+    text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
     windows = read_windows(text, tokenizer_of(checkpoint, tokenizer), length, max_tokens)
     model = read_model(checkpoint, dtype)
     return summarise(scored(scoring_engine(with_top_k(model, k), length), windows))

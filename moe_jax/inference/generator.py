@@ -1,13 +1,16 @@
 """Text in, text out."""
 
+import collections
+import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_jax.checkpoints.loading import open_checkpoint, read_model, tokenizer_of
+from moe_jax.checkpoints.loading import Source, open_checkpoint, read_model, tokenizer_of
 from moe_jax.config import Sampling, require
 from moe_jax.data import Tokenizer
+from moe_jax.errors import InputError
 from moe_jax.inference.engine import Engine, Sequence
 from moe_jax.inference.text import TextStream
 
@@ -27,6 +30,11 @@ class Completion(NamedTuple):
 def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     if isinstance(prompt, str):  # With no text, the model begins a new document.
         return tokenizer.encode_prompt(prompt) or [tokenizer.separator]
+    require(
+        isinstance(prompt, Iterable) and not isinstance(prompt, Mapping),
+        "a prompt is a text, a list of token ids or a list of messages, and generate takes a list "
+        "of those: write generate([prompt])",
+    )
     items: list[Any] = list(prompt)
     if items and all(isinstance(item, Mapping) for item in items):
         return tokenizer.encode_chat(items)
@@ -51,7 +59,7 @@ class Generator:
     """Generates from a run folder, a Hugging Face folder or a hub name.
 
     Args:
-        source: the model, as for `moe_jax.load`.
+        source: a model, or its folder or name as for `moe_jax.load`.
         dtype: to hold the weights in. By default, the checkpoint's.
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default, the model's own.
@@ -59,7 +67,7 @@ class Generator:
     """
 
     def __init__(
-        self, source: str | Path, dtype: Any = None, *, step: int | None = None,
+        self, source: Source, dtype: Any = None, *, step: int | None = None,
         tokenizer: str | None = None, max_batch: int = 8,
     ) -> None:  # fmt: skip
         require(1 <= max_batch <= 1024, f"max_batch must be from 1 to 1024, got {max_batch}")
@@ -70,26 +78,38 @@ class Generator:
 
     def generate(self, prompts: Iterable[Prompt], **sampling: Any) -> list[Completion]:
         """Continues each of several prompts. The options are the fields of `Sampling`."""
-        require(not isinstance(prompts, str), "generate takes a list of prompts, not one string")
-        sequences = self._sequences(prompts, Sampling(**sampling))
+        require(
+            not isinstance(prompts, str | Mapping),
+            "generate takes a list: write generate([prompt])",
+        )
+        sequences = self._sequences(prompts, sampling)
         texts: dict[Sequence, list[str]] = {sequence: [] for sequence in sequences}
         for sequence, text in self._run(sequences):
             texts[sequence].append(text)
+            sequence.logits = None  # It would keep its whole batch's alive.
         return [Completion("".join(texts[s]), s.generated, str(s.finish_reason)) for s in sequences]
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
         """Continues one prompt, and yields its text in pieces as they become certain."""
-        return (
-            text for _, text in self._run(self._sequences([prompt], Sampling(**sampling))) if text
-        )
+        return (text for _, text in self._run(self._sequences([prompt], sampling)) if text)
 
-    def _sequences(self, prompts: Iterable[Prompt], sampling: Sampling) -> list[Sequence]:
-        return [Sequence(prompt_tokens(self.tokenizer, prompt), sampling) for prompt in prompts]
+    def _sequences(self, prompts: Iterable[Prompt], options: dict[str, Any]) -> list[Sequence]:
+        known = [field.name for field in dataclasses.fields(Sampling)]
+        for name in options:
+            require(name in known, f"unknown option {name}; the options are {', '.join(known)}")
+        sampling, sequences = Sampling(**options), []
+        if "temperature" not in options and options.keys() & {"top_p", "seed"}:
+            log.warning("top_p and seed change nothing without a temperature above 0")
+        repeats: collections.Counter[tuple] = collections.Counter()
+        for tokens in (prompt_tokens(self.tokenizer, prompt) for prompt in prompts):
+            sequences.append(Sequence(tokens, sampling, repeat=repeats[tuple(tokens)]))
+            repeats[tuple(tokens)] += 1
+        return sequences
 
     def _engine(self, sequences: list[Sequence]) -> Engine:
         """The idle engine, unless another call has it or its cache is too small."""
         longest = max((s.prompt_length + s.sampling.max_tokens for s in sequences), default=1)
-        longest = min(longest, self.model.config.max_positions or longest, MAX_CACHE_TOKENS)
+        longest = min(longest, self.model.config.context or longest, MAX_CACHE_TOKENS)
         engine, self._idle = self._idle, None
         if engine and engine.cache_tokens >= longest:
             return engine
@@ -98,18 +118,22 @@ class Generator:
         return Engine(self.model, ends, max_batch=self._max_batch, cache_tokens=size)
 
     def _run(self, sequences: list[Sequence]) -> Iterator[tuple[Sequence, str]]:
-        engine = self._engine(sequences)
-        for sequence in sequences:  # Before any work is done.
-            engine.check(sequence)
-        trained = self.checkpoint.trained_length
-        if trained and any(
-            s.prompt_length + s.sampling.max_tokens > trained + 1 for s in sequences
-        ):
-            log.info(
-                "The model was trained on %d tokens at a time, and may lose its way after that",
-                trained,
-            )
-        streams = {s: TextStream(self.tokenizer, s.tokens, s.sampling.stop) for s in sequences}
-        for sequence in engine.run(sequences):
-            yield sequence, new_text(engine, sequence, streams[sequence])
+        engine, trained = self._engine(sequences), self.checkpoint.trained_length
+        try:
+            for sequence in sequences:  # Before any work is done.
+                engine.check(sequence)
+            if trained and any(
+                s.prompt_length + s.sampling.max_tokens > trained + 1 for s in sequences
+            ):
+                log.info(
+                    "The model was trained on %d tokens at a time, and gets worse after that",
+                    trained,
+                )
+            streams = {s: TextStream(self.tokenizer, s.tokens, s.sampling.stop) for s in sequences}
+            with contextlib.closing(engine.run(sequences)) as steps:
+                for sequence in steps:
+                    yield sequence, new_text(engine, sequence, streams[sequence])
+        except (InputError, GeneratorExit):  # Any other error may have left the cache half made.
+            self._idle = engine
+            raise
         self._idle = engine

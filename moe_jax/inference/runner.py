@@ -7,7 +7,7 @@ takes no longer for a deep model than for a shallow one.
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,16 @@ from moe_jax.model import Transformer
 from moe_jax.model.cache import LayerCache, Places, empty_cache
 from moe_jax.model.rotary import rotation
 from moe_jax.model.transformer import Block
+from moe_jax.parallel.sharding import gathered
 from moe_jax.routing import Controls
+
+
+class Routed(NamedTuple):
+    """What one MoE layer did with T tokens."""
+
+    experts: Any  # [T, K]
+    gates: Any  # [T, K]
+    inputs: Any  # [T, D] what the router and the experts saw
 
 
 @functools.cache
@@ -42,10 +51,18 @@ def _begin(ends: Transformer, tokens: jax.Array, places: Places, top_k: jax.Arra
     return x, (rotation(ends.config, places.positions), places, options)
 
 
-def _block(block: Block, cache: LayerCache, x: jax.Array, context: Any) -> Any:
-    turn, places, options = context
-    x, routing, cache = block(x, turn, (cache, places), **options)
-    return x, cache, routing and (routing.experts[0], routing.gates[0])
+def _block(
+    block: Block, cache: LayerCache, x: jax.Array, context: Any, records: bool = False
+) -> Any:
+    (turn, places, options), block = context, gathered(block)
+    before, cache = block.attend(x, turn, (cache, places))
+    x, routing = block.feed(before, **options)
+    if not records or routing is None:
+        return x, cache, None
+    return x, cache, Routed(routing.experts[0], routing.gates[0], block.ffn_norm(before)[0])
+
+
+_recording_block = functools.partial(_block, records=True)
 
 
 def _logits(ends: Transformer, x: jax.Array) -> jax.Array:
@@ -58,18 +75,22 @@ def _log_probs(ends: Transformer, x: jax.Array, targets: jax.Array) -> jax.Array
 
 
 class Runner:
-    def __init__(self, model: Transformer, pages: int) -> None:
+    def __init__(self, model: Transformer, pages: int, records: bool) -> None:
         ends = copy.copy(model)
         ends.blocks = nnx.List()
         self._begin, self.logits, self.log_probs = (
             _bind(function, ends) for function in (_begin, _logits, _log_probs)
         )
-        self._blocks = [_bind(_block, block, 1) for block in model.blocks]
+        self._blocks = [
+            _bind(_recording_block if records else _block, block, 1) for block in model.blocks
+        ]
         new_cache = jax.jit(empty_cache, static_argnums=(0, 1, 2))
         self._caches = [new_cache(model.config, model.moe.backend, pages) for _ in model.blocks]
 
-    def run(self, tokens: np.ndarray, places: Places, top_k: np.ndarray) -> tuple[Any, list]:
-        """The last block's output [1, T, D], and each MoE layer's routing."""
+    def run(
+        self, tokens: np.ndarray, places: Places, top_k: np.ndarray
+    ) -> tuple[Any, list[Routed]]:
+        """The last block's output [1, T, D], and each MoE layer's routing if it is recorded."""
         (x, context), records = self._begin(tokens, places, top_k), []
         for layer, block in enumerate(self._blocks):
             x, self._caches[layer], routing = block(self._caches[layer], x, context)

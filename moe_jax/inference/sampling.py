@@ -3,11 +3,6 @@
 import numpy as np
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
-
-
 def sample(logits: np.ndarray, temperature: float, top_p: float, rng: np.random.Generator) -> int:
     """Draws from softmax(logits / temperature), cut to the fewest tokens that hold `top_p` of it.
 

@@ -16,7 +16,11 @@ class TextStream:
     ) -> None:
         self._decode, self._stop = tokenizer.decode, stop
         # A token's text can depend on those before it, as its leading space does.
-        self._window = list(prompt[-_CONTEXT_TOKENS:])
+        start = max(0, len(prompt) - _CONTEXT_TOKENS)
+        # Some tokenizers give up on a whole run of bytes that begins within a character.
+        starts = range(start, max(-1, start - 4), -1)
+        whole = (i for i in starts if not self._decode(prompt[i:]).startswith(_INCOMPLETE))
+        self._window = list(prompt[next(whole, start) :])
         self._shown, self._held = len(self._window), ""
         self.stopped = False
 

@@ -178,3 +178,12 @@ def host_call(
     operands = vary_like(jax.tree.leaves((header, arguments)), arguments)
     filled = jax.ffi.ffi_call(name, shapes, vmap_method="sequential")(*operands)
     return jax.tree.unflatten(tree, vary_like(filled[: len(shared)], arguments))
+
+
+def _leave(_call: Any) -> None:
+    pass
+
+
+def untouched(*shapes: jax.ShapeDtypeStruct) -> tuple[jax.Array, ...]:
+    """Arrays that take no memory until they are written. XLA would fill them."""
+    return host_call(_leave, 1, shapes, (), jnp.int32([0]))

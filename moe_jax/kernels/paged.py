@@ -66,16 +66,7 @@ def attend(
     # Few tokens are of as many sequences, and then each is a task.
     rows = group * (max(1, _BLOCK_QUERIES // group) if tokens > 32 else 1)
     scratch = padded(rows, keys.shape[2]), padded(rows), padded(rows), workspace(1, q.dtype)
-    threads = threads_for(q.size * 1024)  # The length is not known yet, and may be great.
+    threads = threads_for(q.size * 16384)  # The length is not known yet, and may be great.
     return host_call(_attend, threads, (q,), scratch, q, keys, values, places, jnp.int32([window]))[
         0
     ]
-
-
-def _leave(_call: Any) -> None:
-    pass
-
-
-def untouched(shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Room for keys and values, which takes no memory until it is written. XLA would fill it."""
-    return host_call(_leave, 1, (jax.ShapeDtypeStruct(shape, np.float32),) * 2, (), jnp.int32([0]))

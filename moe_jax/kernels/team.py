@@ -147,8 +147,9 @@ def run_as_team(kernel: int, frame: int, threads: int) -> None:
         swap(at + _FRAME, frame)
         swap(at + _LEFT, 0)
         swap(at + _SEATS, threads - 1)
-        sleepers = swap(at + _SLEEPERS, 0)
+        sleepers = min(read(at + _SLEEPERS), threads - 1)
         if sleepers:
+            _add(at + _SLEEPERS, -sleepers)
             call_c("write", (read(at + _PIPE_OUT), at + _SPARE, sleepers))
     _take_part(kernel, frame, 0, counters)
     if leads:

@@ -6,8 +6,8 @@ Modules compute in their input's dtype, whatever their parameters are stored in.
 
 from moe_jax.model.counts import ParameterCounts, count_parameters
 from moe_jax.model.moe import MoE, SelectionBias
-from moe_jax.model.surgery import model_shapes, upcycle, with_top_k
-from moe_jax.model.transformer import Output, Transformer
+from moe_jax.model.surgery import upcycle, with_top_k
+from moe_jax.model.transformer import Output, Transformer, model_shapes
 
 __all__ = [
     "MoE",

@@ -44,9 +44,9 @@ def empty_cache(config: ModelConfig, backend: str, pages: int) -> LayerCache:
     shape = pages, config.kv_heads, PAGE_SIZE, config.head_size
     if not _on_host(backend, config.dtype):
         return LayerCache(*(lax.empty(shape, config.dtype) for _ in range(2)))
-    from moe_jax.kernels.paged import untouched  # Numba is slow to import.
+    from moe_jax.kernels.host import untouched  # Numba is slow to import.
 
-    return LayerCache(*untouched(shape))
+    return LayerCache(*untouched(*[jax.ShapeDtypeStruct(shape, jnp.float32)] * 2))
 
 
 def _write(store: jax.Array, new: jax.Array, places: Places) -> jax.Array:

@@ -75,6 +75,7 @@ class MoE(nnx.Module):
         mask: jax.Array | None = None,
         key: jax.Array | None = None,
         step: ArrayLike = 0,
+        noise: ArrayLike | None = None,
         controls: Controls | None = None,
     ) -> tuple[jax.Array, Routing]:
         """The output and its routing record. The options are those of `moe_jax.routing.route`."""
@@ -82,7 +83,7 @@ class MoE(nnx.Module):
         if x.shape[-1:] != (config.d_model,) or not jnp.issubdtype(x.dtype, jnp.floating):
             raise ValueError(f"x must be floats [..., {config.d_model}], got {x.dtype} {x.shape}")
         tokens = PartitionSpec(*jax.typeof(x).sharding.spec[:-1])
-        options = {"mask": mask, "key": key, "step": step, "controls": controls}
+        options = {"mask": mask, "key": key, "step": step, "noise": noise, "controls": controls}
         return with_auto_axes(MoE._forward, (tokens, routing_specs(tokens)))(self, x, options)
 
     def _forward(self, x: jax.Array, options: dict[str, Any]) -> tuple[jax.Array, Routing]:

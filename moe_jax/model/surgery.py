@@ -6,15 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.config import ModelConfig, MoEConfig, require
-from moe_jax.model.transformer import Transformer
+from moe_jax.config import MoEConfig, require
+from moe_jax.model.transformer import Transformer, model_shapes
 from moe_jax.trees import named_leaves, with_leaves
-
-
-def model_shapes(config: ModelConfig, moe: MoEConfig) -> Transformer:
-    """A model whose leaves are only shapes and dtypes."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.eval_shape(lambda: Transformer(config, moe, rngs=nnx.Rngs(0)))
 
 
 def with_top_k(model: Transformer, k: int | None) -> Transformer:

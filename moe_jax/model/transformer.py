@@ -41,17 +41,23 @@ class Block(nnx.Module):
 
     @jax.jit  # Layers that are alike are traced once.
     def __call__(
-        self, x: jax.Array, rotation: Rotation, past: tuple[LayerCache, Places] | None = None,
-        **options: Any,
-    ) -> tuple[jax.Array, Routing | None, LayerCache | None]:  # fmt: skip
+        self, x: jax.Array, rotation: Rotation, **options: Any
+    ) -> tuple[jax.Array, Routing | None]:
         block = gathered(self)
-        y, cache = block.attention(block.attention_norm(x), rotation, past)
-        x = split_by_token(x + self.residual_scale * y)
-        if isinstance(block.ffn, MoE):
-            y, routing = block.ffn.forward(block.ffn_norm(x), **options)
+        return block.feed(block.attend(x, rotation)[0], **options)
+
+    def attend(
+        self, x: jax.Array, rotation: Rotation, past: tuple[LayerCache, Places] | None = None
+    ) -> tuple[jax.Array, LayerCache | None]:
+        y, cache = self.attention(self.attention_norm(x), rotation, past)
+        return split_by_token(x + self.residual_scale * y), cache
+
+    def feed(self, x: jax.Array, **options: Any) -> tuple[jax.Array, Routing | None]:
+        if isinstance(self.ffn, MoE):
+            y, routing = self.ffn.forward(self.ffn_norm(x), **options)
         else:
-            y, routing = block.ffn(block.ffn_norm(x)), None
-        return split_by_token(x + self.residual_scale * y), routing, cache
+            y, routing = self.ffn(self.ffn_norm(x)), None
+        return split_by_token(x + self.residual_scale * y), routing
 
 
 class Transformer(nnx.Module):
@@ -80,6 +86,7 @@ class Transformer(nnx.Module):
         lengths: ArrayLike | None = None,
         key: jax.Array | None = None,
         step: ArrayLike = 0,
+        noise: ArrayLike | None = None,
         controls: Controls | None = None,
     ) -> Output:
         """Runs the model.
@@ -89,6 +96,7 @@ class Transformer(nnx.Module):
             lengths: [B] real tokens per row. The rest of a row is padding and is not routed.
             key: a random key in training, None in evaluation.
             step: the training step, by which router noise decays.
+            noise: the noise's scale before its learned factor, in place of that decay.
             controls: limits on every layer's routing.
         """
         ids = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
@@ -109,7 +117,7 @@ class Transformer(nnx.Module):
             PartitionSpec(rows),
             routing_specs(PartitionSpec(None, rows)) if self.moe_layers else None,
         )
-        options = {"mask": mask, "step": step, "controls": controls}
+        options = {"mask": mask, "step": step, "noise": noise, "controls": controls}
         forward = with_auto_axes(Transformer._forward, Output(*specs))  # type: ignore[arg-type]
         return forward(self, ids.astype(np.int32), key, options)
 
@@ -123,7 +131,7 @@ class Transformer(nnx.Module):
         records = []
         for layer, block in enumerate(self.blocks):
             layer_key = None if key is None else jax.random.fold_in(key, layer)
-            x, routing, _ = run(block, x, turn, key=layer_key, **options)
+            x, routing = run(block, x, turn, key=layer_key, **options)
             if routing is not None:
                 records.append(routing)
         stacked = jax.tree.map(lambda *r: jnp.stack(r), *records) if records else None
@@ -144,6 +152,12 @@ class Transformer(nnx.Module):
         else:
             logits = jnp.inner(x, head[...].astype(x.dtype), preferred_element_type=jnp.float32)
         return logits / self.config.logit_divisor
+
+
+def model_shapes(config: ModelConfig, moe: MoEConfig) -> Transformer:
+    """A model whose leaves are only shapes and dtypes."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.eval_shape(lambda: Transformer(config, moe, rngs=nnx.Rngs(0)))
 
 
 @jax.custom_jvp

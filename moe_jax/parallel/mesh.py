@@ -42,7 +42,7 @@ def _model_misfit(shape: Shape, config: Config) -> str | None:
         ("mesh.model", model, "model.num_kv_heads", config.model.kv_heads),
         ("mesh.data × mesh.expert", data * expert, rows, config.data.batch_size // microbatches),
     ]
-    if len(set(config.model.dense_layers)) < config.model.num_layers:
+    if config.model.moe_layers:
         splits.insert(0, ("mesh.expert", expert, "moe.num_experts", config.moe.num_experts))
         splits.append(("mesh.model", model, "moe.d_expert", config.moe.d_expert))
     if config.model.dense_layers:
@@ -51,6 +51,13 @@ def _model_misfit(shape: Shape, config: Config) -> str | None:
         if size % parts:
             return f"{axis} ({parts}) does not divide {field} ({size})"
     return None
+
+
+def check_model_fits(config: Config) -> None:
+    """As `check_mesh`, for devices that need not be here."""
+    reason = _model_misfit(config.mesh.shape, config)
+    if reason:
+        raise InputError(f"the mesh {_name(config.mesh.shape)} does not fit: {reason}")
 
 
 def check_mesh(config: Config, devices: int, processes: int) -> None:

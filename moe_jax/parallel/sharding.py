@@ -102,6 +102,20 @@ def parameter_shardings(tree: Any, mesh: Mesh, over_data: bool = False) -> Any:
     return _map_specs(lambda _, spec: NamedSharding(mesh, spec), tree, mesh, storage)
 
 
+def placed(shapes: Any, mesh: Any, over_data: bool = False) -> Any:
+    """Shapes, each with its sharding. With an empty mesh, all are on the first device."""
+    if mesh.empty:
+        device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+        places = jax.tree.map(lambda _: device, shapes)
+    else:
+        places = parameter_shardings(shapes, mesh, over_data)
+    return jax.tree.map(
+        lambda leaf, where: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where),
+        shapes,
+        places,
+    )
+
+
 def gathered(tree: Any) -> Any:
     """Parameters as they are used: whole, but for their experts and their split over `model`.
 

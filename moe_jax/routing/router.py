@@ -28,11 +28,10 @@ def init_router(config: MoEConfig, key: jax.Array) -> RouterParams:
     weight_key, hidden_key = jax.random.split(key)
     mlp, experts = config.router == "mlp", config.num_experts
     width = config.router_hidden if mlp else config.d_model
-    learns_noise = config.learn_noise and config.noise_std > 0
     return RouterParams(
         weight=init(weight_key, (width, experts)),
         hidden=init(hidden_key, (config.d_model, width)) if mlp else None,
-        log_noise=jnp.zeros(experts, jnp.float32) if learns_noise else None,
+        log_noise=jnp.zeros(experts, jnp.float32) if config.learn_noise else None,
         bias=jnp.zeros(experts, jnp.float32) if config.bias_rate else None,
     )
 
@@ -119,6 +118,7 @@ def route(
     mask: jax.Array | None = None,
     key: jax.Array | None = None,
     step: ArrayLike = 0,
+    noise: ArrayLike | None = None,
     controls: Controls | None = None,
 ) -> Routing:
     """Chooses experts and gates for tokens x [..., D].
@@ -130,6 +130,7 @@ def route(
         mask: [...] False for padding, which gets no expert and counts in no loss or measure.
         key: a random key in training, which turns on noise and capacity. None in evaluation.
         step: the training step, by which the noise decays.
+        noise: σ₀ · exp(-β·t), in place of what the config and the step give. It may be traced.
         controls: limits on the choice.
     """
     mask = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask)
@@ -141,8 +142,10 @@ def route(
     logits = choice_logits = clean
     if key is not None:
         noise_key, gumbel_key = jax.random.split(key)
-        if config.noise_std:
-            scale = jnp.broadcast_to(noise_scale(config, step, params.log_noise), clean.shape)
+        if config.noise_std or noise is not None:
+            scale = noise_scale(config, step) if noise is None else noise
+            scale = scale if params.log_noise is None else scale * jnp.exp(params.log_noise)
+            scale = jnp.broadcast_to(scale, clean.shape)
             logits = choice_logits = clean + scale * jax.random.normal(noise_key, clean.shape, "f")
         if config.estimator == "gumbel":
             choice_logits = logits + jax.random.gumbel(gumbel_key, clean.shape, "f")

@@ -3,6 +3,8 @@
 import ctypes
 import platform
 
+import jax
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
@@ -12,7 +14,7 @@ def keep_freed_memory() -> None:
     On CPU, XLA allocates a program's temporaries anew for each call. By default glibc maps and
     unmaps such large blocks, and every step then pays a fault for each page that it touches.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

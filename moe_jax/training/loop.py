@@ -15,7 +15,7 @@ import jax
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
 from moe_jax.config import Config
 from moe_jax.data import Corpus, open_corpus, training_rows
-from moe_jax.errors import InputError, RunError
+from moe_jax.errors import Diverged, InputError, RunError
 from moe_jax.experts.apply import check_device, choose_backend
 from moe_jax.model import count_parameters
 from moe_jax.parallel import hosts
@@ -53,6 +53,7 @@ def train(settings: Config | Mapping[str, Any], workdir: str | Path) -> Result:
         backend = choose_backend(config.moe.backend, config.model.dtype)
         check_device(backend)
         corpus = open_corpus(config.data, tokenizer)
+        rows = training_rows(corpus, config.data.seq_len, config.seed, config.data.domain_weights)
         program = Program(config, make_mesh(*config.mesh.shape))
         program.check_memory()
 
@@ -69,11 +70,10 @@ def train(settings: Config | Mapping[str, Any], workdir: str | Path) -> Result:
             log.info("Resuming from step %d", done)
         elif hosts.is_leader():
             tokenizer.save(folder.tokenizer)
-        if done:
-            state = folder.checkpoints.restore(done, program.shapes)
-        else:
-            state = program.init_from(source) if source else program.init()
-        return _run_steps(config, corpus, program, state, folder, metrics)
+        state = folder.checkpoints.restore(done, program.shapes) if done else program.init(source)
+        return _run_steps(
+            config, rows, Validation(corpus, config, program), program, state, folder, metrics
+        )
 
 
 @contextlib.contextmanager
@@ -107,24 +107,23 @@ def _naming_what_is_saved(folder: RunFolder) -> Iterator[None]:
             cause = hosts.explain(error)
         saved = folder.checkpoints.latest()
         left = f"The checkpoint of step {saved} is intact" if saved else "No step was saved"
-        raise RunError(f"{cause}. {left}") from None
+        raise (Diverged if isinstance(error, Diverged) else RunError)(f"{cause}. {left}") from None
 
 
 def _run_steps(
-    config: Config, corpus: Corpus, program: Program, state: TrainState, folder: RunFolder,
-    metrics: MetricsLog | None,
+    config: Config, rows: Any, validate: Validation, program: Program, state: TrainState,
+    folder: RunFolder, metrics: MetricsLog | None,
 ) -> Result:  # fmt: skip
-    rows, size = training_rows(corpus, config.data.seq_len, config.seed), config.data.batch_size
-    validate, step = Validation(corpus, config, program), int(state.step)
+    size, step = config.data.batch_size, int(state.step)
     batch = program.batch(rows.__getitem__, step * size, size)
     log.info("Compiling")
-    take_step = program.step.lower(state, batch).compile()
+    program.trace_step(state, batch).lower().compile()
     hosts.meet()
     first_step, tokens, seconds = step + 1, 0, 0.0
     with deferred_signals() as signals, Progress(step, config.steps) as progress:
         while True:
             start, step = time.perf_counter(), step + 1
-            state, totals, norms = take_step(state, batch)
+            state, totals, norms = program.step(state, batch)
             batch = program.batch(rows.__getitem__, step * size, size)  # While the devices work.
             skipped_in_a_row, tokens = int(state.skipped_in_a_row), tokens + int(totals.tokens)
             seconds += time.perf_counter() - start
@@ -143,9 +142,10 @@ def _run_steps(
                 tokens, seconds = 0, 0.0
             progress.update(step, record)
             if diverged:
-                raise RunError(
+                raise Diverged(
                     f"stopped at step {step}: {skipped_in_a_row} steps in a row had non-finite "
-                    "gradients; try a lower optimizer.learning_rate in a new --workdir"
+                    "gradients; try a lower optimizer.learning_rate in a new --workdir, "
+                    "whose init_from may be this one"
                 )
 
             signal = hosts.largest(max(signals, default=0))

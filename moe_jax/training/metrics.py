@@ -18,6 +18,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from moe_jax import routing
 from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.config import Config
+from moe_jax.training.knobs import Knobs, split_knobs, with_knobs
 from moe_jax.training.optimizer import rate_factor
 from moe_jax.training.step import Totals, TrainState
 
@@ -25,7 +26,10 @@ Record = dict[str, Any]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _measure(config: Config, state: TrainState, totals: Totals, norms: dict) -> Record:
+def _measure(
+    config: Config, knobs: Knobs, state: TrainState, totals: Totals, norms: dict
+) -> Record:
+    config = with_knobs(config, knobs)
     factor = rate_factor(config.optimizer, config.steps, state.step - 1)
     record = {
         "loss": totals.loss,
@@ -53,7 +57,9 @@ def _measure(config: Config, state: TrainState, totals: Totals, norms: dict) -> 
 
 def step_record(config: Config, state: TrainState, totals: Totals, norms: dict) -> Record:
     """The step that led to `state`, in plain Python values. Lists go by MoE layer."""
-    values = jax.tree.map(lambda v: v.tolist(), _measure(config, state, totals, norms))
+    values = jax.tree.map(
+        lambda v: v.tolist(), _measure(*split_knobs(config), state, totals, norms)
+    )
     return {"step": int(state.step), "loss": values.pop("loss"), **values}
 
 

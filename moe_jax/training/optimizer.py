@@ -69,6 +69,8 @@ def adamw_step(
     def by_group(scales: dict[str, jax.Array]) -> optax.GradientTransformation:
         return optax.partition({g: optax.scale(scales[g]) for g in GROUPS}, group_labels)
 
+    if config.clip_together:
+        norms = dict.fromkeys(GROUPS, optax.tree.norm(norms))
     # A plain factor fuses into the update, where Optax's clip writes out another gradient.
     clip = by_group(
         {g: jnp.minimum(1, _setting(config, g, "clip_norm") / norms[g]) for g in GROUPS}

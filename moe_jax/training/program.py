@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,8 @@ from moe_jax.config import Config
 from moe_jax.data import Batch, read_batch
 from moe_jax.model import Transformer
 from moe_jax.parallel.memory import check_fits
-from moe_jax.parallel.sharding import TOKEN_AXES, parameter_shardings
+from moe_jax.parallel.sharding import TOKEN_AXES, placed
+from moe_jax.training.knobs import Knobs, split_knobs, with_knobs
 from moe_jax.training.step import TrainState, init_state, row_losses, train_step
 
 
@@ -21,42 +22,74 @@ def _held_out_losses(model: Transformer, batch: Batch) -> tuple[jax.Array, jax.A
     return row_losses(model, batch)[0], batch.lengths
 
 
+class _Compiled(NamedTuple):
+    shapes: TrainState
+    init: Any  # (source or None, seed)
+    step: Any  # (knobs, state, batch)
+    losses: Any
+
+
+@functools.lru_cache(64)
+def _compiled(config: Config, mesh: Mesh) -> _Compiled:
+    def on_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+        def traced(*args: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                return function(*args)
+
+        return traced
+
+    def step(knobs: Knobs, state: TrainState, batch: Batch) -> Any:
+        return train_step(with_knobs(config, knobs), state, batch)
+
+    rows, whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([TOKEN_AXES], []))
+    shapes = state_shapes(config, mesh)
+    state = jax.tree.map(lambda leaf: leaf.sharding, shapes)
+    return _Compiled(
+        shapes,
+        jax.jit(functools.partial(init_state, config), out_shardings=state),
+        jax.jit(
+            on_mesh(step),
+            in_shardings=(whole, state, rows),
+            out_shardings=(state, whole, whole),
+            donate_argnums=1,
+        ),
+        jax.jit(on_mesh(_held_out_losses), out_shardings=whole),
+    )
+
+
+def state_shapes(config: Config, mesh: Any) -> TrainState:
+    """A run's state as shapes with their shardings. The mesh may be abstract."""
+    return placed(jax.eval_shape(lambda: init_state(config)), mesh, config.mesh.shard_over_data)
+
+
 class Program:
-    """Nothing is compiled or allocated until one of these is called.
+    """Nothing is compiled or allocated until it is used, and runs that differ only in their knobs
+    share what is compiled. So the state's model has default knobs in its own config.
 
     Attributes:
         shapes: the `TrainState` as shapes with their shardings.
-        init: () -> a new state, of which each device makes only its own part.
-        step: `train_step` of (state, batch). It consumes the state.
         losses: (model, batch) -> each row's summed loss and length, on every process.
     """
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
-        self._config, self._mesh = config, mesh
-        self._rows = NamedSharding(mesh, PartitionSpec(TOKEN_AXES))
-        whole = NamedSharding(mesh, PartitionSpec())
-        init = jax.jit(init_state, static_argnums=0)
-        shapes = init.eval_shape(config)
-        state = parameter_shardings(shapes, mesh, config.mesh.shard_over_data)
-        self.shapes = jax.tree.map(
-            lambda leaf, where: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where),
-            *(shapes, state),
-        )
-        self.init = jax.jit(functools.partial(init, config), out_shardings=state)
-        self.step = jax.jit(
-            self._on_mesh(functools.partial(train_step, config)),
-            in_shardings=(state, self._rows),
-            out_shardings=(state, whole, whole),
-            donate_argnums=0,
-        )
-        self.losses = jax.jit(self._on_mesh(_held_out_losses), out_shardings=whole)
+        self._config, self._knobs = split_knobs(config)
+        self._mesh, self._rows = mesh, NamedSharding(mesh, PartitionSpec(TOKEN_AXES))
+        self._compiled = _compiled(self._config, mesh)
+        self.shapes, self.losses = self._compiled.shapes, self._compiled.losses
 
-    def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def traced(*args: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
-                return function(*args)
+    def init(self, source: Checkpoint | None = None) -> TrainState:
+        """A new state, random or from a checkpoint. Each device makes or reads only its part."""
+        over_data = self._config.mesh.shard_over_data
+        model = source.read(planned(source, None, self._mesh, over_data)) if source else None
+        return self._compiled.init(model, self._knobs["seed"])
 
-        return traced
+    def step(self, state: TrainState, batch: Batch) -> Any:
+        """`train_step`. It consumes the state."""
+        return self._compiled.step(self._knobs, state, batch)
+
+    def trace_step(self, state: TrainState, batch: Batch) -> Any:
+        """The step, to lower and compile ahead of its first call."""
+        return self._compiled.step.trace(self._knobs, state, batch)
 
     def batch(self, row: Callable[[int], Any], first: int, size: int) -> Batch:
         """Rows `first` to `first + size` on the mesh. A process reads only those of its devices."""
@@ -76,8 +109,3 @@ class Program:
     def check_memory(self) -> None:
         gradients = self.shapes.moments.mu  # They are as large as one moment.
         check_fits((self.shapes, gradients), "to train")
-
-    def init_from(self, source: Checkpoint) -> TrainState:
-        """A new state that starts from a checkpoint, of which each device reads its own part."""
-        over_data = self._config.mesh.shard_over_data
-        return self.init(source.read(planned(source, None, self._mesh, over_data)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from moe_jax.checkpoints.loading import Checkpoint, open_checkpoint, tokenizer_of
 from moe_jax.checkpoints.run_folder import RunFolder, SavedStep
-from moe_jax.config import Config, check_field_names, flatten, require
+from moe_jax.config import Config, ModelConfig, MoEConfig, check_field_names, flatten, require
 from moe_jax.data import Tokenizer, load_tokenizer
 
 # Defaults for a model that has learned something. The rate for a new one would undo that.
@@ -43,20 +43,24 @@ def changed_fields(config: Config) -> dict[str, Any]:
     return {k: v for k, v in flatten(config.to_dict()).items() if v != defaults[k]}
 
 
-def _own_fields(source: Checkpoint) -> dict[str, Any]:
-    moe = dataclasses.replace(source.moe, backend="auto", normalize_gates=source.moe.renormalizes)
-    own = flatten({"model": dataclasses.asdict(source.model), "moe": dataclasses.asdict(moe)})
+def model_fields(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
+    moe = dataclasses.replace(moe, backend="auto", normalize_gates=moe.renormalizes)
+    own = flatten({"model": dataclasses.asdict(model), "moe": dataclasses.asdict(moe)})
     del own["moe.d_model"]
     return own
 
 
 def _fitted(source: Checkpoint, fields: dict[str, Any]) -> dict[str, Any]:
-    own, open_fields = _own_fields(source), _OPEN_FIELDS
-    if len(set(source.model.dense_layers)) == source.model.num_layers:
+    own, open_fields = model_fields(source.model, source.moe), _OPEN_FIELDS
+    if not source.model.moe_layers:
         # Copies of one block, under gates that sum to 1, compute what that block did.
         own = {name: value for name, value in own.items() if name.startswith("model.")}
         own |= _UPCYCLING | {"moe.d_expert": source.model.d_dense, "moe.normalize_gates": True}
         open_fields += _OPEN_IN_UPCYCLING
+        require(
+            fields.get("finetune.train") != "routers",
+            "an upcycled model's experts are all alike, so training only its routers does nothing",
+        )
     wanted = flatten(Config.from_dict(own | fields).to_dict())
     own = flatten(Config().to_dict()) | own
     for name in fields:
@@ -72,7 +76,7 @@ def _fitted(source: Checkpoint, fields: dict[str, Any]) -> dict[str, Any]:
     return wanted | _FINE_TUNING | fields
 
 
-def settle(settings: Config | Mapping[str, Any], folder: RunFolder) -> Start:
+def settle(settings: Config | Mapping[str, Any], folder: RunFolder | None) -> Start:
     """`settings` holds the fields that were chosen. In a `Config`, those that are not defaults."""
     fields = changed_fields(settings) if isinstance(settings, Config) else flatten(settings)
     check_field_names(fields)
@@ -82,20 +86,19 @@ def settle(settings: Config | Mapping[str, Any], folder: RunFolder) -> Start:
         vocab = {"model.vocab_size": max(config.model.vocab_size, tokenizer.vocab_size)}
         return Start(Config.from_dict(fields | vocab), tokenizer, None)
 
-    # Once a run has a checkpoint, it no longer needs the model that it began from.
-    resumes = folder.checkpoints.latest() > 0
-    source = SavedStep(folder.path, None) if resumes else open_checkpoint(fields["init_from"])
     name = fields.get("data.tokenizer")
-    if resumes:
+    # Once a run has a checkpoint, it no longer needs the model that it began from.
+    if folder and folder.checkpoints.latest():
         stored = flatten(folder.read().config.to_dict())
-        inherited = ("model.", "moe.", "data.tokenizer")
-        fields = (
-            _FINE_TUNING | {k: v for k, v in stored.items() if k.startswith(inherited)} | fields
-        )
-        tokenizer = tokenizer_of(source, None if name == stored["data.tokenizer"] else name)
-        return Start(Config.from_dict(fields), tokenizer, None)
+        kept = {
+            k: v for k, v in stored.items() if k.startswith(("model.", "moe.", "data.tokenizer"))
+        }
+        own = SavedStep(folder.path, None)
+        tokenizer = tokenizer_of(own, None if name == stored["data.tokenizer"] else name)
+        return Start(Config.from_dict(_FINE_TUNING | kept | fields), tokenizer, None)
+    source = open_checkpoint(fields["init_from"])
     tokenizer = tokenizer_of(source, name, "data.tokenizer")
-    name = name or ("bytes" if tokenizer.fingerprint == "bytes" else source.name)
+    name = name or ("bytes" if tokenizer.fingerprint == "bytes" else source.tokenizer_name)
     return Start(
         Config.from_dict(_fitted(source, fields) | {"data.tokenizer": name}), tokenizer, source
     )

@@ -12,7 +12,7 @@ from moe_jax.config import Config
 from moe_jax.data import Batch
 from moe_jax.model import Transformer
 from moe_jax.model.surgery import transplant
-from moe_jax.routing import Routing, auxiliary_loss
+from moe_jax.routing import Routing, auxiliary_loss, noise_scale
 from moe_jax.training.optimizer import adamw_step, group_norms, init_moments, rate_factor
 from moe_jax.training.trainable import trainable, trained_layers, with_trainable
 
@@ -38,14 +38,16 @@ class Totals(NamedTuple):
     dropped: jax.Array | None = None  # [L]
 
 
-def _keys(config: Config) -> tuple[jax.Array, jax.Array]:
-    init_key, noise_key = jax.random.split(jax.random.key(config.seed))
+def _keys(seed: Any) -> tuple[jax.Array, jax.Array]:
+    init_key, noise_key = jax.random.split(jax.random.key(seed))
     return init_key, noise_key
 
 
-def init_state(config: Config, source: Transformer | None = None) -> TrainState:
+def init_state(config: Config, source: Transformer | None = None, seed: Any = None) -> TrainState:
     """The state before the first step. What `source` has, it starts from; the rest is random."""
-    model = Transformer(config.model, config.moe, rngs=nnx.Rngs(_keys(config)[0]))
+    model = Transformer(
+        config.model, config.moe, rngs=nnx.Rngs(_keys(config.seed if seed is None else seed)[0])
+    )
     model = model if source is None else transplant(source, model)
     moments = init_moments(trainable(config.finetune, model))
     return TrainState(model, moments, *(jnp.zeros((), jnp.int32) for _ in range(3)))
@@ -67,11 +69,11 @@ def gradients(
     config: Config, model: Transformer, batch: Batch, step: jax.Array
 ) -> tuple[dict, Totals]:
     """The objective's raw gradient. Every real token weighs the same, whatever its microbatch."""
-    tokens = jnp.maximum(batch.lengths.sum(), 1)
+    tokens, noise = jnp.maximum(batch.lengths.sum(), 1), noise_scale(config.moe, step)
 
     def objective(params: dict, part: Batch, key: jax.Array) -> tuple[jax.Array, Totals]:
         loss, routing = row_losses(
-            with_trainable(config.finetune, model, params), part, key=key, step=step
+            with_trainable(config.finetune, model, params), part, key=key, noise=noise
         )
         own_tokens = part.lengths.sum()
         loss, share = loss.sum() / tokens, own_tokens / tokens
@@ -84,7 +86,7 @@ def gradients(
     gradient = functools.partial(
         jax.grad(objective, has_aux=True), trainable(config.finetune, model)
     )
-    key, count = jax.random.fold_in(_keys(config)[1], step), config.optimizer.microbatches
+    key, count = jax.random.fold_in(_keys(config.seed)[1], step), config.optimizer.microbatches
     if count == 1:
         return gradient(batch, key)
 

@@ -40,7 +40,7 @@ def compile_step(config):
     program = Program(config, make_mesh(*config.mesh.shape))
     rows, length = config.data.batch_size, config.data.seq_len
     batch = Batch(*(jax.ShapeDtypeStruct(s, np.int32) for s in [(rows, length + 1), (rows,)]))
-    return program, program.step.lower(program.shapes, batch).compile()
+    return program, program.trace_step(program.shapes, batch).lower().compile()
 
 
 def group_size(line):

@@ -122,6 +122,7 @@ assert not {{"torch", "transformers"}} & sys.modules.keys()"""
     [
         ({"moe.scores": "sigmoid"}, "can express moe.scores=sigmoid$"),
         ({"moe.router": "mlp", "moe.bias_rate": 0.1}, "moe.router=mlp, moe.bias_rate=0.1$"),
+        ({"model.qk_norm": "all_heads", "model.head_dim": 16}, "together; the nearest"),
         ({"moe.num_groups": 2}, "moe.num_groups=2$"),
         ({"model.logit_divisor": 2, "model.sliding_window": 4}, "together; the nearest, .* lacks"),
     ],

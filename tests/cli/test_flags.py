@@ -95,7 +95,6 @@ def test_bad_input_gets_one_line_and_leaves_nothing(flags, message, tmp_path, mo
     (tmp_path / "broken.py").write_text("def get_config(): return nothing")
     (tmp_path / "misspelt.py").write_text("def get_config(): return {'moe': {'num_expert': 4}}")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("moe_jax.training.allocator.keep_freed_memory", lambda: None)
     status, out, errors = command("train", "--workdir=run", *flags.split())
     assert message in errors
     assert (status, out, errors.count("\n"), (tmp_path / "run").exists()) == (2, "", 1, False)

@@ -1,10 +1,13 @@
 import chex
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_jax.config import DataConfig
 from moe_jax.data import Corpus, Windows, read_batch, training_rows
 from moe_jax.data.corpus import Domain
+from moe_jax.errors import InputError
 
 
 def targets(rows):
@@ -18,6 +21,22 @@ def test_windows_predict_each_token_once(sizes, seq_len):
     windows = Windows(np.arange(ends[-1]), spans, seq_len)
     expected = [token for start, end in spans for token in range(start + 1, end)]
     assert targets(windows[i] for i in range(len(windows))) == expected
+
+
+def test_weights_set_each_domains_share_of_the_rows():
+    domains = [Domain("a", 0, 801, 801), Domain("b", 801, 810, 810), Domain("c", 810, 900, 900)]
+    corpus = Corpus(np.arange(900), domains, "")
+    rows = training_rows(corpus, 4, 0, DataConfig(weights="*=0.5, b=1.5,c=0").domain_weights)
+    firsts = np.array([rows[i].tokens[0] for i in range(400)])
+    assert np.histogram(firsts, [0, 801, 810, 900])[0].tolist() == [100, 300, 0]
+    assert len(set(firsts[firsts < 801])) == 100  # No row comes twice within its domain's epoch.
+    for weights, message in [
+        ("a=1", "leaves out 'b'"),
+        ("*=1,d=1", "names 'd'"),
+        ("a", "one weight"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            training_rows(corpus, 4, 0, DataConfig(weights=weights).domain_weights)
 
 
 def test_each_epoch_has_all_training_rows_in_a_new_order():

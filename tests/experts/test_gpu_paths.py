@@ -91,7 +91,7 @@ def test_the_sharded_training_step_lowers_for_cuda(backend, on_hopper):
     model = {"model.dtype": "bfloat16", "model.head_dim": 64, "model.remat": True}
     program = Program(tiny_config(mesh | model | {"moe.backend": backend}), make_mesh(2, 2, 2))
     batch = Batch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(8, 17), (8,)]))
-    text = for_cuda(program.step.trace(program.shapes, batch))
+    text = for_cuda(program.trace_step(program.shapes, batch))
     assert (KERNEL_CALL in text, "callback" in text) == (backend == "mosaic", False)
     assert "stablehlo.all_to_all" in text
     assert "__cudnn$fmhaSoftmaxBackward" in text

@@ -1,4 +1,5 @@
 import json
+import types
 
 import jax
 import numpy as np
@@ -58,6 +59,16 @@ def test_a_tokenizer_with_an_opening_token_and_leading_spaces(tmp_path):
     assert streamed([[cat], [1], [sat]], (), tokenizer, [start, the]) == [" cat", "", " sat"]
 
 
+def test_a_tokenizer_that_falls_back_on_bytes():
+    from tokenizers.decoders import ByteFallback
+
+    words = types.SimpleNamespace(
+        decode=lambda ids: ByteFallback().decode([f"<0x{i:02X}>" for i in ids])
+    )
+    pieces = [[byte] for byte in "\n😀a".encode()]
+    assert "".join(streamed(pieces, (), words, list("a😀\n".encode()))) == "\n😀a"
+
+
 def test_a_message_cannot_spell_out_a_special_token(tokenizer_folder):
     tokenizer = load_tokenizer(str(tokenizer_folder))
     plain, posing = (
@@ -92,6 +103,16 @@ def test_greedy_text_is_that_of_transformers(generator, model_folder):
         ].tolist()
         assert completion.tokens == expected
         assert completion.text == words.decode(expected, skip_special_tokens=True)
+
+
+def test_repeats_are_drawn_apart_and_a_loaded_model_will_do(generator, model_folder):
+    loaded = moe_jax.Generator(generator.model, tokenizer=str(model_folder))
+    options = {"max_tokens": 9, "temperature": 1, "seed": 0}
+    first, _, second = loaded.generate(["the", "cat", "the"], **options)
+    assert generator.generate(["the"], **options) == [first] != [second]
+    for mistake in ("the", {"input_ids": [1]}, [1, 2], [{"role": "user", "content": "hi"}]):
+        with pytest.raises(InputError, match=r"write generate\(\[prompt\]\)"):
+            generator.generate(mistake)
 
 
 def test_streams_stops_and_the_command_agree(generator, model_folder, command):

@@ -1,0 +1,1 @@
+"""Routing traces, sweeps and plans: their measures, figures and reports."""

@@ -1,0 +1,216 @@
+"""What a model costs to train and to serve, from its config alone. Sizes are bytes."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh
+
+from moe_jax.checkpoints.hf_config import from_transformers
+from moe_jax.checkpoints.loading import held_in, read_config
+from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder, SavedStep
+from moe_jax.config import Config, flatten, require
+from moe_jax.inference.residency import assign_tiers
+from moe_jax.model import Transformer, count_parameters
+from moe_jax.parallel.exchange import rooms
+from moe_jax.parallel.memory import bytes_per_device
+from moe_jax.parallel.mesh import AXES, check_model_fits
+from moe_jax.parallel.sharding import placed
+from moe_jax.training.program import state_shapes
+from moe_jax.training.start import model_fields, settle
+from moe_jax.trees import named_leaves
+
+_USUAL_LENGTH = 2048
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def flops_per_token(model: Transformer, seq_len: int) -> int:
+    """Of the matrix products in a forward pass, on average over a sequence. A multiply-add is 2."""
+    config, moe, weights = model.config, model.moe, 0
+    for name, leaf in named_leaves(model).items():
+        if ".experts." in name:
+            weights += leaf.size * moe.top_k // moe.num_experts
+        elif leaf.ndim == 2 and (name != "embedding" or config.tie_embeddings):
+            weights += leaf.size
+    keys = 0.0
+    for layer in range(config.num_layers):
+        window = min(config.window(layer) or seq_len, seq_len)
+        keys += window - window * (window - 1) / (2 * seq_len)
+    return round(2 * weights + 4 * keys * config.num_heads * config.head_size)
+
+
+def _device_tokens(config: Config) -> int:
+    """How many tokens of a microbatch each device has."""
+    rows = config.data.batch_size // (
+        config.optimizer.microbatches * config.mesh.data * config.mesh.expert
+    )
+    return rows * config.data.seq_len
+
+
+def _activation_bytes(config: Config) -> int:
+    """An estimate of what the backward pass needs kept. Compilers differ in what they keep."""
+    model, moe, split = config.model, config.moe, config.mesh.model
+    size, heads = (
+        jnp.dtype(model.dtype).itemsize,
+        (model.num_heads + model.kv_heads) * model.head_size,
+    )
+    sparse = moe.top_k * (2 * moe.d_expert / split + model.d_model) + 3 * moe.shared_width / split
+    layers = [
+        size * (4 * model.d_model + 2 * heads / split)
+        + (
+            size * 3 * model.d_dense / split
+            if layer in model.dense_layers
+            else size * sparse + 16 * moe.num_experts
+        )
+        for layer in range(model.num_layers)
+    ]
+    kept = size * model.d_model * len(layers) + max(layers) if model.remat else sum(layers)
+    return round(_device_tokens(config) * (kept + 8 * model.vocab_size / split))
+
+
+def _ring(devices: int) -> float:
+    """The share of an array that each device sends to gather it. Summing it takes twice that."""
+    return (devices - 1) / devices
+
+
+def _traffic(config: Config, gradients: Any) -> dict[str, int]:
+    """What each device sends in one training step, under even load."""
+    model, moe, mesh = config.model, config.moe, config.mesh
+    size, tokens = jnp.dtype(model.dtype).itemsize, _device_tokens(config)
+    forwards, exchange = 1 + model.remat, 0.0
+    if mesh.expert > 1 and model.moe_layers:
+        rows = (
+            mesh.expert
+            * rooms(tokens, moe.top_k, mesh.expert, moe.num_experts // mesh.expert)[0].tokens
+        )
+        # A token, its result and their gradients. With a token go its experts and gates.
+        row = (forwards + 3) * size * model.d_model + (2 * forwards + 1) * 4 * moe.top_k
+        exchange = len(model.moe_layers) * rows * row * _ring(mesh.expert)
+    # Attention, the block and the gradients of the inputs to q, k, v and the block; and both ends.
+    partial_sums = ((forwards + 5) * model.num_layers + 2) * tokens * model.d_model * size
+    sums = 0.0
+    for name, leaf in named_leaves(gradients).items():
+        copies, sharers = (
+            (mesh.data, mesh.expert) if ".experts." in name else (mesh.data * mesh.expert, 1)
+        )
+        sums += 2 * _ring(copies) * 4 * leaf.size / (sharers * mesh.model)
+    parts = {
+        "expert_exchange": exchange,
+        "model_axis": 2 * _ring(mesh.model) * partial_sums,
+        "gradient_sums": sums,
+    }
+    return {name: round(value * config.optimizer.microbatches) for name, value in parts.items()}
+
+
+def _tiers(config: Config, load: np.ndarray, budget: int, expert_bytes: int) -> dict[str, Any]:
+    layers, moe = config.model.moe_layers, config.moe
+    least = moe.top_k * expert_bytes
+    require(
+        budget >= least,
+        f"--expert_memory must be at least {least} bytes, for one token's experts in a layer",
+    )
+    tiers = assign_tiers(load, budget // expert_bytes, moe.top_k)
+    return {
+        name: {
+            "bytes": len(keys) * expert_bytes,
+            "share_of_use": float(load.ravel()[keys].sum() / max(load.sum(), 1)),
+            "experts": [
+                [layers[key // moe.num_experts], key % moe.num_experts]
+                for key in sorted(keys.tolist())
+            ],
+        }
+        for name, keys in tiers._asdict().items()
+    }
+
+
+def describe(source: str | None, fields: dict[str, Any]) -> tuple[Config, str]:
+    """The config of a model with `fields` changed, or of `fields` alone, and its weights' dtype."""
+    if not source:
+        needs_files = fields.get("init_from") or fields.get("data.tokenizer", "bytes") != "bytes"
+        has_vocab = "model.vocab_size" in fields and not fields.get("init_from")
+        config = (
+            settle(fields, None).config
+            if needs_files and not has_vocab
+            else Config.from_dict(fields)
+        )
+        return config, config.model.dtype
+    folder, values = read_config(source)
+    if VERSION_KEY in values:
+        return Config.from_dict(
+            flatten(RunFolder(folder).read().config.to_dict()) | fields
+        ), SavedStep.dtype
+    _, model, moe = from_transformers(values)
+    dtype = str(values.get("dtype") or values.get("torch_dtype") or "float32")
+    devices = (
+        fields.get("mesh.data", 1)
+        * fields.get("mesh.expert", 1)
+        * fields.get("optimizer.microbatches", 1)
+    )
+    usual = {
+        "model.dtype": "bfloat16" if dtype == "bfloat16" else "float32",
+        "moe.estimator": "straight_through",  # Which allows every k, and changes no count.
+        "data.batch_size": devices,
+        "data.seq_len": min(_USUAL_LENGTH, model.max_positions or _USUAL_LENGTH),
+    }
+    return Config.from_dict(model_fields(model, moe) | usual | fields), dtype
+
+
+def plan(
+    config: Config, dtype: str, *, device_memory: int = 80 * 10**9, disk_speed: int = 3 * 10**9,
+    load: np.ndarray | None = None, expert_memory: int | None = None,
+) -> dict[str, Any]:  # fmt: skip
+    """The figures of `moe-jax plan --json`.
+
+    Args:
+        config: the model, the mesh and the batch.
+        dtype: of the weights in serving.
+        device_memory: of one device.
+        disk_speed: bytes a second.
+        load: [L, E] from a usage profile.
+        expert_memory: a budget to divide the experts by, with that load.
+    """
+    check_model_fits(config)
+    mesh, model, moe = AbstractMesh(config.mesh.shape, AXES), config.model, config.moe
+    state = state_shapes(config, mesh)
+    served = held_in(state.model, dtype)
+    (total, active), flops = count_parameters(served), flops_per_token(served, config.data.seq_len)
+    training = {
+        "weights": bytes_per_device(state.model),
+        "gradients": bytes_per_device(state.moments.mu),
+        "moments": bytes_per_device((state.moments.mu, state.moments.nu)),
+        "activations": _activation_bytes(config),
+    }
+    kv_values = 2 * model.num_layers * model.kv_heads * model.head_size
+    kv_bytes = kv_values * (2 if dtype == "bfloat16" else 4)
+    experts = [layer.experts for layer in served.moe_layers.values()]
+    expert_bytes = _bytes(experts[:1]) // moe.num_experts
+    figures: dict[str, Any] = {
+        "total_params": total,
+        "active_params": active,
+        "active_share": active / total,
+        "expert_share": moe.top_k / moe.num_experts if experts else None,
+        "flops_per_token": flops,
+        "training_flops_per_token": 3 * flops,
+        "training_bytes_per_device": training | {"total": sum(training.values())},
+        "traffic_bytes_per_step": _traffic(config, state.moments.mu),
+        "dtype": dtype,
+        "weight_bytes": _bytes(served),
+        "devices_for_weights": math.ceil(_bytes(served) / device_memory),
+        "serving_bytes_per_device": bytes_per_device(
+            placed(served, mesh, config.mesh.shard_over_data)
+        ),
+        "kv_bytes_per_token": kv_bytes,
+        "kv_bytes_per_token_on_cpu": 4 * kv_values,
+        "kv_bytes_per_context": model.context and model.context * kv_bytes,
+        "bytes_outside_experts": _bytes(served) - _bytes(experts),
+        "expert_bytes": expert_bytes,
+        "expert_load_seconds": expert_bytes / disk_speed,
+    }
+    if load is not None and expert_memory is not None:
+        figures["tiers"] = _tiers(config, load, expert_memory, expert_bytes)
+    return figures

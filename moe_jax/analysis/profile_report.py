@@ -1,0 +1,68 @@
+"""A profile's `report.html`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from moe_jax.analysis import figures, measures
+from moe_jax.analysis.page import write_page
+from moe_jax.analysis.profiles import Profile, findings
+from moe_jax.inference.text import TextStream
+
+_SAMPLE_TOKENS, _SAMPLE_DOMAINS, _LISTED_EXPERTS, _LISTED_TOKENS = 160, 6, 32, 6
+
+
+def coloured_text(profile: Profile, layer: int) -> dict[str, list[tuple[str, list[int]]]]:
+    """The start of each domain, as pieces of text with their experts in one layer, best first."""
+    samples: dict[str, list[tuple[str, list[int]]]] = {}
+    for part in profile.trace:
+        for domain, first in zip(*np.unique(part.domain, return_index=True), strict=True):
+            name = profile.trace.domains[domain]
+            if name not in samples and len(samples) < _SAMPLE_DOMAINS:
+                stream = TextStream(profile.tokenizer, [])
+                rows = first + np.flatnonzero(part.domain[first:] == domain)[:_SAMPLE_TOKENS]
+                # A character of several tokens shows the experts of its last.
+                pieces = (
+                    (stream.add([int(part.token[row])]), part.experts[row, layer].tolist())
+                    for row in rows
+                )
+                samples[name] = [piece for piece in pieces if piece[0]]
+    return samples
+
+
+def favourite_tokens(profile: Profile, layer: int) -> dict[int, list[tuple[str, float]]]:
+    """For the busiest experts: the common tokens that go to it most surely, and how surely."""
+    tokens, load = profile.vocabulary.tokens, profile.vocabulary.load[:, layer]
+    shares = load * profile.trace.top_k / load.sum(1, keepdims=True)
+
+    def shown(token: int) -> str:
+        text = profile.tokenizer.decode([token])
+        return repr(text)[1:-1] if text and "\ufffd" not in text else f"#{token}"
+
+    return {
+        int(expert): [
+            (shown(int(tokens[row])), float(shares[row, expert]))
+            for row in np.lexsort((-load[:, expert], -shares[:, expert]))[:_LISTED_TOKENS]
+            if load[row, expert]
+        ]
+        for expert in np.sort(np.argsort(-profile.load[layer])[:_LISTED_EXPERTS])
+    }
+
+
+def write_profile_report(profile: Profile, path: Path) -> None:
+    trace, middle = profile.trace, len(profile.trace.layers) // 2
+    health = measures.layer_health(profile.load, trace.top_k)
+    write_page(
+        path,
+        "profile.html",
+        title=f"Routing in {profile.name}",
+        findings=findings(profile),
+        profile=profile,
+        figures=figures,
+        health=list(zip(trace.layers, *health.values(), strict=True)),
+        middle=trace.layers[middle],
+        favourites=favourite_tokens(profile, middle),
+        texts={
+            trace.layers[layer]: coloured_text(profile, layer) for layer in profile.shown_layers
+        },
+    )

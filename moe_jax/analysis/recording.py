@@ -1,0 +1,86 @@
+"""Runs a model over windows of text, and keeps how each token was routed."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from moe_jax.analysis.trace import TraceWriter
+from moe_jax.inference.engine import Sequence
+from moe_jax.inference.evaluation import Evaluation, Window, scored, scoring_engine, summarise
+from moe_jax.inference.runner import Routed
+from moe_jax.model import Transformer
+
+_SAMPLE_TOKENS = 768
+
+
+class Sample(NamedTuple):
+    """An even random sample of N tokens."""
+
+    inputs: np.ndarray  # [N, L, D] what each router saw
+    experts: np.ndarray  # [N, L] its first choice
+
+
+class Recorder:
+    """Scores windows as `evaluate` does, and watches the engine meanwhile."""
+
+    def __init__(self, model: Transformer, length: int) -> None:
+        self._engine = scoring_engine(model, length, self._observe)
+        self._parts: dict[Sequence, list[tuple[np.ndarray, np.ndarray]]] = collections.defaultdict(
+            list
+        )
+        shape = _SAMPLE_TOKENS, len(model.moe_layers)
+        self._sample = Sample(
+            np.empty((*shape, model.config.d_model), np.float32), np.empty(shape, int)
+        )
+        self._seen, self._rng = 0, np.random.default_rng(0)
+
+    @property
+    def sample(self) -> Sample:
+        return Sample(*(array[: self._seen] for array in self._sample))
+
+    def _observe(self, parts: dict[Sequence, slice], layers: list[Routed]) -> None:
+        experts, gates = (np.stack([layer[field] for layer in layers], 1) for field in (0, 1))
+        for sequence, part in parts.items():
+            self._parts[sequence].append((experts[part], gates[part]))
+
+        # Reservoir sampling: token n takes a random place among n, and is kept if that is in it.
+        numbers = self._seen + np.arange(max(part.stop for part in parts.values()))
+        places = np.where(numbers < _SAMPLE_TOKENS, numbers, self._rng.integers(numbers + 1))
+        kept = np.flatnonzero(places < _SAMPLE_TOKENS)
+        self._sample.experts[places[kept]] = experts[kept, :, 0]
+        for index, layer in enumerate(layers):
+            self._sample.inputs[places[kept], index] = np.asarray(layer.inputs)[kept]
+        self._seen += len(numbers)
+
+    def run(self, windows: Iterable[Window]) -> Iterator[tuple[Sequence, np.ndarray, np.ndarray]]:
+        """Each window as a finished sequence, with its experts and gates [tokens, L, K]."""
+        for sequence in scored(self._engine, windows):
+            experts, gates = map(np.concatenate, zip(*self._parts.pop(sequence), strict=True))
+            yield sequence, experts, gates
+
+
+def record(
+    model: Transformer, windows: Iterable[Window], length: int, path: Path
+) -> tuple[Evaluation, Sample]:
+    """Writes the trace of windows that predict up to `length` tokens each."""
+    recorder = Recorder(model, length)
+    writer = TraceWriter(path, list(model.moe_layers), model.moe.num_experts, model.moe.top_k)
+
+    def written() -> Iterator[Sequence]:
+        for sequence, experts, gates in recorder.run(windows):
+            yield sequence  # First, as the summary refuses a loss that is not finite.
+            writer.add(
+                sequence.owner,
+                sequence.tokens,
+                -np.array(sequence.prompt_log_probs),
+                experts,
+                gates,
+            )
+
+    try:
+        return summarise(written()), recorder.sample
+    finally:
+        writer.close()

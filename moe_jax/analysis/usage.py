@@ -1,0 +1,35 @@
+"""The usage profile: how often each expert was chosen, for planning which stay in memory."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from moe_jax.checkpoints.tensors import read_json
+from moe_jax.config import require
+from moe_jax.errors import InputError
+
+USAGE_FILE, USAGE_VERSION = "usage.json", 1
+_KEY = "moe_jax_usage_version"
+
+
+def write_usage(folder: Path, model: str, layers: list[int], load: np.ndarray) -> None:
+    values = {_KEY: USAGE_VERSION, "model": model, "layers": layers, "load": load.tolist()}
+    (folder / USAGE_FILE).write_text(json.dumps(values))
+
+
+def read_usage(path: str | Path, layers: list[int], num_experts: int) -> np.ndarray:
+    """The load [L, E] in a profile's folder or its usage.json, which must fit the model."""
+    file = Path(path).expanduser()
+    values = read_json(file / USAGE_FILE if file.is_dir() else file)
+    require(_KEY in values, f"{path} is no usage profile; `moe-jax profile` writes one")
+    require(values[_KEY] == USAGE_VERSION, f"{path} is a profile that needs a newer moe-jax")
+    try:
+        load = np.array(values["load"], float)
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"the load in {path} is not a table of numbers") from None
+    require(
+        values.get("layers") == layers and load.shape == (len(layers), num_experts),
+        f"{path} is of another model: this one has {len(layers)} layers of {num_experts} experts",
+    )
+    return load

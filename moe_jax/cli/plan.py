@@ -1,0 +1,114 @@
+"""`moe-jax plan`."""
+
+import itertools
+import json
+from typing import Any
+
+from moe_jax.cli.config_flags import parse_settings
+from moe_jax.config import Config, require
+from moe_jax.units import parse_size, size_text
+
+_SIZES = {"device_memory": "80GB", "disk_speed": "3GB", "expert_memory": None}
+_FLAGS = {"model": str, "dtype": str, "profile": str, "json": bool} | dict.fromkeys(_SIZES, str)
+
+
+def usage() -> str:
+    return """Usage: moe-jax plan [--model=M] [--config=FILE] [--config.FIELD=VALUE ...] [--json]
+
+Counts what a model costs to train and to serve. It reads no weights.
+
+  --model           A run folder, a hub name, or a folder with a Hugging Face config.json.
+  --config          A config file. It and --config.FIELD flags set the mesh, the batch or any size.
+  --dtype           Of the weights in serving. Default: the checkpoint's, or else model.dtype.
+  --device_memory   Of one device. Default: 80GB.
+  --disk_speed      Bytes read in a second. Default: 3GB.
+  --profile         A folder from `moe-jax profile`.
+  --expert_memory   With --profile, a budget such as 600MB: which experts are kept in it.
+  --json            Print one JSON object instead."""
+
+
+def _size_rows(config: Config, figures: dict[str, Any]) -> dict[str, str]:
+    rows = {
+        "parameters": "{total_params:,}",
+        "active for a token": "{active_params:,} ({active_share:.2%})",
+        "FLOPs for a token": "{flops_per_token:.3g}; {training_flops_per_token:.3g} to train",
+    }
+    if figures["expert_share"]:
+        rows["experts for a token"] = (
+            f"{config.moe.top_k} of {config.moe.num_experts} ({{expert_share:.2%}})"
+        )
+    return {name: text.format(**figures) for name, text in rows.items()}
+
+
+def _serving_rows(config: Config, sizes: dict[str, int], figures: dict[str, Any]) -> dict[str, str]:
+    rows = {
+        "weights": "{weight_bytes}, on at least {devices} × {device_memory}",
+        "on each device of the mesh": "{serving_bytes_per_device}",
+        "KV cache for a token": "{kv_bytes_per_token}; on CPU {kv_bytes_per_token_on_cpu}",
+    }
+    if figures["kv_bytes_per_context"]:
+        rows[f"for {config.model.context:,} tokens"] = "{kv_bytes_per_context}"
+    if figures["expert_bytes"]:
+        rows["all but the experts"] = "{bytes_outside_experts}"
+        rows["one expert"] = "{expert_bytes}, read in {ms:.3g} ms at {disk_speed}/s"
+    texts = {k: size_text(v) for k, v in (figures | sizes).items() if isinstance(v, int)}
+    others = {"devices": figures["devices_for_weights"], "ms": 1e3 * figures["expert_load_seconds"]}
+    return {name: text.format(**texts, **others) for name, text in rows.items()}
+
+
+def _as_text(config: Config, sizes: dict[str, int], figures: dict[str, Any]) -> str:
+    def in_bytes(key: str) -> dict[str, str]:
+        return {name.replace("_", " "): size_text(size) for name, size in figures[key].items()}
+
+    mesh, batch = (
+        "×".join(map(str, config.mesh.shape)),
+        f"{config.data.batch_size} × {config.data.seq_len}",
+    )
+    sections = {"Size": _size_rows(config, figures)}
+    sections[f"Training on each device of {mesh}, at {batch} tokens a step"] = in_bytes(
+        "training_bytes_per_device"
+    )
+    if config.mesh.shape != (1, 1, 1):
+        sections["Sent by each device in a step"] = in_bytes("traffic_bytes_per_step")
+    sections[f"Serving in {figures['dtype']}"] = _serving_rows(config, sizes, figures)
+    for name, tier in figures.get("tiers", {}).items():
+        title = f"{name.replace('_', ' ').capitalize()}: {len(tier['experts'])} experts"
+        sections[f"{title}, {size_text(tier['bytes'])}, {tier['share_of_use']:.0%} of use"] = {
+            f"layer {layer}": " ".join(str(expert) for _, expert in pairs)
+            for layer, pairs in itertools.groupby(tier["experts"], lambda pair: pair[0])
+        }
+    return "\n\n".join(
+        "\n".join([title, *(f"  {name:<30}{text}" for name, text in rows.items())])
+        for title, rows in sections.items()
+    )
+
+
+def main(argv: list[str]) -> int:
+    given, fields = parse_settings(argv, _FLAGS)
+    require(
+        fields or given.keys() & {"model", "config"},
+        "--model or --config is required; see moe-jax plan --help",
+    )
+    require(
+        ("profile" in given) == ("expert_memory" in given),
+        "--profile and --expert_memory go together",
+    )
+    texts = {name: given.get(name, default) for name, default in _SIZES.items()}
+    sizes = {
+        name: parse_size(text, f"--{name}") for name, text in texts.items() if text is not None
+    }
+    require(
+        sizes["device_memory"] and sizes["disk_speed"],
+        "--device_memory and --disk_speed must be above 0",
+    )
+
+    from moe_jax.analysis.plan import describe, plan  # Slow, so only once the flags are good.
+    from moe_jax.analysis.usage import read_usage
+
+    config, dtype = describe(given.get("model"), fields)
+    load = None
+    if "profile" in given:
+        load = read_usage(given["profile"], config.model.moe_layers, config.moe.num_experts)
+    figures = plan(config, given.get("dtype", dtype), load=load, **sizes)
+    print(json.dumps(figures) if given.get("json") else _as_text(config, sizes, figures))
+    return 0

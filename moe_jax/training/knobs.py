@@ -1,0 +1,45 @@
+"""The settings that a compiled step takes as arguments, so that runs which differ only in them
+share it."""
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from moe_jax.config import Config, flatten
+
+Knobs = dict[str, Any]
+
+_NAMES = (
+    *("seed", "moe.balance_weight", "moe.z_weight", "moe.noise_std", "moe.noise_decay"),
+    *("optimizer.learning_rate", "optimizer.clip_norm", "optimizer.weight_decay"),
+    *("optimizer.router.learning_rate", "optimizer.router.clip_norm"),
+    *("optimizer.experts.learning_rate", "optimizer.experts.clip_norm"),
+)
+
+
+@functools.lru_cache(1)
+def split_knobs(config: Config) -> tuple[Config, Knobs]:
+    """The config with every knob at its default, and the knobs' own values."""
+    fields = flatten(config.to_dict())
+
+    def value(name: str) -> Any:
+        # A group without a setting of its own takes the optimizer's.
+        own = fields[name]
+        return fields[f"optimizer.{name.rpartition('.')[2]}"] if own is None else own
+
+    knobs = {name: (np.int32 if name == "seed" else np.float32)(value(name)) for name in _NAMES}
+    return Config.from_dict({k: v for k, v in fields.items() if k not in knobs}), knobs
+
+
+def with_knobs(section: Any, knobs: Knobs, prefix: str = "") -> Any:
+    """A config that holds the knobs, which may be traced. They were checked before the split."""
+    changed = copy.copy(section)
+    for field in dataclasses.fields(section):
+        name, value = prefix + field.name, getattr(section, field.name)
+        if dataclasses.is_dataclass(value):
+            value = with_knobs(value, knobs, f"{name}.")
+        object.__setattr__(changed, field.name, knobs.get(name, value))
+    return changed

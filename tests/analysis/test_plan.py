@@ -1,0 +1,123 @@
+import json
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+from helpers import tiny_config
+
+import moe_jax
+from moe_jax.analysis.plan import plan
+from moe_jax.data import Batch
+from moe_jax.model.cache import PAGE_SIZE, empty_cache
+from moe_jax.parallel import make_mesh
+from moe_jax.training.program import Program
+
+
+def planned(command, folder, config, *flags):
+    (folder / "config.json").write_text(json.dumps(config))
+    return json.loads(command("plan", f"--model={folder}", "--json", *flags)[1])
+
+
+def test_a_config_of_trillions_needs_no_weights(command, tmp_path):
+    config = {
+        "model_type": "mixtral",
+        "torch_dtype": "bfloat16",
+        "hidden_size": 8192,
+        "intermediate_size": 11392,
+        "num_hidden_layers": 64,
+        "num_local_experts": 100,
+    }
+    figures = planned(command, tmp_path, config, "--config.mesh.expert=50", "--config.mesh.model=8")
+    expert = 3 * 8192 * 11392
+    rest = 64 * 8192 * (2 * 8192 + 2 * 2048 + 100 + 2) + 8192 * (2 * 32000 + 1)
+    assert (figures["total_params"], figures["active_params"]) == (
+        6400 * expert + rest,
+        128 * expert + rest,
+    )
+    assert (figures["expert_share"], round(figures["active_share"], 3)) == (0.02, 0.026)
+    assert (round(figures["weight_bytes"] / 1e12, 1), figures["devices_for_weights"]) == (3.6, 46)
+    assert figures["expert_load_seconds"] == 2 * expert / 3e9
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "olmoe", "qwen2_moe", "qwen3_moe"])
+def test_parameters_are_those_of_transformers(family, command, tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=2)
+    with torch.device("meta"):
+        peer = transformers.AutoModelForCausalLM.from_config(config)
+    assert planned(command, tmp_path, config.to_dict())["total_params"] == peer.num_parameters()
+
+
+def test_serving_bytes_are_those_of_a_loaded_model(model_folder, command):
+    flags = ["--dtype=bfloat16", "--config.mesh.expert=4", "--config.mesh.model=2"]
+    figures = json.loads(command("plan", f"--model={model_folder}", "--json", *flags)[1])
+    with jax.set_mesh(make_mesh(1, 4, 2)):
+        model = moe_jax.load(model_folder, "bfloat16")
+    leaves = jax.tree.leaves(model)
+    assert figures["total_params"] == sum(leaf.size for leaf in leaves)
+    assert figures["weight_bytes"] == sum(leaf.nbytes for leaf in leaves)
+    assert figures["serving_bytes_per_device"] == sum(a.addressable_data(0).nbytes for a in leaves)
+    page = sum(array.nbytes for array in empty_cache(model.config, "xla", 1))
+    assert figures["kv_bytes_per_token_on_cpu"] == 2 * page / PAGE_SIZE
+
+
+def test_flops_are_those_of_a_compiled_program():
+    """XLA counts a loop's body once, so it is given the dense model as wide as k experts."""
+    sizes = {"model.d_model": 512, "moe.d_expert": 512, "model.num_layers": 2, "data.seq_len": 32}
+    dense = tiny_config(
+        sizes | {"model.dense_layers": (0, 1), "model.d_dense": 1024, "moe.backend": "xla"}
+    )
+    shapes = moe_jax.model.model_shapes(dense.model, dense.moe)
+    compiled = jax.jit(lambda model: model(np.zeros((1, 32), int)).logits).lower(shapes).compile()
+    flops = plan(tiny_config(sizes), "float32")["flops_per_token"]
+    assert flops == pytest.approx(compiled.cost_analysis()["flops"] / 32, 0.02)
+
+
+def test_training_bytes_and_traffic_are_those_of_the_compiled_step():
+    config = tiny_config(
+        {
+            "mesh.data": 2,
+            "mesh.expert": 2,
+            "mesh.model": 2,
+            "data.batch_size": 256,
+            "model.num_layers": 2,
+        }
+    )
+    figures, program = plan(config, "float32"), Program(config, make_mesh(2, 2, 2))
+    batch = Batch(*(jax.ShapeDtypeStruct(shape, np.int32) for shape in [(256, 17), (256,)]))
+    compiled = program.trace_step(program.shapes, batch).lower().compile()
+    memory, usage = figures["training_bytes_per_device"], compiled.memory_analysis()
+    assert memory["weights"] + memory["moments"] == pytest.approx(usage.alias_size_in_bytes, abs=64)
+    assert 0.4 < (memory["activations"] + memory["gradients"]) / usage.temp_size_in_bytes < 1.5
+
+    def result_bytes(operation):
+        lines = (line for line in compiled.as_text().splitlines() if "later_rounds" not in line)
+        results = "".join(
+            m[1] for line in lines if (m := re.search(f"= (.*?) {operation}\\(", line))
+        )
+        return sum(
+            4 * math.prod(map(int, dims.split(",")))
+            for dims in re.findall(r"32\[([\d,]+)\]", results)
+        )
+
+    traffic = figures["traffic_bytes_per_step"]  # Between two devices, half of a buffer travels.
+    assert traffic["expert_exchange"] == result_bytes("all-to-all") / 2
+    assert traffic["model_axis"] + traffic["gradient_sums"] == pytest.approx(
+        result_bytes("all-reduce"), 0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "--model or --config is required"),
+        ("--config.mesh.expert=5", r"mesh.expert (5) does not divide"),
+        ("--config.steps=1 --device_memory=lots", "must be a size such as"),
+        ("--config.steps=1 --expert_memory=1MB", "go together"),
+    ],
+)
+def test_bad_flags(flags, message, command):
+    status, _, errors = command("plan", *flags.split())
+    assert (status, message in errors) == (2, True)
