@@ -14,4 +14,4 @@ def get_sweep():
         "Switch loss, 0.01": {"moe.balance_loss": "switch", "moe.balance_weight": 0.01},
         "loss-free": {"moe.balance_weight": 0, "moe.bias_rate": 0.001},
     }
-    return {"balance": weights | others, "seed": [0, 1, 2]}
+    return {"balance": weights | others, "seed": range(6)}
