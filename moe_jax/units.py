@@ -7,8 +7,8 @@ from moe_jax.errors import InputError
 
 def parse_size(text: str, name: str) -> int:
     """Such as 600MB or 1.5GiB. An MB is 10⁶ bytes and an MiB 2²⁰."""
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not match:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *(?:([kmgt])(i?))?b?(?:/s)?", text.strip().lower())
+    if not match or (text.strip().isdecimal() and int(text) < 10_000):  # 24 may mean 24GB.
         raise InputError(f"{name} must be a size such as 600MB or 2GiB, got {text!r}")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

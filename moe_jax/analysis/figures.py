@@ -98,7 +98,7 @@ def plot_coactivation(profile: Profile) -> Any:
         image = panel.imshow(
             profile.coactivation[layer], cmap="magma_r", vmin=0, vmax=1, interpolation="none"
         )
-        panel.set(xlabel="Expert j", ylabel="Expert i")
+        panel.set(xlabel="Expert j", ylabel="Expert i", facecolor="lightgrey")
         _whole_ticks(panel.xaxis, panel.yaxis)
     figure.colorbar(image, label="Share of i's tokens that j also gets")
     return figure
@@ -184,14 +184,13 @@ def plot_k(profile: Profile) -> Any:
 @styled
 def plot_hit_rates(profile: Profile) -> Any:
     figure, (panel,) = panels(1)
-    slots, ranked = np.array(list(profile.hit_rates)), np.sort(profile.load, axis=None)[::-1]
-    panel.plot(
-        slots, profile.hit_rates.values(), "o-", label="Cache, evicting by decayed frequency"
+    slots, (cached, fixed) = (
+        np.array(list(profile.hit_rates)),
+        np.transpose(list(profile.hit_rates.values())),
     )
-    panel.plot(
-        slots, ranked.cumsum()[slots - 1] / ranked.sum(), ".-", label="The most used experts, fixed"
-    )
-    panel.plot(slots, slots / ranked.size, "--", color="grey", label="Random experts")
+    panel.plot(slots, cached, "o-", label="Cache, evicting by decayed frequency")
+    panel.plot(slots, fixed, ".-", label="The most used experts, fixed")
+    panel.plot(slots, slots / profile.load.size, "--", color="grey", label="Random experts")
     panel.set_xticks(slots, [size_text(count * profile.expert_bytes) for count in slots])
     panel.set(xlabel="Memory for experts", ylabel="Hit rate", ylim=(0, 1.02))
     panel.legend()

@@ -2,20 +2,23 @@
 
 import collections
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from moe_jax import routing
 from moe_jax.analysis.trace import Trace
-from moe_jax.experts import ExpertParams, apply_experts
+from moe_jax.experts import apply_experts
+from moe_jax.experts.provider import InPlace
+from moe_jax.inference.loading import Loaded
 from moe_jax.inference.residency import Residency, assign_tiers
 
 DISTANCES = (1, 2, 4, 8, 16, 32)
 _COMMON_TOKENS, _MIN_OCCURRENCES = 500, 8
 _SIMULATED_CHOICES = 20_000  # Of one token in one layer.
-_PROBES = 128
+_STRETCH = 64
+_PROBES, _PROBE_VALUES = 128, 1 << 24
 
 
 def _count(groups: np.ndarray, size: int, experts: np.ndarray, num_experts: int) -> np.ndarray:
@@ -24,7 +27,7 @@ def _count(groups: np.ndarray, size: int, experts: np.ndarray, num_experts: int)
     keys = (
         groups[:, None, None].astype(int) * layers + np.arange(layers)[:, None]
     ) * num_experts + experts
-    return np.bincount(keys.ravel(), minlength=size * layers * num_experts).reshape(
+    return np.bincount(keys[experts >= 0], minlength=size * layers * num_experts).reshape(
         size, layers, -1
     )
 
@@ -84,7 +87,7 @@ def chance_overlap(load: np.ndarray, top_k: int) -> np.ndarray:
 
 
 def coactivation(trace: Trace) -> np.ndarray:
-    """[L, E, E] the share of expert i's tokens that expert j also got. The diagonal is 0."""
+    """[L, E, E] the share of expert i's tokens that expert j also got. The diagonal is NaN."""
     size = trace.num_experts
     pairs = np.zeros((len(trace.layers), size, size), np.float32)
     for part in trace:
@@ -92,7 +95,7 @@ def coactivation(trace: Trace) -> np.ndarray:
             keys = experts[:, :, None] * size + experts[:, None]
             pairs[layer] += np.bincount(keys.ravel(), minlength=size * size).reshape(size, size)
     pairs /= np.maximum(pairs.diagonal(axis1=1, axis2=2), 1)[..., None]
-    pairs[:, np.arange(size), np.arange(size)] = 0
+    pairs[:, np.arange(size), np.arange(size)] = np.nan
     return pairs
 
 
@@ -112,35 +115,51 @@ def locality(trace: Trace) -> np.ndarray:
     return sums / np.where(counts, counts, np.nan)
 
 
-def hit_rates(trace: Trace, load: np.ndarray, slots: Iterable[int]) -> list[float]:
-    """For each number of slots, the share of experts that would be in memory when they are needed,
-    if the start of the trace were decoded token by token."""
-    layers = len(trace.layers)
-    keys = (
-        trace.head(_SIMULATED_CHOICES // layers + 1).experts
-        + trace.num_experts * np.arange(layers)[:, None]
-    )
+def _stretches(trace: Trace) -> np.ndarray:
+    """[N, L, K] the experts of short stretches of tokens, spread evenly over the trace."""
+    stride = max(1, round(trace.tokens * len(trace.layers) / _SIMULATED_CHOICES))
+    kept, first = [], 0
+    for part in trace:
+        kept.append(part.experts[(first + np.arange(len(part.token))) // _STRETCH % stride == 0])
+        first += len(part.token)
+    return np.concatenate(kept)
 
-    def simulate(count: int) -> float:
-        cache, misses = Residency(assign_tiers(load, count, trace.top_k)), 0
+
+def hit_rates(trace: Trace, load: np.ndarray, slots: Iterable[int]) -> list[tuple[float, float]]:
+    """For each number of slots, the share of experts that would be in memory when decoding needs
+    them: in the cache, and if the most used were kept for good."""
+    keys = _stretches(trace) + trace.num_experts * np.arange(len(trace.layers))[:, None]
+
+    def simulate(count: int) -> tuple[float, float]:
+        cache, misses = Residency(assign_tiers(load, count)), 0
+        fixed = float(np.mean(cache.slot[keys] >= 0))
         for token in keys:
             cache.next_step()
-            misses += sum(map(cache.use, token))
-        return 1 - misses / keys.size
+            for layer in token:
+                cache.note_use(layer)
+                misses += len(cache.admit(layer))
+        return 1 - misses / keys.size, fixed
 
     return [simulate(count) for count in slots]
 
 
-def output_similarity(params: ExpertParams, inputs: np.ndarray) -> np.ndarray:
-    """[E, E] the mean cosine between two experts' outputs for the same ones of inputs [N, D]."""
-    x, count = jnp.asarray(inputs[:_PROBES]), len(params.gate)
-    experts = jnp.repeat(jnp.arange(count), len(x))[:, None]
-    y = apply_experts(params, jnp.tile(x, (count, 1)), experts, jnp.ones(experts.shape))
-    outputs = np.asarray(y, np.float32).reshape(count, len(x), -1)
-    unit = (outputs / np.maximum(np.linalg.norm(outputs, axis=-1, keepdims=True), 1e-30)).reshape(
-        count, -1
-    )
-    return unit @ unit.T / len(x)
+def output_similarity(loaded: Loaded, number: int, inputs: np.ndarray) -> np.ndarray:
+    """[E, E] the mean cosine between two experts' outputs for the same inputs [N, D], in the MoE
+    layer of that `number`."""
+    count, probes = loaded.model.moe.num_experts, inputs[:_PROBES]
+    step, total = max(1, _PROBE_VALUES // (count * inputs.shape[1])), np.zeros((count, count))
+    for x in np.array_split(probes, -(-len(probes) // step)):
+        experts = np.repeat(np.arange(count, dtype=np.int32), len(x))[:, None]
+        provider: Any = list(loaded.model.moe_layers.values())[number].experts.params
+        if loaded.cache:
+            provider, experts = loaded.cache.provide(number, experts)
+        apply = InPlace.apply if isinstance(provider, InPlace) else apply_experts
+        y = np.asarray(
+            jax.jit(apply)(provider, np.tile(x, (count, 1)), experts, np.ones(experts.shape, "f"))
+        )
+        unit = (y / np.maximum(np.linalg.norm(y, axis=-1, keepdims=True), 1e-30)).reshape(count, -1)
+        total += unit @ unit.T
+    return total / len(probes)
 
 
 def layer_health(load: np.ndarray, top_k: int) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ import base64
 import functools
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,10 @@ def panels(count: int, height: float = 3.2, **options: Any) -> tuple[Any, Any]:
     """A figure of the page's width, and its row of axes."""
     figure = _figures.Figure((10, height), layout="constrained")
     return figure, figure.subplots(1, count, squeeze=False, **options)[0]
+
+
+def listed(items: Sequence[Any]) -> str:
+    return ", ".join(map(str, items[:12])) + (f" and {len(items) - 12} more" if items[12:] else "")
 
 
 def colour(index: int) -> str:

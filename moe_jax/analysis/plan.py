@@ -11,13 +11,13 @@ from jax.sharding import AbstractMesh
 from moe_jax.checkpoints.hf_config import from_transformers
 from moe_jax.checkpoints.loading import held_in, read_config
 from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder, SavedStep
-from moe_jax.config import Config, flatten, require
-from moe_jax.inference.residency import assign_tiers
+from moe_jax.config import Config, flatten
+from moe_jax.inference.residency import assign_tiers, count_slots
 from moe_jax.model import Transformer, count_parameters
 from moe_jax.parallel.exchange import rooms
 from moe_jax.parallel.memory import bytes_per_device
 from moe_jax.parallel.mesh import AXES, check_model_fits
-from moe_jax.parallel.sharding import placed
+from moe_jax.parallel.sharding import as_used, placed
 from moe_jax.training.program import state_shapes
 from moe_jax.training.start import model_fields, settle
 from moe_jax.trees import named_leaves
@@ -60,8 +60,11 @@ def _activation_bytes(config: Config) -> int:
         (model.num_heads + model.kv_heads) * model.head_size,
     )
     sparse = moe.top_k * (2 * moe.d_expert / split + model.d_model) + 3 * moe.shared_width / split
+    is_fused = moe.backend == "cpu" or (model.dtype == "bfloat16" and moe.backend != "xla")
+    scores = 0 if is_fused else 4 * config.data.seq_len * model.num_heads / split
     layers = [
-        size * (4 * model.d_model + 2 * heads / split)
+        2 * scores
+        + size * (4 * model.d_model + 2 * heads / split)
         + (
             size * 3 * model.d_dense / split
             if layer in model.dense_layers
@@ -70,7 +73,7 @@ def _activation_bytes(config: Config) -> int:
         for layer in range(model.num_layers)
     ]
     kept = size * model.d_model * len(layers) + max(layers) if model.remat else sum(layers)
-    return round(_device_tokens(config) * (kept + 8 * model.vocab_size / split))
+    return round(_device_tokens(config) * (kept + 3 * scores + 8 * model.vocab_size / split))
 
 
 def _ring(devices: int) -> float:
@@ -78,7 +81,7 @@ def _ring(devices: int) -> float:
     return (devices - 1) / devices
 
 
-def _traffic(config: Config, gradients: Any) -> dict[str, int]:
+def _traffic(config: Config, gradients: Any, gathers: int) -> dict[str, int]:
     """What each device sends in one training step, under even load."""
     model, moe, mesh = config.model, config.moe, config.mesh
     size, tokens = jnp.dtype(model.dtype).itemsize, _device_tokens(config)
@@ -103,18 +106,14 @@ def _traffic(config: Config, gradients: Any) -> dict[str, int]:
         "expert_exchange": exchange,
         "model_axis": 2 * _ring(mesh.model) * partial_sums,
         "gradient_sums": sums,
+        "weight_gathers": forwards * gathers,
     }
     return {name: round(value * config.optimizer.microbatches) for name, value in parts.items()}
 
 
 def _tiers(config: Config, load: np.ndarray, budget: int, expert_bytes: int) -> dict[str, Any]:
     layers, moe = config.model.moe_layers, config.moe
-    least = moe.top_k * expert_bytes
-    require(
-        budget >= least,
-        f"--expert_memory must be at least {least} bytes, for one token's experts in a layer",
-    )
-    tiers = assign_tiers(load, budget // expert_bytes, moe.top_k)
+    tiers = assign_tiers(load, count_slots(budget, expert_bytes, *load.shape))
     return {
         name: {
             "bytes": len(keys) * expert_bytes,
@@ -197,7 +196,11 @@ def plan(
         "flops_per_token": flops,
         "training_flops_per_token": 3 * flops,
         "training_bytes_per_device": training | {"total": sum(training.values())},
-        "traffic_bytes_per_step": _traffic(config, state.moments.mu),
+        "traffic_bytes_per_step": _traffic(
+            config,
+            state.moments.mu,
+            bytes_per_device(as_used(state.model, mesh)) - training["weights"],
+        ),
         "dtype": dtype,
         "weight_bytes": _bytes(served),
         "devices_for_weights": math.ceil(_bytes(served) / device_memory),

@@ -9,7 +9,7 @@ from moe_jax.analysis.page import write_page
 from moe_jax.analysis.profiles import Profile, findings
 from moe_jax.inference.text import TextStream
 
-_SAMPLE_TOKENS, _SAMPLE_DOMAINS, _LISTED_EXPERTS, _LISTED_TOKENS = 160, 6, 32, 6
+_QUOTED_TOKENS, _QUOTED_DOMAINS, _LISTED_EXPERTS, _LISTED_TOKENS = 160, 6, 32, 6
 
 
 def coloured_text(profile: Profile, layer: int) -> dict[str, list[tuple[str, list[int]]]]:
@@ -18,9 +18,9 @@ def coloured_text(profile: Profile, layer: int) -> dict[str, list[tuple[str, lis
     for part in profile.trace:
         for domain, first in zip(*np.unique(part.domain, return_index=True), strict=True):
             name = profile.trace.domains[domain]
-            if name not in samples and len(samples) < _SAMPLE_DOMAINS:
+            if name not in samples and len(samples) < _QUOTED_DOMAINS:
                 stream = TextStream(profile.tokenizer, [])
-                rows = first + np.flatnonzero(part.domain[first:] == domain)[:_SAMPLE_TOKENS]
+                rows = first + np.flatnonzero(part.domain[first:] == domain)[:_QUOTED_TOKENS]
                 # A character of several tokens shows the experts of its last.
                 pieces = (
                     (stream.add([int(part.token[row])]), part.experts[row, layer].tolist())

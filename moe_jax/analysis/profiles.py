@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_jax.analysis import measures
+from moe_jax.analysis.page import listed
 from moe_jax.analysis.recording import Sample
 from moe_jax.analysis.trace import Trace
 from moe_jax.data import Tokenizer
@@ -39,7 +40,7 @@ class Profile(NamedTuple):
     similarity: np.ndarray  # [L, E, E]
     by_k: dict[int, Evaluation]  # On the start of the text.
     expert_bytes: int
-    hit_rates: dict[int, float]  # By the number of slots.
+    hit_rates: dict[int, tuple[float, float]]  # By the number of slots: cached, and fixed.
     settling: Settling | None
 
     @property
@@ -53,19 +54,13 @@ class Profile(NamedTuple):
         return sorted({0, count // 2, count - 1})
 
 
-def _listed(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers[:12])) + (
-        f" and {len(numbers) - 12} more" if numbers[12:] else ""
-    )
-
-
 def _load_findings(profile: Profile) -> list[str]:
     trace = profile.trace
     health, layers = measures.layer_health(profile.load, trace.top_k), np.array(trace.layers)
     collapsed, dead = layers[health["collapsed"]].tolist(), health["dead_experts"]
-    verdict = f"Collapsed layers: {_listed(collapsed)}." if collapsed else "No layer has collapsed."
+    verdict = f"Collapsed layers: {listed(collapsed)}." if collapsed else "No layer has collapsed."
     low, high, even = health["entropy"].min(), health["entropy"].max(), math.log2(trace.num_experts)
-    where = _listed(layers[dead > 0].tolist())
+    where = listed(layers[dead > 0].tolist())
     lines = [
         f"{verdict} Load entropy runs from {low:.2f} to {high:.2f} bits; even load has {even:.2f}.",
         f"Dead experts: {dead.sum()} of {profile.load.size} got no token, in layers {where}."
@@ -125,7 +120,7 @@ def findings(profile: Profile) -> list[str]:
     size, share = size_text(slots * profile.expert_bytes), slots / profile.load.size
     lines.append(
         f"A cache of {size}, {share:.0%} of the experts, would hold "
-        f"{profile.hit_rates[slots]:.0%} of those that decoding needs."
+        f"{profile.hit_rates[slots][0]:.0%} of those that decoding needs."
     )
     if profile.settling:
         steps, agreement, _ = profile.settling

@@ -10,14 +10,14 @@ import numpy as np
 from moe_jax.analysis.trace import TraceWriter
 from moe_jax.inference.engine import Sequence
 from moe_jax.inference.evaluation import Evaluation, Window, scored, scoring_engine, summarise
+from moe_jax.inference.loading import Loaded
 from moe_jax.inference.runner import Routed
-from moe_jax.model import Transformer
 
 _SAMPLE_TOKENS = 768
 
 
 class Sample(NamedTuple):
-    """An even random sample of N tokens."""
+    """An even random sample of N tokens, in random order."""
 
     inputs: np.ndarray  # [N, L, D] what each router saw
     experts: np.ndarray  # [N, L] its first choice
@@ -26,8 +26,8 @@ class Sample(NamedTuple):
 class Recorder:
     """Scores windows as `evaluate` does, and watches the engine meanwhile."""
 
-    def __init__(self, model: Transformer, length: int) -> None:
-        self._engine = scoring_engine(model, length, self._observe)
+    def __init__(self, loaded: Loaded, length: int) -> None:
+        model, self._engine = loaded.model, scoring_engine(loaded, length, self._observe)
         self._parts: dict[Sequence, list[tuple[np.ndarray, np.ndarray]]] = collections.defaultdict(
             list
         )
@@ -39,7 +39,8 @@ class Recorder:
 
     @property
     def sample(self) -> Sample:
-        return Sample(*(array[: self._seen] for array in self._sample))
+        order = self._rng.permutation(min(self._seen, _SAMPLE_TOKENS))
+        return Sample(*(array[order] for array in self._sample))
 
     def _observe(self, parts: dict[Sequence, slice], layers: list[Routed]) -> None:
         experts, gates = (np.stack([layer[field] for layer in layers], 1) for field in (0, 1))
@@ -63,22 +64,18 @@ class Recorder:
 
 
 def record(
-    model: Transformer, windows: Iterable[Window], length: int, path: Path
+    loaded: Loaded, windows: Iterable[Window], length: int, path: Path
 ) -> tuple[Evaluation, Sample]:
     """Writes the trace of windows that predict up to `length` tokens each."""
-    recorder = Recorder(model, length)
+    model, recorder = loaded.model, Recorder(loaded, length)
     writer = TraceWriter(path, list(model.moe_layers), model.moe.num_experts, model.moe.top_k)
 
     def written() -> Iterator[Sequence]:
         for sequence, experts, gates in recorder.run(windows):
-            yield sequence  # First, as the summary refuses a loss that is not finite.
-            writer.add(
-                sequence.owner,
-                sequence.tokens,
-                -np.array(sequence.prompt_log_probs),
-                experts,
-                gates,
-            )
+            window, losses = sequence.owner, -np.array([np.nan, *sequence.prompt_log_probs])
+            columns = np.array(window.tokens), losses, experts, gates
+            writer.add(window.domain, *(column[window.continues :] for column in columns))
+            yield sequence
 
     try:
         return summarise(written()), recorder.sample

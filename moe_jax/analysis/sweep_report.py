@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from moe_jax.analysis.page import colour, panels, styled, write_page
-from moe_jax.analysis.sweeps import Sweep, compare
+from moe_jax.analysis.page import colour, listed, panels, styled, write_page
+from moe_jax.analysis.sweeps import Sweep, compare, least_clear_difference
 from moe_jax.files import replacing
 
 TITLES = {
@@ -20,6 +20,10 @@ TITLES = {
 _MAX_CURVES, _MAX_DOTS = 16, 200
 
 
+def _main_loss(sweep: Sweep) -> str:
+    return "validation_loss" if sweep.results.validation_loss.notna().any() else "loss"
+
+
 def _best_settings(sweep: Sweep, limit: int) -> list[str]:
     """In the grid's order."""
     means = compare(sweep, "loss")["mean"]
@@ -27,10 +31,9 @@ def _best_settings(sweep: Sweep, limit: int) -> list[str]:
 
 
 @styled
-def plot_results(
-    sweep: Sweep, measures: tuple[str, ...] = ("validation_loss", "entropy", "imbalance")
-) -> Any:
-    """A dot for each seed and a bar at their mean."""
+def plot_results(sweep: Sweep, measures: tuple[str, ...] = ()) -> Any:
+    """A dot for each seed and a bar at their mean. By default, of the loss and the load."""
+    measures = measures or (_main_loss(sweep), "entropy", "imbalance")
     settings, results = _best_settings(sweep, _MAX_DOTS), sweep.results
     figure, axes = panels(len(measures), 0.8 + 0.3 * len(settings), sharey=True)
     for panel, measure in zip(axes, measures, strict=True):
@@ -56,12 +59,16 @@ def plot_curves(sweep: Sweep, measures: tuple[str, ...] = ("loss", "entropy")) -
         for index, setting in enumerate(_best_settings(sweep, _MAX_CURVES)):
             values = finished[finished.setting == setting].groupby("step")[measure]
             band = values.agg(["min", "mean", "max"]).dropna()
+            if band.empty:
+                continue
             (lines[setting],) = panel.plot(band["mean"], color=colour(index), linewidth=1.2)
             panel.fill_between(
                 band.index, band["min"], band["max"], color=colour(index), alpha=0.15, linewidth=0
             )
         panel.set(title=TITLES.get(measure, measure), xlabel="Step")
         low, high = finished[measure].quantile([0, 0.93])
+        ends = finished.groupby(["setting", "seed"])[measure].last()
+        high = max(high, ends.max() + 0.2 * (ends.max() - low))
         if measure.endswith("loss") and low < high:  # The first steps would flatten all the rest.
             panel.set_ylim(low - 0.03 * (high - low), high)
     figure.legend(lines.values(), lines.keys(), loc="outside right upper")
@@ -75,26 +82,35 @@ def findings(sweep: Sweep) -> list[str]:
         + ", ".join(f"{n} {status}" for status, n in counts.items())
         + "."
     ]
-    measure = "validation_loss" if sweep.results.validation_loss.notna().any() else "loss"
-    means = compare(sweep, measure)["mean"].dropna()
-    if means.empty:
+    results = sweep.results
+    diverged = results[results.status == "diverged"].setting.value_counts(sort=False)
+    if len(diverged):
+        lines.append(
+            f"Diverged: {listed([f'“{name}” ({count})' for name, count in diverged.items()])}."
+        )
+    held_out = _main_loss(sweep) == "validation_loss"
+    values = results.pivot(index="setting", columns="seed", values=_main_loss(sweep))
+    # Only settings that never diverged are ranked, and on the seeds that all of them have finished.
+    values = values.drop(diverged.index).dropna(how="all").dropna(axis=1)
+    if values.empty:
         return lines
-    best, kind = means.idxmin(), "training" if measure == "loss" else "held-out"
-    lines.append(f"The lowest {kind} loss is {means[best]:.4f}, for “{best}”.")
-    others = compare(sweep, measure, best).loc[means.index].drop(best)
-    groups = {
-        "Worse, by more than the noise between seeds": others.difference > others.margin,
-        "Within that noise": others.difference <= others.margin,
-        "Too few seeds to tell": others.margin.isna(),
-    }
+    means, noise = values.mean(axis=1).sort_values(), least_clear_difference(values)
+    kind, seeds = "held-out" if held_out else "training", values.shape[1]
+    lines.append(
+        f"The lowest {kind} loss is {means.iloc[0]:.4f}, for “{means.index[0]}” (seeds: {seeds})."
+    )
+    gaps = means.iloc[1:] - means.iloc[0]
+    groups = {"Too few seeds to tell apart": gaps}
+    if not math.isnan(noise):
+        groups = {
+            f"Worse, by more than the noise between seeds ({noise:.4f})": gaps[gaps > noise],
+            f"Within the noise between seeds ({noise:.4f})": gaps[gaps <= noise],
+        }
     for verdict, members in groups.items():
-        names = [
-            f"“{name}” ({gap:+.4f})"
-            for name, gap in others.difference[members].sort_values().items()
-        ]
-        if names:
-            more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-            lines.append(f"{verdict}: {', '.join(names[:12])}{more}.")
+        if len(members):
+            lines.append(
+                f"{verdict}: {listed([f'“{name}” ({gap:+.4f})' for name, gap in members.items()])}."
+            )
     return lines
 
 
@@ -116,8 +132,9 @@ def write_sweep_report(sweep: Sweep, root: Path) -> None:
     with replacing(root / "results.csv") as file:
         file.write(table.map(_as_text).rename(columns=_as_text).to_csv(index=False).encode())
 
-    tables = {measure: compare(sweep, measure) for measure in TITLES}
-    first = tables["validation_loss"]
+    shown = [m for m in TITLES if m == "loss" or sweep.results[m].notna().any()]
+    tables = {measure: compare(sweep, measure) for measure in shown}
+    first = tables[_main_loss(sweep)]
     rows = [
         [
             *(setting, int(tables["loss"].seeds[setting]), int(first.diverged[setting])),
@@ -136,8 +153,8 @@ def write_sweep_report(sweep: Sweep, root: Path) -> None:
             "Setting",
             "Seeds",
             "Diverged",
-            "Held-out loss against the first",
-            *TITLES.values(),
+            "Loss against the first",
+            *map(TITLES.get, shown),
         ],
         rows=rows,
         figures=[plot_results(sweep), plot_curves(sweep)] if has_results else [],

@@ -1,21 +1,24 @@
 """A sweep's folder, read as tables. Needs the `analysis` extra."""
 
 import json
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.stats
 
-from moe_jax.checkpoints.run_folder import RunFolder
+from moe_jax.checkpoints.run_folder import RunFolder, changed_settings
 from moe_jax.checkpoints.tensors import read_json
 from moe_jax.config import Config, flatten, require
 from moe_jax.errors import import_extra
 from moe_jax.files import replacing
 
 pd = import_extra("pandas", "analysis")
+
+log = logging.getLogger(__name__)
 
 SWEEP_VERSION = 1
 CELLS, DIVERGED_FILE = "cells", "diverged.json"
@@ -46,15 +49,20 @@ class Sweep(NamedTuple):
 def setting_name(labels: dict[str, str]) -> str:
     """Such as "top_k=2, slow decay". A named setting speaks for itself."""
     parts = (
-        f"{axis.rpartition('.')[2]}={label}" if axis in _FIELDS else label
+        f"{axis.split('.', 1)[-1]}={label}" if axis in _FIELDS else label
         for axis, label in labels.items()
     )
     return ", ".join(parts) or "all"
 
 
-def blew_up(config: Config, loss: float | None) -> bool:
-    """Whether a final loss is far worse than a uniform guess."""
-    return loss is None or not loss < 1.5 * math.log(max(config.model.vocab_size, 2))
+def final_loss(config: Config, record: Mapping[str, Any]) -> float | None:
+    """Of a run's last line, held out if it can be. None if it is far worse than a uniform guess."""
+    loss = record.get("validation_loss", record["loss"])
+    return (
+        loss
+        if loss is not None and loss < 1.5 * math.log(max(config.model.vocab_size, 2))
+        else None
+    )
 
 
 def check_folder(root: Path) -> None:
@@ -67,7 +75,31 @@ def check_folder(root: Path) -> None:
         require(not (root / name).exists(), f"{root} is no sweep but has {name}; choose another")
 
 
-def write_index(root: Path, cells: list[tuple[str, dict[str, str], int]]) -> None:
+def write_index(root: Path, cells: list[tuple[str, dict[str, str], int, dict[str, Any]]]) -> None:
+    """Notes each cell's name, labels, seed and fields. A cell that has begun keeps its fields, or
+    cells run at different times would be compared as if they had one base."""
+    cells = json.loads(
+        json.dumps(cells, default=lambda v: v.item() if hasattr(v, "item") else str(v))
+    )
+    earlier = (
+        {name: fields for name, *_, fields in _read_index(root)}
+        if (root / _INDEX_FILE).exists()
+        else {}
+    )
+    defaults = json.loads(json.dumps(_FIELDS))
+    for name, *_, fields in cells:
+        if name in earlier and _records(RunFolder(root / CELLS / name)):
+            old, new = defaults | earlier[name], defaults | fields
+            changes = changed_settings(old, new, same_text=False)
+            # A run that is made longer has another schedule than one that began so long.
+            changes += [f"steps={old['steps']}, not {new['steps']}"] * (
+                old["steps"] != new["steps"]
+            )
+            require(not changes, f"cell {name} has {'; '.join(changes)}. Choose another --workdir")
+    if dropped := len(earlier.keys() - {name for name, *_ in cells}):
+        log.info(
+            "%d cells are no longer in the grid. They stay on disk, but leave the results", dropped
+        )
     with replacing(root / _INDEX_FILE) as file:
         file.write(json.dumps({_VERSION_KEY: SWEEP_VERSION, "cells": cells}).encode())
 
@@ -79,23 +111,30 @@ def _read_index(root: Path) -> list:
     return index["cells"]
 
 
-def _curve(run: RunFolder) -> Iterator[dict[str, Any]]:
+def _records(run: RunFolder) -> list[dict[str, Any]]:
     lines = run.metrics_file.read_bytes().split(b"\n")[:-1] if run.metrics_file.exists() else []
-    for record in map(json.loads, lines):
-        names = ("step", "loss", "validation_loss", "skipped_steps", "tokens_per_second", *_ROUTING)
-        yield {name: np.mean(np.array(record.get(name), float)) for name in names}
+    return list(map(json.loads, lines))
 
 
-def _outcome(run: RunFolder, curve: Any) -> dict[str, Any]:
-    if curve.empty:
+def _curve(records: list[dict[str, Any]]) -> Any:
+    names = ("step", "loss", "validation_loss", "tokens_per_second", *_ROUTING)
+    return pd.DataFrame(
+        [[np.mean(np.array(r.get(name), float)) for name in names] for r in records],
+        columns=names,
+        dtype=float,
+    )
+
+
+def _outcome(run: RunFolder, records: list[dict[str, Any]], curve: Any) -> dict[str, Any]:
+    if not records:
         return {"status": "pending"}
-    config, last = run.read().config, curve.iloc[-1]
-    outcome = {"step": int(last.step), "skipped_steps": int(last.skipped_steps)}
+    config, last = run.read().config, records[-1]
+    outcome = {"step": last["step"], "skipped_steps": last["skipped_steps"]}
     if (run.path / DIVERGED_FILE).exists():
         return outcome | {"status": "diverged"}
-    if run.checkpoints.latest() < config.steps:
+    if not last["step"] == run.checkpoints.latest() == config.steps:
         return outcome | {"status": "unfinished"}
-    if blew_up(config, last.validation_loss if config.data.validation_fraction else last.loss):
+    if final_loss(config, last) is None:
         return outcome | {"status": "diverged"}
     # One batch is noisy, so each of these is a mean over a stretch of the run.
     late = curve[curve.step > 0.9 * config.steps]
@@ -105,7 +144,7 @@ def _outcome(run: RunFolder, curve: Any) -> dict[str, Any]:
         | late[["loss", *_ROUTING]].mean().to_dict()
         | {
             "status": "finished",
-            "validation_loss": last.validation_loss,
+            "validation_loss": last.get("validation_loss"),
             "early_loss": early.loss.mean(),
             "largest_rise": (curve.loss - curve.loss.cummin()).max(),
             "tokens_per_second": curve.tokens_per_second.median(),
@@ -116,10 +155,16 @@ def _outcome(run: RunFolder, curve: Any) -> dict[str, Any]:
 def read_sweep(workdir: str | Path) -> Sweep:
     """What a sweep's cells have logged so far."""
     root, rows, curves = Path(workdir).expanduser(), [], []
-    for number, (name, labels, seed) in enumerate(_read_index(root)):
+    for number, (name, labels, seed, _) in enumerate(_read_index(root)):
         run = RunFolder(root / CELLS / name)
-        curve, place = pd.DataFrame(_curve(run)), {"setting": setting_name(labels), "seed": seed}
-        row = {"cell": number, **place, **_outcome(run, curve), "folder": f"{CELLS}/{name}"}
+        records = _records(run)
+        curve, place = _curve(records), {"setting": setting_name(labels), "seed": seed}
+        row = {
+            "cell": number,
+            **place,
+            **_outcome(run, records, curve),
+            "folder": f"{CELLS}/{name}",
+        }
         rows.append(
             row
             | {
@@ -128,7 +173,9 @@ def read_sweep(workdir: str | Path) -> Sweep:
             }
         )
         curves.append(curve.assign(**place, status=row["status"]))
-    results = pd.DataFrame(rows)
+    results = pd.DataFrame(rows).astype(
+        {"validation_loss": float} if any("validation_loss" in row for row in rows) else {}
+    )
     axes = [column for column in results if column not in _COLUMNS]
     return Sweep(
         results.reindex(columns=[*_COLUMNS[:2], *axes, *_COLUMNS[2:]]),
@@ -160,3 +207,15 @@ def compare(sweep: Sweep, measure: str = "validation_loss", baseline: str | None
             "margin": scipy.stats.t.ppf(0.975, pairs - 1) * differences.std(axis=1) / pairs**0.5,
         }
     )
+
+
+def least_clear_difference(values: Any) -> float:
+    """How far apart two means of a full table [settings, seeds] must be, for 95% confidence over
+    all pairs at once: Tukey's test, with seeds as blocks."""
+    settings, seeds = values.shape
+    if min(settings, seeds) < 2:
+        return math.nan
+    table, freedom = np.asarray(values), (settings - 1) * (seeds - 1)
+    residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
+    spread = math.sqrt((residuals**2).sum() / freedom / seeds)
+    return float(scipy.stats.studentized_range.ppf(0.95, settings, freedom) * spread)

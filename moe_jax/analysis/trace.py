@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
     window: np.ndarray  # [N] which window of text each is in
     domain: np.ndarray  # [N] an index into the trace's `domains`
     token: np.ndarray  # [N]
-    loss: np.ndarray  # [N] in nats; NaN for a window's first token, which is not predicted
+    loss: np.ndarray  # [N] in nats; NaN for a document's first token, which is not predicted
     experts: np.ndarray  # [N, L, K] best first
     gates: np.ndarray  # [N, L, K]
 
@@ -54,17 +54,15 @@ class TraceWriter:
     def add(
         self,
         domain: str,
-        tokens: list[int],
+        tokens: np.ndarray,
         losses: np.ndarray,
         experts: np.ndarray,
         gates: np.ndarray,
     ) -> None:
-        """Adds a window. `losses` are those of all its tokens but the first."""
+        """Adds a window."""
         number = self._domains.setdefault(domain, len(self._domains))
         window, domains = (np.full(len(tokens), value) for value in (self._windows, number))
-        self._held.append(
-            Tokens(window, domains, np.array(tokens), np.r_[np.nan, losses], experts, gates)
-        )
+        self._held.append(Tokens(window, domains, tokens, losses, experts, gates))
         self._windows, self._held_tokens = self._windows + 1, self._held_tokens + len(tokens)
         if self._held_tokens * max(self._width, 16) >= _PART_VALUES:
             self._flush()

@@ -47,6 +47,9 @@ def read_config(source: str | Path) -> tuple[Path, dict[str, Any]]:
     """A model's folder and its config.json."""
     folder = hub.find_folder(source)
     require(
+        not (folder / "sweep.json").exists(), f"{source} is a sweep; name a run under its cells/"
+    )
+    require(
         folder.parent.name != "checkpoints"
         or not folder.name.isdecimal()
         or (folder / "config.json").exists(),
@@ -129,7 +132,7 @@ def planned(checkpoint: Checkpoint, dtype: Any, mesh: Mesh, over_data: bool = Fa
 
 def read_model(checkpoint: Checkpoint, dtype: Any = None) -> Transformer:
     like = planned(checkpoint, dtype, jax.sharding.get_mesh())
-    check_fits(like, "for its weights")
+    check_fits(like, "for its weights", "; --expert_memory reads experts as they are needed")
     with jax.set_mesh(None):
         return checkpoint.read(like)
 

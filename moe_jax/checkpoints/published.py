@@ -111,9 +111,9 @@ class Published:
             raise InputError(f"{self.name} has the unused tensor {min(unused)}{more}")
         return places
 
-    def read(self, like: Transformer) -> Transformer:
+    def read(self, like: Transformer, places: dict[str, list[Stored]] | None = None) -> Transformer:
         """The weights, with the dtypes and shardings of `like`."""
-        places = self.locate(like)
+        places = places or self.locate(like)
 
         def read_leaf(name: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:
             @functools.cache  # Devices that hold the same part share one reading of it.

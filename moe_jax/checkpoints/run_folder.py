@@ -5,7 +5,7 @@ import fnmatch
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moe_jax.checkpoints.arrays import Checkpoints
 from moe_jax.config import Config, flatten
@@ -23,6 +23,18 @@ _FREE_FIELDS = (
 )
 # Fields that matter only through the tokens they give, so that a corpus may move.
 _CORPUS_FIELDS = ("data.path", "data.text_field", "data.exclude", "data.tokenizer")
+
+
+def changed_settings(old: dict[str, Any], new: dict[str, Any], same_text: bool) -> list[str]:
+    """In words, the differences between two sets of fields that change what a run computes."""
+    free = _FREE_FIELDS + (_CORPUS_FIELDS if same_text else ())
+    # Most other changes would follow from another init_from.
+    names = ["init_from"] if old["init_from"] != new["init_from"] else new
+    return [
+        f"{name}={old[name]!r}, not {new[name]!r}"
+        for name in names
+        if old[name] != new[name] and not any(fnmatch.fnmatch(name, f) for f in free)
+    ]
 
 
 class StoredRun(NamedTuple):
@@ -88,14 +100,7 @@ class RunFolder:
     def _check_fits(self, stored: StoredRun, run: StoredRun, done: int) -> None:
         old, new = flatten(stored.config.to_dict()), flatten(run.config.to_dict())
         same_text = stored.corpus_digest == run.corpus_digest
-        free = _FREE_FIELDS + (_CORPUS_FIELDS if same_text else ())
-        changes = [
-            f"{name}={old[name]!r}, not {new[name]!r}"
-            for name in new
-            if old[name] != new[name] and not any(fnmatch.fnmatch(name, f) for f in free)
-        ]
-        if old["init_from"] != new["init_from"]:  # Most other changes then follow from it.
-            changes = [change for change in changes if change.startswith("init_from")]
+        changes = changed_settings(old, new, same_text)
         if changes:
             changes += [] if same_text else ["other text"]
             raise InputError(

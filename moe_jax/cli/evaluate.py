@@ -2,7 +2,15 @@
 
 import json
 
-from moe_jax.cli.flags import DATA_FLAGS, DATA_HELP, MODEL_FLAGS, MODEL_HELP, read_flags
+from moe_jax.cli.flags import (
+    CACHE_FLAGS,
+    CACHE_HELP,
+    DATA_FLAGS,
+    DATA_HELP,
+    MODEL_FLAGS,
+    MODEL_HELP,
+    read_flags,
+)
 
 
 def usage() -> str:
@@ -11,13 +19,16 @@ def usage() -> str:
 Prints a model's loss (nats a token) and perplexity on text, overall and by domain.
 
 {MODEL_HELP}
+{CACHE_HELP}
 {DATA_HELP}
   --k             Experts for each token. Default: the model's own number.
   --json          Print one JSON object instead of a table."""
 
 
 def main(argv: list[str]) -> int:
-    given = read_flags(argv, MODEL_FLAGS | DATA_FLAGS | {"k": int, "json": bool}, "model", "data")
+    given = read_flags(
+        argv, MODEL_FLAGS | CACHE_FLAGS | DATA_FLAGS | {"k": int, "json": bool}, "model", "data"
+    )
     as_json = given.pop("json", False)
 
     from moe_jax.inference.evaluation import evaluate  # Slow, so only once the flags are good.

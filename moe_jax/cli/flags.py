@@ -15,6 +15,10 @@ MODEL_HELP = """\
   --step          Which of a run's checkpoints to read. Default: the newest.
   --tokenizer     bytes, a hub name or a folder. Default: the model's own."""
 
+CACHE_FLAGS = {"expert_memory": str, "profile": str}
+CACHE_HELP = """\
+  --expert_memory A budget such as 600MB. Experts beyond it are read from disk when needed.
+  --profile       A folder from `moe-jax profile`, to pin the most used experts in that budget."""
 DATA_FLAGS = {"data": str, "text_field": str, "exclude": list, "seq_len": int, "max_tokens": int}
 DATA_HELP = """\
   --data          A file, a folder whose subfolders are domains, or hf:NAME.

@@ -2,7 +2,7 @@
 
 import json
 
-from moe_jax.cli.flags import MODEL_FLAGS, MODEL_HELP, read_flags, take
+from moe_jax.cli.flags import CACHE_FLAGS, CACHE_HELP, MODEL_FLAGS, MODEL_HELP, read_flags, take
 from moe_jax.config import Sampling, require
 
 _SAMPLING = {
@@ -22,6 +22,7 @@ def usage() -> str:
 Continues a text, and prints the continuation as it comes.
 
 {MODEL_HELP}
+{CACHE_HELP}
   --prompt        The text. Repeat the flag to continue several at once.
   --chat          Send the prompt as a user's message, through the model's chat template.
   --system        A system message. Implies --chat.
@@ -36,7 +37,7 @@ Continues a text, and prints the continuation as it comes.
 
 
 def main(argv: list[str]) -> int:
-    given = read_flags(argv, MODEL_FLAGS | _SAMPLING | _FLAGS, "model", "prompt")
+    given = read_flags(argv, MODEL_FLAGS | CACHE_FLAGS | _SAMPLING | _FLAGS, "model", "prompt")
     sampling, prompts = take(given, _SAMPLING), given["prompt"]
     Sampling(**sampling)
     if given.get("chat") or "system" in given:
@@ -46,7 +47,7 @@ def main(argv: list[str]) -> int:
 
     from moe_jax.inference.generator import Generator  # Slow, so only once the flags are good.
 
-    generator = Generator(given.pop("model"), **take(given, MODEL_FLAGS))
+    generator = Generator(given.pop("model"), **take(given, MODEL_FLAGS | CACHE_FLAGS))
     if len(prompts) == 1 and not given.get("json"):
         for text in generator.stream(prompts[0], **sampling):
             print(text, end="", flush=True)

@@ -21,6 +21,7 @@ COMMANDS = {
     "profile": "Show what a model's routers do with a text",
     "plan": "Count what a model costs to train and to serve",
     "augment": "Enlarge a rare domain with a chat model's rewritings",
+    "serve": "Serve a model through OpenAI's API",
     "export": "Write a model as a folder that transformers loads",
 }
 

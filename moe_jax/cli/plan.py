@@ -103,7 +103,7 @@ def main(argv: list[str]) -> int:
     )
 
     from moe_jax.analysis.plan import describe, plan  # Slow, so only once the flags are good.
-    from moe_jax.analysis.usage import read_usage
+    from moe_jax.checkpoints.usage import read_usage
 
     config, dtype = describe(given.get("model"), fields)
     load = None

@@ -38,6 +38,9 @@ class Tokenizer(Protocol):
     def decode(self, tokens: Sequence[int]) -> str:
         """Without special tokens. Half of a character reads as U+FFFD."""
 
+    def spell(self, token: int) -> str:
+        """One token as it reads within a text, even a special one."""
+
     def save(self, folder: Path) -> None:
         """Writes what a run needs to find this tokenizer again."""
 
@@ -82,6 +85,9 @@ class ByteTokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(token for token in tokens if token < self.separator).decode(errors="replace")
+
+    def spell(self, token: int) -> str:
+        return self.decode([token])
 
     def save(self, folder: Path) -> None:
         """There is nothing to save."""
@@ -198,6 +204,14 @@ class HuggingFaceTokenizer:
         return self._inner.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
+
+    def spell(self, token: int) -> str:
+        # Some tokenizers drop the space that a text begins with.
+        alone, second = (
+            self._inner.decode([self.separator, *rest], clean_up_tokenization_spaces=False)
+            for rest in ([], [token])
+        )
+        return second[len(alone) :]
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)

@@ -12,6 +12,7 @@ import numpy as np
 
 from moe_jax.config import Sampling, require
 from moe_jax.errors import RunError
+from moe_jax.inference.expert_cache import ExpertCache
 from moe_jax.inference.runner import Routed, Runner
 from moe_jax.inference.sampling import sample
 from moe_jax.model import Transformer
@@ -26,12 +27,14 @@ class Sequence:
     sampling: Sampling
     scores_prompt: bool = False
     owner: Any = None  # For the caller's own use.
+    alternatives: int = 0  # How many of the likeliest tokens to keep at each scored place.
     repeat: int = 0  # Copies of a prompt that differ in this get different draws from one seed.
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.cached = 0  # How many tokens the model has seen.
         self.prompt_log_probs: list[float] = []  # Of each token but the first, if it is scored.
+        self.prompt_alternatives: list[dict[int, float]] = []
         self.logits: np.ndarray | None = None  # That the last token was drawn from.
         self.finish_reason: str | None = None  # "stop", "length" or "error"
         seed = self.sampling.seed  # With the prompt, so that other prompts' draws are independent.
@@ -61,19 +64,23 @@ class Engine:
         cache_tokens: the size of the KV cache. A sequence waits until its longest possible length
             has room there, so none is ever evicted.
         chunk: how many tokens a step takes while a prompt is being read.
+        shared_chunk: how many of those may be a prompt's while other sequences are being continued.
+        experts: the cache that has the model's experts, if it has none itself.
         observer: is told of each step's sequences, their place in the batch, and its routing.
     """
 
     def __init__(
         self, model: Transformer, end_tokens: Iterable[int] = (), *,
         max_batch: int = 8, cache_tokens: int = 16384, chunk: int = 256,
+        shared_chunk: int | None = None, experts: ExpertCache | None = None,
         observer: Callable[[dict[Sequence, slice], list[Routed]], None] | None = None,
     ) -> None:  # fmt: skip
         pages = _pages_for(cache_tokens)
         self.model, self.cache_tokens = model, pages * PAGE_SIZE
         self.max_length = min(model.config.context or self.cache_tokens, self.cache_tokens)
         self._end_tokens, self._chunk = frozenset(end_tokens), max(chunk, 2 * max_batch)
-        self._runner, self._observer = Runner(model, pages, observer is not None), observer
+        self._runner, self._observer = Runner(model, pages, observer is not None, experts), observer
+        self.experts, self._shared_chunk = experts, shared_chunk or self._chunk
         self._waiting: collections.deque[Sequence] = collections.deque()
         self._rows: dict[Sequence, int] = {}  # The running ones, oldest first.
         self._table = np.full((max_batch, _pages_for(self.max_length)), -1, np.int32)
@@ -83,6 +90,38 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._rows or self._waiting)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def running(self) -> int:
+        return len(self._rows)
+
+    @property
+    def cached_tokens(self) -> int:
+        """The room of the pages in use."""
+        return self.cache_tokens - PAGE_SIZE * len(self._free_pages)
+
+    @property
+    def failure(self) -> str:
+        """Why a sequence may have ended in an error."""
+        read = self.experts and self.experts.last_error
+        return read or "the model's logits are not finite; its weights may be damaged"
+
+    def warm_up(self) -> None:
+        """Compiles every shape."""
+        counts = sorted(
+            {min(len(self._table), _padded_count(n + 1)) for n in range(len(self._table))}
+        )
+        ends, self._end_tokens = self._end_tokens, frozenset()
+        for count in counts:
+            sequences = (
+                Sequence([0, 0], Sampling(max_tokens=2), True, alternatives=1) for _ in range(count)
+            )
+            collections.deque(self.run(sequences), 0)
+        self._end_tokens = ends
 
     def check(self, sequence: Sequence) -> None:
         """Refuses a sequence that could never run."""
@@ -127,9 +166,11 @@ class Engine:
 
     def _choose(self) -> dict[Sequence, slice]:
         """Which sequences take part in this step, and where in the batch their tokens are."""
+        continued = sum(sequence.cached >= sequence.prompt_length for sequence in self._rows)
         parts, used = {}, 0
+        room = min(self._chunk, continued + self._shared_chunk) if continued else self._chunk
         for sequence in sorted(self._rows, key=lambda s: s.cached < s.prompt_length):
-            count = min(len(sequence.tokens) - sequence.cached, self._chunk - used)
+            count = min(len(sequence.tokens) - sequence.cached, room - used)
             if count:
                 parts[sequence], used = slice(used, used + count), used + count
         return parts
@@ -164,6 +205,13 @@ class Engine:
             log_probs = np.asarray(self._runner.log_probs(x, targets))
             for sequence, span in spans.items():
                 sequence.prompt_log_probs += log_probs[span].tolist()
+        if any(sequence.alternatives for sequence in spans):
+            values, ids = map(np.asarray, self._runner.alternatives(x))
+            for sequence, span in spans.items():
+                rows = (array[span, : sequence.alternatives].tolist() for array in (ids, values))
+                sequence.prompt_alternatives += [
+                    dict(zip(*row, strict=True)) for row in zip(*rows, strict=True)
+                ]
 
     def _extend(self, sequence: Sequence, logits: np.ndarray) -> None:
         if not np.isfinite(logits.max()):
@@ -199,7 +247,9 @@ class Engine:
             for sequence, place in zip(growing, places, strict=True):
                 self._extend(sequence, logits[place])
         for sequence in set(caught_up) - set(growing):
-            self.finish(sequence, "length")
+            self.finish(
+                sequence, "length" if np.isfinite(sequence.prompt_log_probs).all() else "error"
+            )
         return caught_up
 
     def run(self, sequences: Iterable[Sequence]) -> Generator[Sequence]:
@@ -213,9 +263,7 @@ class Engine:
                     return
                 for sequence in self.step():
                     if sequence.finish_reason == "error":
-                        raise RunError(
-                            "the model's logits are not finite; its weights may be damaged"
-                        )
+                        raise RunError(self.failure)
                     yield sequence
         finally:
             for sequence in (*self._rows, *self._waiting):

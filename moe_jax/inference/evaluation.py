@@ -13,16 +13,15 @@ from moe_jax.checkpoints.loading import (
     Checkpoint,
     Source,
     open_checkpoint,
-    read_model,
     tokenizer_of,
 )
 from moe_jax.config import DataConfig, Sampling, require
 from moe_jax.data import Tokenizer
 from moe_jax.data.readers import Document
 from moe_jax.data.sources import find_source
-from moe_jax.errors import RunError
 from moe_jax.inference.engine import Engine, Sequence
-from moe_jax.model import Transformer, with_top_k
+from moe_jax.inference.loading import Loaded, load_for_engine
+from moe_jax.model import with_top_k
 from moe_jax.model.cache import PAGE_SIZE
 
 log = logging.getLogger(__name__)
@@ -36,6 +35,7 @@ class Window(NamedTuple):
 
     domain: str
     tokens: list[int]
+    continues: bool  # Whether its first token only repeats one of the window before.
 
 
 class Score(NamedTuple):
@@ -61,19 +61,20 @@ def window_length(checkpoint: Checkpoint, seq_len: int | None) -> int:
 
 def _domain_windows(
     documents: Iterable[Document], tokenizer: Tokenizer, length: int
-) -> Iterator[list[int]]:
+) -> Iterator[tuple[list[int], bool]]:
     opening = tokenizer.opening
     for document in documents:
         rest: list[int] = []
+        continues = False
         for piece in document:
             rest += tokenizer.encode([piece])[0].tolist()
             # A window begins with the opening token, or else with the last one predicted.
             overlap = int(not opening)
             while len(rest) >= length + overlap:
-                yield opening + rest[: length + overlap]
-                del rest[:length]
+                yield opening + rest[: length + overlap], continues
+                rest, continues = rest[length:], True
         if len(opening + rest) > 1:
-            yield opening + rest
+            yield opening + rest, continues
 
 
 def _in_turn(
@@ -86,9 +87,9 @@ def _in_turn(
     while queue and left:
         (name, windows), taken = queue.popleft(), 0
         # Without a limit, a domain is finished first, so that one file is open at a time.
-        for tokens in windows:
+        for tokens, continues in windows:
             tokens = tokens[: int(min(left, length)) + 1]
-            yield Window(name, tokens)
+            yield Window(name, tokens, continues)
             left, taken = left - (len(tokens) - 1), taken + len(tokens) - 1
             if limit and (taken >= length or not left):
                 queue.append((name, windows))
@@ -112,17 +113,22 @@ def read_windows(
     return itertools.chain(first, windows)
 
 
-def scoring_engine(model: Transformer, length: int, observer: Any = None) -> Engine:
+def scoring_engine(loaded: Loaded, length: int, observer: Any = None) -> Engine:
     cache_tokens = 2 * length + _CHUNK + _MAX_BATCH * PAGE_SIZE
     return Engine(
-        model, max_batch=_MAX_BATCH, cache_tokens=cache_tokens, chunk=_CHUNK, observer=observer
+        loaded.model,
+        experts=loaded.cache,
+        max_batch=_MAX_BATCH,
+        cache_tokens=cache_tokens,
+        chunk=_CHUNK,
+        observer=observer,
     )
 
 
 def scored(engine: Engine, windows: Iterable[Window], k: int | None = None) -> Iterator[Sequence]:
-    """Each window as a finished sequence, whose `owner` is its domain. It logs its progress."""
+    """Each window as a finished sequence, whose `owner` is that window. It logs its progress."""
     sampling, reported, count = Sampling(max_tokens=0, k=k), time.monotonic(), 0
-    for sequence in engine.run(Sequence(w.tokens, sampling, True, w.domain) for w in windows):
+    for sequence in engine.run(Sequence(w.tokens, sampling, True, w) for w in windows):
         yield sequence
         count += len(sequence.prompt_log_probs)
         if time.monotonic() - reported > _REPORT_SECONDS:
@@ -134,10 +140,8 @@ def summarise(sequences: Iterable[Sequence]) -> Evaluation:
     losses: dict[str, float] = collections.defaultdict(float)
     counts: collections.Counter[str] = collections.Counter()
     for sequence in sequences:
-        losses[sequence.owner] -= math.fsum(sequence.prompt_log_probs)
-        counts[sequence.owner] += len(sequence.prompt_log_probs)
-        if not math.isfinite(losses[sequence.owner]):
-            raise RunError("the model's loss is not finite; its weights may be damaged")
+        losses[sequence.owner.domain] -= math.fsum(sequence.prompt_log_probs)
+        counts[sequence.owner.domain] += len(sequence.prompt_log_probs)
 
     def score(loss: float, count: int) -> Score:
         return Score(loss / count, math.exp(min(loss / count, 700)), count)
@@ -150,6 +154,7 @@ def evaluate(
     source: Source, data: str | Path, *, k: int | None = None, seq_len: int | None = None,
     max_tokens: int | None = None, text_field: str = "text", exclude: tuple[str, ...] = (),
     dtype: Any = None, step: int | None = None, tokenizer: str | None = None,
+    expert_memory: int | str | None = None, profile: str | Path | None = None,
 ) -> Evaluation:  # fmt: skip
     """A model's loss and perplexity on text, overall and by domain.
 
@@ -164,10 +169,12 @@ def evaluate(
         dtype: to hold the weights in. By default, the checkpoint's.
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default, the model's own.
+        expert_memory: a budget such as "600MB". Experts beyond it are read when they are needed.
+        profile: a folder from `moe-jax profile`, to decide which experts that budget starts with.
     """
     checkpoint = open_checkpoint(source, step)
     length = window_length(checkpoint, seq_len)
     text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
     windows = read_windows(text, tokenizer_of(checkpoint, tokenizer), length, max_tokens)
-    model = read_model(checkpoint, dtype)
-    return summarise(scored(scoring_engine(with_top_k(model, k), length), windows))
+    model, cache = load_for_engine(checkpoint, dtype, expert_memory, profile)
+    return summarise(scored(scoring_engine(Loaded(with_top_k(model, k), cache), length), windows))

@@ -5,13 +5,15 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_jax.checkpoints.loading import Source, open_checkpoint, read_model, tokenizer_of
+from moe_jax.checkpoints.loading import Source, open_checkpoint, tokenizer_of
 from moe_jax.config import Sampling, require
 from moe_jax.data import Tokenizer
 from moe_jax.errors import InputError
 from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.loading import load_for_engine
 from moe_jax.inference.text import TextStream
 
 log = logging.getLogger(__name__)
@@ -64,16 +66,20 @@ class Generator:
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default, the model's own.
         max_batch: how many prompts are continued at once.
+        expert_memory: a budget such as "600MB". Experts beyond it are read when they are needed.
+        profile: a folder from `moe-jax profile`, to decide which experts that budget starts with.
     """
 
     def __init__(
         self, source: Source, dtype: Any = None, *, step: int | None = None,
         tokenizer: str | None = None, max_batch: int = 8,
+        expert_memory: int | str | None = None, profile: str | Path | None = None,
     ) -> None:  # fmt: skip
         require(1 <= max_batch <= 1024, f"max_batch must be from 1 to 1024, got {max_batch}")
         self.checkpoint = open_checkpoint(source, step)
         self.tokenizer = tokenizer_of(self.checkpoint, tokenizer)
-        self.model, self._max_batch = read_model(self.checkpoint, dtype), max_batch
+        self.model, self.experts = load_for_engine(self.checkpoint, dtype, expert_memory, profile)
+        self._max_batch = max_batch
         self._idle: Engine | None = None
 
     def generate(self, prompts: Iterable[Prompt], **sampling: Any) -> list[Completion]:
@@ -115,7 +121,9 @@ class Generator:
             return engine
         ends = [self.tokenizer.separator, *self.model.config.end_tokens]
         size = max(_CACHE_TOKENS, 1 << (longest - 1).bit_length())
-        return Engine(self.model, ends, max_batch=self._max_batch, cache_tokens=size)
+        return Engine(
+            self.model, ends, max_batch=self._max_batch, cache_tokens=size, experts=self.experts
+        )
 
     def _run(self, sequences: list[Sequence]) -> Iterator[tuple[Sequence, str]]:
         engine, trained = self._engine(sequences), self.checkpoint.trained_length

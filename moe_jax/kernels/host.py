@@ -20,10 +20,17 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 from numba.extending import models, register_model
-from numba.np.arrayobj import populate_array
 
 from moe_jax.kernels import team
-from moe_jax.kernels.runtime import CACHE_LINE, address, call_c, compile_to_c, helper, intrinsic
+from moe_jax.kernels.runtime import (
+    CACHE_LINE,
+    address,
+    call_c,
+    compile_to_c,
+    emit_array,
+    helper,
+    intrinsic,
+)
 from moe_jax.kernels.target import only_on
 from moe_jax.kernels.team import BOARD_END, board, read, swap
 from moe_jax.kernels.varying import vary_like
@@ -68,16 +75,7 @@ def unpack(_: Any, call: Any) -> Any:
         def word(at: ir.Value, offset: int) -> ir.Value:
             return builder.load(builder.inttoptr(builder.add(at, _I64(offset)), _I64.as_pointer()))
 
-        def array(kind: Any, data: ir.Value, shape: list, skip: ir.Value) -> ir.Value:
-            strides = [_I64(kind.dtype.bitwidth // 8)]
-            for size in reversed(shape):
-                strides.insert(0, builder.mul(strides[0], size))
-            value = context.make_array(kind)(context, builder)
-            data = builder.inttoptr(
-                builder.add(data, builder.mul(skip, strides[0])), value.data.type
-            )
-            populate_array(value, data, shape, strides[1:], strides[-1], None)
-            return value._getvalue()
+        array = functools.partial(emit_array, context, builder)
 
         def take(kind: Any, buffers: Any, per_member: bool = False) -> ir.Value:
             if not isinstance(kind, types.Array):
@@ -87,7 +85,7 @@ def unpack(_: Any, call: Any) -> Any:
             buffer = next(buffers)
             sizes = word(buffer, _DIMENSIONS)
             shape = [word(sizes, 8 * (axis + per_member)) for axis in range(kind.ndim)]
-            skip = word(record, 8 * team.MEMBER) if per_member else _I64(0)
+            skip = word(record, 8 * team.MEMBER) if per_member else None
             return array(kind, word(buffer, _DATA), shape, skip)
 
         def listed(offset: int, first: int) -> Any:
@@ -97,7 +95,7 @@ def unpack(_: Any, call: Any) -> Any:
         frame = word(record, 8 * team.FRAME)
         results, arguments = listed(_RESULTS, 0), listed(_ARGUMENTS, 1)
         parts = [
-            array(record_type, record, [_I64(team.RECORD_WORDS)], _I64(0)),
+            array(record_type, record, [_I64(team.RECORD_WORDS)]),
             take(call.arrays[0], results),
             take(call.arrays[1], results, per_member=True),
             take(call.arrays[2], arguments),

@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
+from numba.np.arrayobj import populate_array
 
 CACHE_LINE = 64
 PROCESSOR: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
@@ -20,7 +21,7 @@ PROCESSOR: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tupl
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 # Kernels never allocate. Without reference counts they compile faster and slicing is free.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
 # Numba's own annotations count an intrinsic's typing context among its arguments.
 intrinsic: Callable[..., Callable[..., Any]] = numba.extending.intrinsic
@@ -29,7 +30,7 @@ intrinsic: Callable[..., Callable[..., Any]] = numba.extending.intrinsic
 def helper(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compiles a function that only other compiled functions call."""
     options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(**_OPTIONS, **options)(function)
+    return numba.njit(**OPTIONS, **options)(function)
 
 
 @functools.cache
@@ -41,9 +42,9 @@ def compile_to_c(function: Any, signature: Any) -> Any:
     named = types.FunctionType(function.__code__, function.__globals__)
     named.__qualname__ = f"{function.__name__}_{variant:08x}"
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(named)
+        return numba.cfunc(signature, cache=True, **OPTIONS)(named)
     except RuntimeError:  # No folder to cache in, as in a read-only container.
-        return numba.cfunc(signature, **_OPTIONS)(named)
+        return numba.cfunc(signature, **OPTIONS)(named)
 
 
 @helper
@@ -54,6 +55,31 @@ def ceil_divide(a: int, b: int) -> int:
 @helper
 def address(array: np.ndarray) -> int:
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+def emit_array(
+    context: Any, builder: ir.IRBuilder, kind: Any, at: Any, shape: list, skip: Any = None
+) -> Any:
+    """An array of `kind` at an address, or `skip` arrays of its size after it."""
+    strides = [ir.IntType(64)(kind.dtype.bitwidth // 8)]
+    for size in reversed(shape):
+        strides.insert(0, builder.mul(strides[0], size))
+    value = context.make_array(kind)(context, builder)
+    at = at if skip is None else builder.add(at, builder.mul(skip, strides[0]))
+    populate_array(
+        value, builder.inttoptr(at, value.data.type), shape, strides[1:], strides[-1], None
+    )
+    return value._getvalue()
+
+
+@intrinsic
+def array_at(_: Any, at: Any, shape: Any, like: Any) -> Any:
+    kind = like.copy(ndim=len(shape))
+
+    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> Any:
+        return emit_array(context, builder, kind, args[0], cgutils.unpack_tuple(builder, args[1]))
+
+    return kind(numba.int64, shape, like), emit
 
 
 @intrinsic

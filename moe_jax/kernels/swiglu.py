@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
+from numba.extending import overload
 
 from moe_jax.kernels.host import host_call, padded, prefer_huge_pages, unpack
 from moe_jax.kernels.matmul import matmul, slice_width, workspace
-from moe_jax.kernels.runtime import ceil_divide, helper
+from moe_jax.kernels.runtime import OPTIONS, address, array_at, ceil_divide, helper
 from moe_jax.kernels.scalar import ONE, add_in_any_order, narrow, sigmoid, widen
 from moe_jax.kernels.schedule import make_plan, most_parts, plan_shapes, sum_by_token, task_at
-from moe_jax.kernels.team import TASK, claim, threads_for
+from moe_jax.kernels.team import TASK, claim, read, threads_for, wait_for
 
 _CHUNK_ROWS = 512  # Rows taken at a time, so that their activations stay in cache.
 _SLICED_ROWS_PER_THREAD = 128  # With fewer, whole experts would not share out evenly.
+READY = 1  # The state of an expert that can be used. Before it comes 0, and after it failure.
 
 Array = np.ndarray
 Weights = tuple[jax.Array, jax.Array, jax.Array]  # gate [E, F, D], up [E, F, D], down [E, D, F]
@@ -65,6 +67,28 @@ def _activate_backward(
     return d_scale
 
 
+def _from_arrays(weights: Any, expert: int) -> Any:
+    return (weights[0][expert], weights[1][expert], weights[2][expert]), ONE
+
+
+def _in_place(weights: Any, expert: int) -> Any:
+    like, row = weights[0], address(weights[1][expert])
+    wide, tall, state = like.shape[1:], (like.shape[2], like.shape[1]), read(row + 24)
+    wait_for(state, READY)
+    gate, up = array_at(read(row), wide, like), array_at(read(row + 8), wide, like)
+    sound = ONE if read(state) == READY else np.float32(np.nan)
+    return (gate, up, array_at(read(row + 16), tall, like)), sound
+
+
+def _expert(weights: Any, expert: int) -> Any:
+    """An expert's gate, up and down; and 1, or NaN if they could not be read."""
+    return _from_arrays if len(weights) == 3 else _in_place
+
+
+# Numba calls it with types, and compiles the function that it returns in its place.
+overload(_expert, jit_options=OPTIONS)(_expert)  # type: ignore[arg-type]
+
+
 def _forward(call: Any) -> None:
     team, (y, saved, outputs, all_hidden, plan), own, (weights, x, experts, gates) = unpack(call)
     inputs, gate, up, own_hidden, total, work = own
@@ -82,30 +106,29 @@ def _forward(call: Any) -> None:
         expert, start, end, _ = task_at(plan, team[TASK] // slices)
         low = team[TASK] % slices * span
         high, step = min(low + span, width), _chunk_size(end - start)
+        (w_gate, w_up, w_down), sound = _expert(weights, expert)
         for first in range(start, end, step):
             slots = plan[0][first : min(first + step, end)]
             n = len(slots)
             _gather(inputs, x, slots, top_k)
             tokens = inputs[:n, :d_model]
-            matmul(gate[:n, : high - low], tokens, weights[0][expert, low:high].T, False, work)
-            matmul(up[:n, : high - low], tokens, weights[1][expert, low:high].T, False, work)
+            matmul(gate[:n, : high - low], tokens, w_gate[low:high].T, False, work)
+            matmul(up[:n, : high - low], tokens, w_up[low:high].T, False, work)
             hidden = all_hidden[first : first + n] if sliced else own_hidden[:n]
             for i in range(n):
-                _activate(hidden[i, low:high], gate[i], up[i], scales[slots[i]])
+                _activate(hidden[i, low:high], gate[i], up[i], sound * scales[slots[i]])
                 if len(saved):
                     _store(saved[first + i, 0, low:high], gate[i])
                     _store(saved[first + i, 1, low:high], up[i])
             if not sliced:
-                matmul(
-                    outputs[first : first + n], hidden[:, :width], weights[2][expert].T, False, work
-                )
+                matmul(outputs[first : first + n], hidden[:, :width], w_down.T, False, work)
 
     span = slice_width(width)
     slices = ceil_divide(d_model, span) if sliced else 0
     while claim(team, busy * slices):
         expert, start, end, _ = task_at(plan, team[TASK] // slices)
         low = team[TASK] % slices * span
-        down = weights[2][expert, low : low + span].T
+        down = _expert(weights, expert)[0][2][low : low + span].T
         matmul(
             outputs[start:end, low : low + span], all_hidden[start:end, :width], down, False, work
         )
@@ -175,21 +198,21 @@ def _backward(call: Any) -> None:
     sum_by_token(team, dx, d_inputs, plan[1], total)
 
 
-def _threads(weights: Weights, rows: int) -> int:
+def _threads(num_experts: int, width: int, d_model: int, rows: int) -> int:
     # Reading an expert's weights costs about as much as multiplying sixteen rows by them.
-    num_experts, width, d_model = weights[0].shape
     return threads_for((rows + 16 * min(rows, num_experts)) * 3 * d_model * width)
 
 
 def forward(
-    rows: int, weights: Weights, x: jax.Array, experts: jax.Array, gates: jax.Array, save: bool
+    rows: int, weights: tuple, x: jax.Array, experts: jax.Array, gates: jax.Array, save: bool
 ) -> tuple[jax.Array, jax.Array]:
     """y [T, D] and, with rows only if `save`, the pre-activations [rows, 2, F].
 
-    At most `rows` slots are not skipped. A float32 x may meet 16-bit weights.
+    At most `rows` slots are not skipped. A float32 x may meet 16-bit weights. The weights are
+    three arrays, or the two of `moe_jax.experts.provider.InPlace`.
     """
-    num_experts, width, d_model = weights[0].shape
-    threads, chunk = _threads(weights, rows), min(rows, _CHUNK_ROWS)
+    num_experts, (_, width, d_model) = len(weights[1]), weights[0].shape
+    threads, chunk = _threads(num_experts, width, d_model, rows), min(rows, _CHUNK_ROWS)
     sliced = threads > 1 and rows < _SLICED_ROWS_PER_THREAD * threads
     results = (
         x,
@@ -214,7 +237,7 @@ def backward(
 ) -> tuple[Weights, jax.Array, jax.Array]:  # fmt: skip
     """The gradients of the weights, x and gates. All but the gates have one dtype."""
     (num_experts, width, d_model), rows = weights[0].shape, len(saved)
-    threads, chunk = _threads(weights, rows), min(rows, _CHUNK_ROWS)
+    threads, chunk = _threads(num_experts, width, d_model, rows), min(rows, _CHUNK_ROWS)
     results = (
         *(weights, x, gates),
         ShapeDtypeStruct((rows, d_model), jnp.float32),

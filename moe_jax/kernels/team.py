@@ -99,7 +99,7 @@ def board(_: Any) -> Any:
 
 
 @helper
-def _wait_for(counter: int, value: int) -> None:
+def wait_for(counter: int, value: int) -> None:
     while read(counter) < value:
         call_c("sched_yield", ())
 
@@ -116,7 +116,7 @@ def claim(team: np.ndarray, tasks: int) -> bool:
     while True:
         ticket = read(counters + _CLAIMED)
         if ticket >= end:
-            _wait_for(counters + _FINISHED, end)
+            wait_for(counters + _FINISHED, end)
             team[TASK], team[_EARLIER_TASKS] = -1, end
             return False
         if _replace(counters + _CLAIMED, ticket, ticket + 1):
@@ -153,7 +153,7 @@ def run_as_team(kernel: int, frame: int, threads: int) -> None:
             call_c("write", (read(at + _PIPE_OUT), at + _SPARE, sleepers))
     _take_part(kernel, frame, 0, counters)
     if leads:
-        _wait_for(at + _LEFT, threads - 1 - swap(at + _SEATS, 0))
+        wait_for(at + _LEFT, threads - 1 - swap(at + _SEATS, 0))
         swap(at + _TAKEN, 0)
 
 

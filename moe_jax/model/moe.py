@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from moe_jax.config import MoEConfig
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.apply import for_inputs
+from moe_jax.experts.provider import InPlace, Provider
 from moe_jax.model.layers import SwiGLU, linear, random_param
 from moe_jax.parallel import apply_experts_sharded
 from moe_jax.parallel.sharding import with_auto_axes
@@ -87,22 +88,40 @@ class MoE(nnx.Module):
         return with_auto_axes(MoE._forward, (tokens, routing_specs(tokens)))(self, x, options)
 
     def _forward(self, x: jax.Array, options: dict[str, Any]) -> tuple[jax.Array, Routing]:
-        config, mask = self.config, options["mask"]
-        routing = route(self.router.params, x, config, **options)
-        y = apply_experts_sharded(
-            for_inputs(self.experts.params, x.dtype),
-            x.reshape(-1, config.d_model),
-            routing.experts.reshape(-1, config.top_k),
-            routing.gates.reshape(-1, config.top_k),
-            config.backend,
-        ).reshape(x.shape)
-        if self.shared is not None:
-            real = x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
-            shared = self.shared(real)
-            if self.shared_gate is not None:
-                shared *= jax.nn.sigmoid(linear(real, self.shared_gate, backend=config.backend)[0])
-            y += shared
-        return y, routing
+        routing = route(self.router.params, x, self.config, **options)
+        return self.mix(
+            x, self.experts.params, routing.experts, routing.gates, options["mask"]
+        ), routing
+
+    def mix(
+        self,
+        x: jax.Array,
+        provider: Provider,
+        experts: jax.Array,
+        gates: jax.Array,
+        mask: jax.Array | None,
+    ) -> jax.Array:
+        """The output for a given routing, with the routed experts taken from `provider`."""
+        config = self.config
+        rows = x.reshape(-1, config.d_model)
+        experts, gates = (
+            experts.reshape(len(rows), config.top_k),
+            gates.reshape(len(rows), config.top_k),
+        )
+        if isinstance(provider, InPlace):
+            y = provider.apply(rows, experts, gates)
+        else:
+            y = apply_experts_sharded(
+                for_inputs(provider, x.dtype), rows, experts, gates, config.backend
+            )
+        y = y.reshape(x.shape)
+        if self.shared is None:
+            return y
+        real = x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
+        shared = self.shared(real)
+        if self.shared_gate is not None:
+            shared *= jax.nn.sigmoid(linear(real, self.shared_gate, backend=config.backend)[0])
+        return y + shared
 
     def update_bias(self, load: jax.Array) -> None:
         """Takes one step of loss-free balancing, if it is on, from a training step's load [E]."""

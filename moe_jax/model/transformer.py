@@ -46,18 +46,21 @@ class Block(nnx.Module):
         block = gathered(self)
         return block.feed(block.attend(x, rotation)[0], **options)
 
+    def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        return split_by_token(x + self.residual_scale * y)
+
     def attend(
         self, x: jax.Array, rotation: Rotation, past: tuple[LayerCache, Places] | None = None
     ) -> tuple[jax.Array, LayerCache | None]:
         y, cache = self.attention(self.attention_norm(x), rotation, past)
-        return split_by_token(x + self.residual_scale * y), cache
+        return self.add(x, y), cache
 
     def feed(self, x: jax.Array, **options: Any) -> tuple[jax.Array, Routing | None]:
         if isinstance(self.ffn, MoE):
             y, routing = self.ffn.forward(self.ffn_norm(x), **options)
         else:
             y, routing = self.ffn(self.ffn_norm(x)), None
-        return split_by_token(x + self.residual_scale * y), routing
+        return self.add(x, y), routing
 
 
 class Transformer(nnx.Module):

@@ -125,6 +125,13 @@ def gathered(tree: Any) -> Any:
     return tree if mesh is None else _map_specs(jax.lax.with_sharding_constraint, tree, mesh, ())
 
 
+def as_used(shapes: Any, mesh: AbstractMesh) -> Any:
+    """Shapes, with the shardings that `gathered` gives."""
+    return _map_specs(
+        lambda leaf, spec: leaf.update(sharding=NamedSharding(mesh, spec)), shapes, mesh, ()
+    )
+
+
 def split_by_token(x: jax.Array) -> jax.Array:
     """Keeps activations [B, ...] split by row."""
     mesh = current_mesh()

@@ -134,7 +134,8 @@ def augment(
         not inside or folder.parent == corpus_folder,
         f"{out} would mix model-written text into a domain; put it in {data} itself",
     )
-    exclude = (*exclude, glob.escape(folder.name)) if inside and folder.exists() else exclude
+    outputs = (path.parent.name for path in corpus_folder.glob(f"*/{OUTPUT_FILE}"))
+    exclude = (*exclude, *map(glob.escape, outputs))  # Or it could be rewritten in its turn.
     text = DataConfig(
         path=str(data),
         text_field=text_field,
@@ -150,6 +151,8 @@ def augment(
     method = f"restyled {style}" if style else f"back-translated through {via}"
     marks = {"model_written": True, "model": str(source), "method": method, "domain": chosen.name}
 
+    recipe = prompts, temperature, Path(source).expanduser().resolve().name, chosen.name
+
     def refuse() -> None:
         raise Busy(f"another process is writing {file}")
 
@@ -163,7 +166,7 @@ def augment(
             )
             while batch := list(itertools.islice(passages, _BATCH)):
                 ids = {
-                    hashlib.sha256(repr((p, marks, copy_seed)).encode()).hexdigest()[:16]: p
+                    hashlib.sha256(repr((p, recipe, copy_seed)).encode()).hexdigest()[:16]: p
                     for p in batch
                 }
                 todo = {key: passage for key, passage in ids.items() if key not in done}

@@ -34,7 +34,10 @@ def _choices(axis: str, values: Any) -> dict[str, dict[str, Any]]:
         f"the sweep's axis {axis!r} must be a list of values, or a dict of named settings",
     )
     choices = {str(value): {axis: value} for value in values}
-    require(len(choices) == len(values), f"the sweep's axis {axis!r} has a value twice")
+    is_distinct = len({repr(v) if isinstance(v, list | dict) else v for v in values}) == len(values)
+    require(
+        is_distinct and len(choices) == len(values), f"the sweep's axis {axis!r} has a value twice"
+    )
     return choices
 
 

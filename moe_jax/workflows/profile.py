@@ -13,20 +13,21 @@ from moe_jax.analysis.profile_report import write_profile_report
 from moe_jax.analysis.profiles import Profile, Settling
 from moe_jax.analysis.recording import Recorder, record
 from moe_jax.analysis.trace import Trace
-from moe_jax.analysis.usage import write_usage
 from moe_jax.checkpoints.loading import (
     Checkpoint,
     Source,
     open_checkpoint,
-    read_model,
+    planned,
     tokenizer_of,
 )
 from moe_jax.checkpoints.run_folder import SavedStep
+from moe_jax.checkpoints.usage import write_usage
 from moe_jax.config import DataConfig, require
 from moe_jax.errors import import_extra
 from moe_jax.files import new_folder
 from moe_jax.inference import evaluation
 from moe_jax.inference.evaluation import Evaluation, Window, read_windows, window_length
+from moe_jax.inference.loading import Loaded, load_for_engine
 from moe_jax.model import Transformer, count_parameters
 
 log = logging.getLogger(__name__)
@@ -40,10 +41,10 @@ def _repeated_tokens(model: Transformer, max_tokens: int) -> int:
     return min(max_tokens, int(np.clip(1e10 / count_parameters(model).active, 1024, 16384)))
 
 
-def _by_k(model: Transformer, windows: list[Window]) -> dict[int, Evaluation]:
-    own, engine = model.moe.top_k, evaluation.scoring_engine(model, _SHORT_WINDOW)
+def _by_k(loaded: Loaded, windows: list[Window]) -> dict[int, Evaluation]:
+    own, engine = loaded.model.moe.top_k, evaluation.scoring_engine(loaded, _SHORT_WINDOW)
     results = {}
-    for k in sorted({1, *np.linspace(own, 1, min(own, 8)).round().astype(int).tolist()}):
+    for k in np.linspace(1, own, min(own, 8)).round().astype(int).tolist():
         log.info("Scoring with k = %d", k)
         results[k] = evaluation.summarise(evaluation.scored(engine, windows, k))
     return results
@@ -59,7 +60,9 @@ def _settling(checkpoint: Checkpoint, dtype: Any, windows: list[Window]) -> Sett
     steps, choices = [saved[int(place)] for place in places], []
     for step in steps:
         log.info("Routing at step %d", step)
-        recorder = Recorder(read_model(SavedStep(checkpoint.run.path, step), dtype), _SHORT_WINDOW)
+        recorder = Recorder(
+            load_for_engine(SavedStep(checkpoint.run.path, step), dtype), _SHORT_WINDOW
+        )
         choices.append(np.concatenate([experts for _, experts, _ in recorder.run(windows)]))
     loads = [measures.count_load(experts, checkpoint.moe.num_experts) for experts in choices]
     agreement = [measures.shared_experts(experts, choices[-1]).mean(0) for experts in choices]
@@ -70,6 +73,7 @@ def profile(
     source: Source, data: str | Path, out: str | Path, *, max_tokens: int = 50_000,
     seq_len: int | None = None, text_field: str = "text", exclude: tuple[str, ...] = (),
     dtype: Any = None, step: int | None = None, tokenizer: str | None = None,
+    expert_memory: int | str | None = None, profile: str | Path | None = None,
 ) -> Profile:  # fmt: skip
     """Writes trace.parquet, usage.json and report.html into `out`, a new or empty folder.
 
@@ -84,30 +88,23 @@ def profile(
     text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
     windows = read_windows(text, words, length, max_tokens)
     with new_folder(out) as folder:
-        model = read_model(checkpoint, dtype)
-        short = list(
-            read_windows(
-                text, words, min(length, _SHORT_WINDOW), _repeated_tokens(model, max_tokens)
-            )
-        )
+        loaded = load_for_engine(checkpoint, dtype, expert_memory, profile)
+        shapes = planned(checkpoint, dtype, jax.sharding.get_mesh())
+        repeated = _repeated_tokens(shapes, max_tokens)
+        short = list(read_windows(text, words, min(length, _SHORT_WINDOW), repeated))
         log.info("Recording the routing of up to %s tokens", f"{max_tokens:,}")
-        scores, sample = record(model, windows, length, folder / TRACE_FILE)
-        trace, by_k = Trace(folder / TRACE_FILE), _by_k(model, short)
+        scores, sample = record(loaded, windows, length, folder / TRACE_FILE)
+        trace, by_k = Trace(folder / TRACE_FILE), _by_k(loaded, short)
 
         log.info("Measuring the trace and the experts")
-        layers, domain_load = list(model.moe_layers.values()), measures.domain_load(trace)
-        load = domain_load.sum(0)
-        slots = sorted(
-            {max(trace.top_k, round(load.size * eighths / 8)) for eighths in range(1, 9)}
-        )
-        similarity = [
-            measures.output_similarity(layer.experts.params, sample.inputs[:, i])
-            for i, layer in enumerate(layers)
-        ]
+        domain_load = measures.domain_load(trace)
+        load, inputs = domain_load.sum(0), sample.inputs.swapaxes(0, 1)
+        slots = sorted({max(trace.num_experts, round(load.size * n / 8)) for n in range(1, 9)})
+        similarity = [measures.output_similarity(loaded, i, x) for i, x in enumerate(inputs)]
         expert_bytes = (
-            sum(w.nbytes for w in jax.tree.leaves(layers[0].experts)) // trace.num_experts
+            3 * shapes.moe.d_expert * shapes.moe.d_model * shapes.embedding.dtype.itemsize
         )
-        del model, layers  # A run's other checkpoints take its place.
+        del loaded  # A run's other checkpoints take its place.
         result = Profile(
             name=checkpoint.name,
             tokenizer=words,

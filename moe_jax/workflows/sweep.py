@@ -38,6 +38,7 @@ def _run_cell(cell: Cell, folder: Path) -> tuple[str, int | None]:
     )
     if mark.exists() and mark.read_text() == settings:
         return "diverged earlier", None
+    mark.unlink(missing_ok=True)
     try:
         with _only_progress():
             result = train(cell.fields, folder)
@@ -49,12 +50,11 @@ def _run_cell(cell: Cell, folder: Path) -> tuple[str, int | None]:
         return "left to the process that is running it", None
     except InputError as error:
         raise InputError(f"cell {cell.name}: {error}") from None
-    mark.unlink(missing_ok=True)
     if result.signal:
         return f"saved at step {result.step}", result.signal
-    record = result.last_record or {}
-    loss = record.get("validation_loss", record.get("loss"))
-    return ("diverged" if sweeps.blew_up(result.config, loss) else f"loss {loss:.3f}"), None
+    assert result.last_record
+    loss = sweeps.final_loss(result.config, result.last_record)
+    return "diverged" if loss is None else f"loss {loss:.3f}", None
 
 
 def run_sweep(cells: list[Cell], workdir: str | Path, only: int | None = None) -> int | None:
@@ -68,7 +68,7 @@ def run_sweep(cells: list[Cell], workdir: str | Path, only: int | None = None) -
     root.mkdir(parents=True, exist_ok=True)
     lock = root / ".moe-jax-sweep.lock"  # A Slurm array's tasks all write the same files.
     with locked(lock, lambda: None):
-        sweeps.write_index(root, [(cell.name, cell.labels, cell.seed) for cell in cells])
+        sweeps.write_index(root, list(cells))
 
     for index in range(len(cells)) if only is None else [only]:
         cell, start = cells[index], time.monotonic()

@@ -12,6 +12,7 @@ from moe_jax.analysis.recording import record
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.config import DataConfig
 from moe_jax.inference.evaluation import read_windows, scored, scoring_engine, summarise
+from moe_jax.inference.loading import Loaded
 
 
 def small_model():
@@ -25,8 +26,8 @@ def measure(source, length, tokens, folder):
         read_windows(DataConfig(), tokenizer_of(open_checkpoint(source)), length, tokens)
     )
     contenders = {
-        "plain": lambda: summarise(scored(scoring_engine(model, length), windows)),
-        "recorded": lambda: record(model, windows, length, folder / "trace.parquet"),
+        "plain": lambda: summarise(scored(scoring_engine(Loaded(model), length), windows)),
+        "recorded": lambda: record(Loaded(model), windows, length, folder / "trace.parquet"),
     }
     seconds = interleaved(contenders, 5)
     return f"{tokens / seconds['plain']:,.0f}", f"{seconds['recorded'] / seconds['plain'] - 1:+.1%}"

@@ -9,6 +9,7 @@ from helpers import tiny_config
 
 import moe_jax
 from moe_jax.analysis.plan import plan
+from moe_jax.checkpoints.usage import write_usage
 from moe_jax.data import Batch
 from moe_jax.model.cache import PAGE_SIZE, empty_cache
 from moe_jax.parallel import make_mesh
@@ -104,6 +105,7 @@ def test_training_bytes_and_traffic_are_those_of_the_compiled_step():
 
     traffic = figures["traffic_bytes_per_step"]  # Between two devices, half of a buffer travels.
     assert traffic["expert_exchange"] == result_bytes("all-to-all") / 2
+    assert traffic["weight_gathers"] == pytest.approx(result_bytes("all-gather") / 2, 0.2)
     assert traffic["model_axis"] + traffic["gradient_sums"] == pytest.approx(
         result_bytes("all-reduce"), 0.1
     )
@@ -121,3 +123,28 @@ def test_training_bytes_and_traffic_are_those_of_the_compiled_step():
 def test_bad_flags(flags, message, command):
     status, _, errors = command("plan", *flags.split())
     assert (status, message in errors) == (2, True)
+
+
+def test_attention_flops_by_hand():
+    sizes = {"model.num_layers": 2, "model.sliding_window": 3, "model.full_attention_layers": 0}
+    one, five = (
+        plan(tiny_config(sizes | {"data.seq_len": n}), "float32")["flops_per_token"] for n in (1, 5)
+    )
+    keys = (1 + 2 + 3 + 4 + 5) / 5 + (1 + 2 + 3 + 3 + 3) / 5
+    assert five - one == round(2 * 2 * 16 * (keys - 2))
+
+
+def test_tiers_follow_a_profile(command, tmp_path):
+    load = np.random.default_rng(0).permutation(12).reshape(3, 4) + 1
+    write_usage(tmp_path, "m", [0, 1, 2], load)
+    flags = [
+        "plan",
+        "--config.moe.num_experts=4",
+        f"--profile={tmp_path}",
+        f"--expert_memory={10 * 196608 + 9}",
+    ]
+    tiers = json.loads(command(*flags, "--json")[1])["tiers"]
+    uses = [sorted(load[tuple(place)] for place in tier["experts"]) for tier in tiers.values()]
+    assert uses == [[11, 12], list(range(3, 11)), [1, 2]]
+    assert "On disk: 2 experts" in command(*flags)[1]
+    assert "of another model" in command(*flags, "--config.model.num_layers=4")[2]

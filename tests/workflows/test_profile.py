@@ -8,7 +8,6 @@ import moe_jax
 from moe_jax.analysis import measures
 from moe_jax.analysis.profiles import findings
 from moe_jax.analysis.trace import Trace, TraceWriter
-from moe_jax.inference.residency import Residency, assign_tiers
 from moe_jax.training import train
 
 MARKUP = '</p><script>alert(1)</script><img src=x onerror="alert(2)"> &amp; {{ 7*7 }}'
@@ -53,17 +52,14 @@ def test_a_runs_profile_in_a_browser(text, corpus_folder, tmp_path, command, ope
         json.loads(command("evaluate", *flags, "--json")[1])["loss"]
     )
 
-    budget = ["plan", flags[0], f"--profile={tmp_path / 'out'}", f"--expert_memory={5 * 3072 + 9}"]
-    tiers = json.loads(command(*budget, "--json")[1])["tiers"]
-    hottest = [[0, int(e)] for e in np.argsort(-load[0], kind="stable")]
-    assert [tier["experts"] for tier in tiers.values()] == [
-        hottest[:1],
-        sorted(hottest[1:5]),
-        sorted(hottest[5:]),
-    ]
-    assert "On disk: 3 experts" in command(*budget)[1]
+    assert command("profile", *flags[:2], f"--out={tmp_path / 'short'}")[0] == 0  # Many windows.
+    short = Trace(tmp_path / "short" / "trace.parquet").head(10**6)
+    assert (
+        bytes(short.token[short.domain == trace.domains.index("web")].tolist()).decode()
+        == MARKUP * 3
+    )
 
-    shown = open_page(tmp_path / "out" / "report.html", images=9)
+    shown = open_page(tmp_path / "short" / "report.html", images=9)
     assert all(words in shown for words in (MARKUP, CHINESE, ODD_NAME))
     assert shown.index("collapsed") < shown.index("Load and entropy")
 
@@ -73,7 +69,9 @@ def test_findings_name_a_collapsed_layer_and_twin_experts(text, tmp_path):
     model.blocks[2].ffn.router.weight[...] *= 0
     for weight in (experts := model.blocks[1].ffn.experts).gate, experts.up, experts.down:
         weight[5] = weight[3]
-    said = " ".join(findings(moe_jax.profile(model, text / "web", tmp_path, seq_len=300)))
+    profile = moe_jax.profile(model, text / "web", tmp_path, seq_len=300)
+    said = " ".join(findings(profile))
+    assert profile.by_k[1] == moe_jax.evaluate(model, text / "web", seq_len=256)
     assert "Collapsed layers: 2." in said
     assert "3 and 5 of layer 1, at a cosine of 1.00. Pairs over 0.9: 1." in said
     assert "k cannot be lowered" in said
@@ -84,7 +82,7 @@ def test_measures_equal_plain_loops_over_a_trace_in_many_parts(tmp_path, monkeyp
     rng, writer, windows = np.random.default_rng(0), TraceWriter(tmp_path / "t", [1, 4], 5, 2), []
     for number, length in enumerate([40, 3, 70, 2, 50]):
         tokens, experts = rng.integers(0, 6, length), rng.random((length, 2, 5)).argsort()[..., :2]
-        writer.add("ab"[number % 2], tokens.tolist(), np.ones(length - 1), experts, experts / 8)
+        writer.add("ab"[number % 2], tokens, np.ones(length), experts, experts / 8)
         windows.append(
             [(number % 2, token, set(e[1])) for token, e in zip(tokens, experts, strict=True)]
         )
@@ -112,15 +110,14 @@ def test_measures_equal_plain_loops_over_a_trace_in_many_parts(tmp_path, monkeyp
         len(a[2] & b[2]) / 2 for window in windows for a, b in zip(window, window[4:], strict=False)
     ]
     assert measures.locality(trace)[2, 1] == pytest.approx(np.mean(apart))
-    assert measures.hit_rates(trace, measures.domain_load(trace).sum(0), [2, 10]) == [
-        pytest.approx(0, abs=0.01),
-        1,
-    ]
 
 
-def test_the_cache_keeps_what_is_pinned_and_forgets_old_use():
-    cache = Residency(assign_tiers(np.array([[9, 8, 7, 6, 0, 0]]), slots=4, top_k=1))
-    assert [cache.use(np.array([key])) for key in (1, 1, 1, 4, 2, 3, 1)] == [0, 0, 0, 1, 0, 1, 0]
-    for _ in range(300):
-        cache.next_step()
-    assert [cache.use(np.array([key])) for key in (2, 3, 5, 0, 1)] == [0, 0, 1, 0, 1]
+def test_hit_rates_come_from_all_over_the_trace(tmp_path, monkeypatch):
+    monkeypatch.setattr(measures, "_SIMULATED_CHOICES", 512)
+    writer = TraceWriter(tmp_path / "t", [0], 4, 1)
+    for experts in (np.zeros(1024, int), np.arange(1024) % 4):  # One slot serves all, then none.
+        writer.add("a", experts, np.ones(1024), experts[:, None, None], np.ones((1024, 1, 1)))
+    writer.close()
+    trace = Trace(tmp_path / "t")
+    rates = measures.hit_rates(trace, measures.domain_load(trace)[0], [1, 4])
+    assert_close(rates, np.array([0.5, 0.625, 1, 1]).tolist(), 0.01)

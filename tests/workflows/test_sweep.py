@@ -9,7 +9,7 @@ import scipy.stats
 from helpers import ROOT, TINY, lines_logged, logged_losses, read_metrics, start, wait_until
 
 from moe_jax import Config
-from moe_jax.analysis.sweeps import compare, read_sweep
+from moe_jax.analysis.sweeps import compare, least_clear_difference, read_sweep
 from moe_jax.cli.config_flags import call_config_file, read_config_file
 from moe_jax.data import Batch
 from moe_jax.errors import InputError
@@ -66,9 +66,20 @@ def test_a_sweep_by_index_and_whole(base, tmp_path, command, open_page):
         interval
     )
 
-    status, _, errors = command(*flags, "--config.moe.top_k=3")
+    status, _, errors = command(*flags, "--config.moe.top_k=3", "--cell=0")
     assert (status, "moe.top_k=2, not 3" in errors) == (2, True)
     assert ODD in open_page(root / "report.html", images=2)
+
+
+def test_equal_settings_are_seldom_told_apart():
+    tables = np.random.default_rng(0).normal(size=(400, 14, 3))
+    unit = least_clear_difference(tables[0]) / interaction(tables[0])
+    alarms = [np.ptp(table.mean(1)) > unit * interaction(table) for table in tables]
+    assert 0.02 < np.mean(alarms) < 0.08
+
+
+def interaction(table):
+    return np.std(table - table.mean(0) - table.mean(1)[:, None])
 
 
 def test_knobs_share_one_compile_and_act_as_constants_would():

@@ -1,0 +1,55 @@
+"""`moe-jax serve`."""
+
+from pathlib import Path
+
+from moe_jax.cli.flags import CACHE_FLAGS, CACHE_HELP, MODEL_FLAGS, MODEL_HELP, read_flags
+from moe_jax.config import require
+from moe_jax.errors import InputError, import_extra
+
+_FLAGS = {
+    "host": str,
+    "port": int,
+    "api_keys": str,
+    "max_batch": int,
+    "max_queue": int,
+    "kv_memory": str,
+}
+
+
+def usage() -> str:
+    return f"""Usage: moe-jax serve --model=M [--port=N] [--expert_memory=600MB]
+
+Serves a model through OpenAI's completions and chat API, with /health and /metrics.
+
+{MODEL_HELP}
+{CACHE_HELP}
+  --host          Default: 127.0.0.1. Any address but loopback needs --api_keys.
+  --port          Default: 8000. 0 takes a free one.
+  --api_keys      A file with one key on each line.
+  --max_batch     Sequences that run at once. Default: 16.
+  --max_queue     Sequences that may run or wait. Default: 256.
+  --kv_memory     The most that the KV cache may grow to. Default: 2GB."""
+
+
+def read_keys(path: str) -> list[str]:
+    try:
+        lines = Path(path).expanduser().read_text("utf-8-sig").splitlines()
+    except (
+        OSError,
+        UnicodeError,
+    ):  # It may be a key given in the file's place, so it is not shown.
+        raise InputError("--api_keys must name a UTF-8 file with one key on each line") from None
+    keys = [key for key in map(str.strip, lines) if key and not key.startswith("#")]
+    require(keys, f"{path} holds no key")
+    require(
+        all(key.isascii() and key.isprintable() and " " not in key for key in keys),
+        f"each line of {path} must be one key, in ASCII and without spaces",
+    )
+    return keys
+
+
+def main(argv: list[str]) -> int:
+    given = read_flags(argv, MODEL_FLAGS | CACHE_FLAGS | _FLAGS, "model")
+    keys = read_keys(given.pop("api_keys")) if "api_keys" in given else []
+    import_extra("moe_jax.serving.server", "serve").serve(given.pop("model"), keys=keys, **given)
+    return 0

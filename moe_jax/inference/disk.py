@@ -1,0 +1,118 @@
+"""Reads parts of files straight into memory, on a few threads, the urgent ones first."""
+
+import collections
+import ctypes
+import dataclasses
+import errno
+import os
+import platform
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+BLOCK = 4096  # Direct reads need their offset, length and memory aligned to this.
+_THREADS = 4
+_IOPRIO_SET = {"x86_64": 251, "aarch64": 30}.get(platform.machine())
+_THIS_THREAD, _BEST_EFFORT_FIRST = (1, 0), 2 << 13  # The highest that needs no privilege.
+
+
+class Span(NamedTuple):
+    """Bytes of a file, with enough around them to be aligned."""
+
+    file: Path
+    start: int
+    needed: int  # From `start`. The file may end within the last block.
+
+    @classmethod
+    def around(cls, file: Path, offset: int, size: int) -> "Span":
+        return cls(file, offset - offset % BLOCK, offset % BLOCK + size)
+
+    @property
+    def room(self) -> int:
+        return -(-self.needed // BLOCK) * BLOCK
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """Spans to read one after another into `memory`. `finished` gets it and its error."""
+
+    spans: list[Span]
+    memory: np.ndarray
+    finished: Callable[["Job", OSError | None], None]
+    made: float = dataclasses.field(default_factory=time.perf_counter)
+    begun: float = 0
+
+
+def _open(path: Path) -> int:
+    """Past the page cache, which would hold a second copy, where the file system allows it."""
+    try:
+        return os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return os.open(path, os.O_RDONLY)
+
+
+class Disk:
+    def __init__(self, files: Iterable[Path]) -> None:
+        # Held open, so that a checkpoint which is replaced meanwhile cannot mix with this one.
+        self._files = {path: _open(path) for path in set(files)}
+        self._urgent: collections.deque[Job | None] = collections.deque()
+        self._idle: collections.deque[Job] = collections.deque()
+        self._changed = threading.Condition()
+        for descriptor in self._files.values():  # Once the last thread has ended.
+            weakref.finalize(self, os.close, descriptor).atexit = False
+        for _ in range(_THREADS):
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def add(self, jobs: list[Job], urgent: bool) -> None:
+        with self._changed:
+            (self._urgent if urgent else self._idle).extend(jobs)
+            self._changed.notify(len(jobs))
+
+    def take_back(self) -> list[Job]:
+        """The jobs that are not urgent and have not begun. They will not be done."""
+        with self._changed:
+            jobs = list(self._idle)
+            self._idle.clear()
+            return jobs
+
+    def close(self) -> None:
+        with self._changed:
+            self._urgent.extend([None] * _THREADS)
+            self._changed.notify_all()
+
+    def _read(self, job: Job) -> None:
+        place = 0
+        for span in job.spans:
+            done = 0
+            while done < span.needed:
+                memory = job.memory[place + done : place + span.room]
+                count = os.preadv(self._files[span.file], [memory.data], span.start + done)
+                done += count
+                if done < span.needed and (not count or count % BLOCK):
+                    raise OSError(errno.EIO, "it is shorter than it was", str(span.file))
+            place += span.room
+
+    def _serve(self) -> None:
+        if platform.system() == "Linux" and _IOPRIO_SET:
+            ctypes.CDLL(None).syscall(_IOPRIO_SET, *_THIS_THREAD, _BEST_EFFORT_FIRST)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._urgent or self._idle)
+                job = (self._urgent or self._idle).popleft()
+            if job is None:
+                return
+            job.begun = time.perf_counter()
+            try:
+                self._read(job)
+            except OSError as error:
+                job.finished(job, error)
+            else:
+                job.finished(job, None)
+            del job  # Or an idle thread would keep its cache alive.

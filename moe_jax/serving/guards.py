@@ -1,0 +1,52 @@
+"""Who may ask, and how much."""
+
+import hmac
+import ipaddress
+import json
+from typing import Any
+
+from fastapi import Request
+
+from moe_jax.serving.protocol import Refusal
+
+MAX_BODY_BYTES = 4_000_000
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def check_caller(request: Request, keys: list[str]) -> None:
+    if not keys:
+        # A web page can point a name of its own at this machine, and then read the answers.
+        if not is_loopback(request.url.hostname or ""):
+            raise Refusal(403, "without API keys, this server answers only to localhost")
+        return
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    matches = [hmac.compare_digest(key.strip().encode(), known.encode()) for known in keys]
+    if scheme.lower() != "bearer" or not any(matches):
+        raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+
+
+async def read_json(request: Request) -> Any:
+    # A page may post plain text to any address, but a browser always says which page it was.
+    if (
+        "origin" in request.headers
+        and "json" not in request.headers.get("content-type", "").split(";")[0]
+    ):
+        raise Refusal(415, "the content type must be application/json")
+    too_large = Refusal(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        raise Refusal(400, "the body is not valid JSON") from None

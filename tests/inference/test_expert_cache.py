@@ -1,0 +1,129 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from helpers import assert_close, random_model
+from hypothesis import given
+from hypothesis import strategies as st
+
+import moe_jax
+from moe_jax.checkpoints.loading import open_checkpoint
+from moe_jax.config import Sampling
+from moe_jax.errors import InputError, RunError
+from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.loading import load_for_engine
+from moe_jax.inference.residency import Residency, assign_tiers
+
+TEXT = np.random.default_rng(0).integers(0, 256, 99).tolist()
+WIDE = {"model.d_model": 64, "moe.d_expert": 128, "model.num_layers": 4, "model.dense_layers": 1}
+SLOT = 3 * 64 * 128 * 2 + 3 * 4096  # Three matrices, each with a block to align it.
+
+
+@pytest.fixture(scope="module", params=["one by one", "fused"])
+def folder(request, tmp_path_factory):
+    changes = (
+        {"moe.num_shared_experts": 1}
+        if request.param == "one by one"
+        else {"model.dense_layers": (), "model.logit_divisor": 2}
+    )
+    folder = tmp_path_factory.mktemp("wide")
+    moe_jax.export(random_model(WIDE | changes), folder, dtype="bfloat16")
+    return folder
+
+
+def engine(folder, budget=None):
+    model, cache = load_for_engine(open_checkpoint(folder), None, budget)
+    return Engine(model, max_batch=3, cache_tokens=512, chunk=48, experts=cache)
+
+
+def all_logits(running):
+    sequences = [
+        Sequence(TEXT[i : i + n], Sampling(max_tokens=12)) for i, n in enumerate([70, 1, 9])
+    ]
+    return np.array([sequence.logits for sequence in running.run(sequences)])
+
+
+def test_every_budget_gives_the_very_same_logits(folder):
+    expected = all_logits(engine(folder))
+    for slots in (8, 13, 99):
+        running = engine(folder, slots * SLOT)
+        np.testing.assert_array_equal(all_logits(running), expected)
+        assert (running.experts.counts.bytes_read > 0) == (slots < 99)
+
+
+def test_the_pool_for_other_devices(folder, monkeypatch):
+    monkeypatch.setattr("moe_jax.inference.expert_cache.choose_backend", lambda *_: "xla")
+    assert_close(all_logits(engine(folder, 9 * SLOT)), all_logits(engine(folder)))
+
+
+def test_a_short_read_fails_only_the_sequences_that_need_it_until_it_is_mended(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    file, running = copy / "model.safetensors", engine(copy, 8 * SLOT)
+    whole, expected = file.read_bytes(), all_logits(engine(folder))
+    os.truncate(file, len(whole) // 2)
+    with pytest.raises(RunError, match=r"cannot read an expert from .* it is shorter than it was"):
+        all_logits(running)
+    file.write_bytes(whole)
+    np.testing.assert_array_equal(all_logits(running), expected)
+
+
+def test_a_failed_expert_spares_the_other_sequences_of_its_batch(folder, monkeypatch):
+    def first_tokens(running):
+        sequences = [Sequence([token], Sampling(max_tokens=1)) for token in range(30)]
+        for sequence in sequences:
+            running.add(sequence)
+        while running.busy:
+            running.step()
+        return [sequence.generated for sequence in sequences]
+
+    expected, running, read = first_tokens(engine(folder)), engine(folder, 8 * SLOT), os.preadv
+    (span, *_) = running.experts._layouts[-1].spans
+    monkeypatch.setattr(
+        os, "preadv", lambda fd, into, at: 0 if at == span.start else read(fd, into, at)
+    )
+    last = moe_jax.load(folder)(np.arange(30)[:, None]).routing.experts[-1, :, 0]
+    needs = (last == 7).any(1).tolist()
+    assert 0 < sum(needs) < 30
+    assert first_tokens(running) == [
+        [] if need else tokens for need, tokens in zip(needs, expected, strict=True)
+    ]
+
+
+def test_the_commands_take_a_budget_and_a_profile(model_folder, corpus_folder, tmp_path, command):
+    model, text = f"--model={model_folder}", [f"--data={corpus_folder}", "--max_tokens=300"]
+    assert command("profile", model, *text, f"--out={tmp_path}", "--expert_memory=120kB")[0] == 0
+    budget = ["--expert_memory=120kB", f"--profile={tmp_path}"]
+    for flags in (["evaluate", model, *text, "--k=3", "--json"], ["generate", model, "--prompt=a"]):
+        assert command(*flags, *budget)[:2] == (0, command(*flags)[1])
+
+    status, _, errors = command("generate", model, "--prompt=a", "--expert_memory=1kB")
+    least = errors.split("at least ")[1].split(",")[0]
+    assert (status, command("generate", model, "--prompt=a", f"--expert_memory={least}")[0]) == (
+        2,
+        0,
+    )
+    with pytest.raises(InputError, match="as they are stored, in float32"):
+        moe_jax.Generator(model_folder, "bfloat16", expert_memory="1MB")
+
+
+@given(st.lists(st.sets(st.integers(0, 23), min_size=1, max_size=3), max_size=40))
+def test_no_slot_has_two_experts_and_the_pinned_stay(requests):
+    cache = Residency(assign_tiers(np.arange(24.0).reshape(8, 3), 9))
+    for keys in (np.array(sorted(keys)) for keys in requests):
+        cache.note_use(keys)
+        cache.admit(keys)
+        assert sorted(cache.slot[cache.slot >= 0]) == list(range(9))
+        assert (cache.slot[[*keys, 22, 23]] >= 0).all()
+
+
+def test_old_use_is_forgotten():
+    cache = Residency(assign_tiers(np.zeros((4, 1)), 2))
+
+    def misses(*keys):
+        return [(cache.note_use(key), len(cache.admit(np.array([key]))))[1] for key in keys]
+
+    assert misses(1, 1, 1, 2, 3, 1) == [0, 0, 0, 1, 1, 0]
+    for _ in range(300):
+        cache.next_step()
+    assert misses(3, 2, 3, 1) == [0, 1, 0, 1]
