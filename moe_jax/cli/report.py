@@ -14,7 +14,7 @@ class _StderrHandler(logging.Handler):
     """Looks up `sys.stderr` for each line, since a progress bar replaces it while it shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)
+        print(self.format(record), file=sys.stderr)
 
 
 def set_up_logging() -> None:

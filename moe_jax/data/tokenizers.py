@@ -141,6 +141,7 @@ class HuggingFaceTokenizer:
             raise InputError(f"the tokenizer {name} has no token to end a document with")
         self.vocab_size: int = max(inner.get_vocab().values()) + 1
         self.separator: int = ends[0]
+        self._spelled = functools.cache(self._spell)
         self.special_ids = {key: getattr(inner, key) for key in ("bos_token_id", "pad_token_id")}
         self.opening: list[int] = [i for i in inner.encode("")[:1] if i == inner.bos_token_id]
 
@@ -206,6 +207,9 @@ class HuggingFaceTokenizer:
         )
 
     def spell(self, token: int) -> str:
+        return self._spelled(token)
+
+    def _spell(self, token: int) -> str:
         # Some tokenizers drop the space that a text begins with.
         alone, second = (
             self._inner.decode([self.separator, *rest], clean_up_tokenization_spaces=False)

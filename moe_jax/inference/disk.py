@@ -9,14 +9,17 @@ import platform
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from moe_jax.checkpoints.tensors import aligned_empty
+
 BLOCK = 4096  # Direct reads need their offset, length and memory aligned to this.
-_THREADS = 4
+_THREADS, _MARK_BYTES = 4, 2 * BLOCK
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30}.get(platform.machine())
 _THIS_THREAD, _BEST_EFFORT_FIRST = (1, 0), 2 << 13  # The highest that needs no privilege.
 
@@ -43,9 +46,13 @@ class Job:
 
     spans: list[Span]
     memory: np.ndarray
-    finished: Callable[["Job", OSError | None], None]
+    finished: Callable[["Job", Exception | None], None]
     made: float = dataclasses.field(default_factory=time.perf_counter)
     begun: float = 0
+
+
+def _mark(memory: np.ndarray, span: Span) -> int:
+    return zlib.crc32(memory[: min(span.needed, _MARK_BYTES)].data)
 
 
 def _open(path: Path) -> int:
@@ -59,9 +66,14 @@ def _open(path: Path) -> int:
 
 
 class Disk:
-    def __init__(self, files: Iterable[Path]) -> None:
+    def __init__(self, spans: list[Span]) -> None:
         # Held open, so that a checkpoint which is replaced meanwhile cannot mix with this one.
-        self._files = {path: _open(path) for path in set(files)}
+        self._files = {path: _open(path) for path in {span.file for span in spans}}
+        # One that is overwritten in place could, so each span is known by its first bytes.
+        memory, self._marks = aligned_empty((_MARK_BYTES,), np.uint8, BLOCK), {}
+        for span in spans:
+            self._fill(memory, span._replace(needed=min(span.needed, _MARK_BYTES)))
+            self._marks[span] = _mark(memory, span)
         self._urgent: collections.deque[Job | None] = collections.deque()
         self._idle: collections.deque[Job] = collections.deque()
         self._changed = threading.Condition()
@@ -87,17 +99,23 @@ class Disk:
             self._urgent.extend([None] * _THREADS)
             self._changed.notify_all()
 
+    def _fill(self, memory: np.ndarray, span: Span) -> None:
+        done = 0
+        while done < span.needed:
+            count = os.preadv(
+                self._files[span.file], [memory[done : span.room].data], span.start + done
+            )
+            done += count
+            if done < span.needed and (not count or count % BLOCK):
+                raise OSError(errno.EIO, "it is shorter than it was", str(span.file))
+
     def _read(self, job: Job) -> None:
-        place = 0
+        memory = job.memory
         for span in job.spans:
-            done = 0
-            while done < span.needed:
-                memory = job.memory[place + done : place + span.room]
-                count = os.preadv(self._files[span.file], [memory.data], span.start + done)
-                done += count
-                if done < span.needed and (not count or count % BLOCK):
-                    raise OSError(errno.EIO, "it is shorter than it was", str(span.file))
-            place += span.room
+            self._fill(memory, span)
+            if _mark(memory, span) != self._marks[span]:
+                raise OSError(errno.EIO, "it has been overwritten", str(span.file))
+            memory = memory[span.room :]
 
     def _serve(self) -> None:
         if platform.system() == "Linux" and _IOPRIO_SET:
@@ -111,7 +129,7 @@ class Disk:
             job.begun = time.perf_counter()
             try:
                 self._read(job)
-            except OSError as error:
+            except Exception as error:  # Whatever it is, a kernel may be waiting for the outcome.
                 job.finished(job, error)
             else:
                 job.finished(job, None)

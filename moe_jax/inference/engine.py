@@ -108,7 +108,9 @@ class Engine:
     def failure(self) -> str:
         """Why a sequence may have ended in an error."""
         read = self.experts and self.experts.last_error
-        return read or "the model's logits are not finite; its weights may be damaged"
+        return "the model's logits are not finite; " + (
+            f"the last read error was: {read}" if read else "its weights may be damaged"
+        )
 
     def warm_up(self) -> None:
         """Compiles every shape."""
@@ -237,7 +239,13 @@ class Engine:
         for sequence, part in parts.items():
             sequence.cached += part.stop - part.start
         caught_up = [sequence for sequence in parts if sequence.cached == len(sequence.tokens)]
-        growing = [sequence for sequence in caught_up if sequence.sampling.max_tokens]
+        for sequence in caught_up:
+            is_new = sequence.cached == sequence.prompt_length
+            if is_new and not np.isfinite(sequence.prompt_log_probs).all():
+                self.finish(sequence, "error")
+            elif not sequence.sampling.max_tokens:
+                self.finish(sequence, "length")
+        growing = [sequence for sequence in caught_up if not sequence.finish_reason]
         if growing:
             places = [parts[sequence].stop - 1 for sequence in growing]
             if x.shape[1] == self._chunk:  # Only the last token of each needs logits.
@@ -246,10 +254,6 @@ class Engine:
             logits = np.asarray(self._runner.logits(x))
             for sequence, place in zip(growing, places, strict=True):
                 self._extend(sequence, logits[place])
-        for sequence in set(caught_up) - set(growing):
-            self.finish(
-                sequence, "length" if np.isfinite(sequence.prompt_log_probs).all() else "error"
-            )
         return caught_up
 
     def run(self, sequences: Iterable[Sequence]) -> Generator[Sequence]:

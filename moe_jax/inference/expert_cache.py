@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from moe_jax.errors import RunError, first_line
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.apply import choose_backend
 from moe_jax.experts.provider import FAILED, LOADING, READY, Provider
@@ -51,7 +52,7 @@ class ExpertCache:
         self._layouts, self._num_experts, self.guesses = layouts, load.shape[1], guesses
         kind = HostPool if choose_backend(backend, np.float32) == "cpu" else DevicePool
         self._pool = kind(slots, max(layout.room for layout in layouts), like, load.shape[1])
-        self._disk = Disk(span.file for layout in layouts for span in layout.spans)
+        self._disk = Disk([span for layout in layouts for span in layout.spans])
         weakref.finalize(self, self._disk.close).atexit = False
         self.lock, self._counting = threading.Lock(), threading.Lock()
         self._residency, self.counts = Residency(assign_tiers(load, slots)), Counts()
@@ -65,13 +66,15 @@ class ExpertCache:
             self._disk.add(self._jobs(keys), urgent=True)
             self._wait_for(self._residency.slot[keys])
             self._pool.provide(self._residency.slot[keys[:1]])
+        if self.last_error:
+            raise RunError(self.last_error)
         self.counts = Counts()
 
     def _wait_for(self, slots: Any) -> None:
         while (self._pool.states[slots] == LOADING).any():
             time.sleep(1e-4)
 
-    def _finished(self, slot: int, job: Job, error: OSError | None) -> None:
+    def _finished(self, slot: int, job: Job, error: Exception | None) -> None:
         self._arrivals[slot] = now = time.perf_counter()
         with self._counting:
             self.counts.wait_seconds += job.begun - job.made
@@ -79,9 +82,7 @@ class ExpertCache:
             self.counts.bytes_read += 0 if error else sum(span.room for span in job.spans)
             self.counts.failed_reads += error is not None
         if error:
-            self.last_error = (
-                f"cannot read an expert from {error.filename or 'disk'}: {error.strerror}"
-            )
+            self.last_error = f"cannot read an expert: {first_line(error)}"
         self._pool.states[slot] = FAILED if error else READY
 
     def _jobs(self, keys: np.ndarray) -> list[Job]:

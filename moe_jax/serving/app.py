@@ -34,6 +34,8 @@ from moe_jax.serving.protocol import (
 )
 from moe_jax.serving.worker import Choice, Worker
 
+_MAX_SCORES = 1_000_000  # Log-probabilities in one answer.
+_SEND_SECONDS = 60  # A client that reads nothing for so long has gone.
 _CHARS_PER_TOKEN = 32  # A longer text cannot fit, and is refused before it is tokenised.
 
 
@@ -92,6 +94,14 @@ def _sequences(service: Service, request: Request, deliver: Any) -> list[Sequenc
                 field,
                 "context_length_exceeded" if len(tokens) >= engine.max_length else None,
             ) from None
+    places = (
+        request.echo * s.prompt_length + min(sampling.max_tokens, engine.max_length)
+        for s in sequences
+    )
+    if scored and sum(places) * (1 + sequences[0].alternatives) > _MAX_SCORES:
+        raise Refusal(
+            400, f"an answer may have up to {_MAX_SCORES:,} log-probabilities", "logprobs"
+        )
     return sequences
 
 
@@ -163,7 +173,7 @@ class _Answer:
             "total_tokens": prompt + generated,
         }
 
-    async def whole(self) -> dict[str, Any]:
+    async def whole(self) -> Response:
         pieces = collections.defaultdict(list)
         async for piece in self._each_piece():
             pieces[piece.choice].append(piece)
@@ -174,10 +184,11 @@ class _Answer:
                 parts[-1]._replace(text=text, tokens=tokens), self._service.tokenizer, 0
             )
 
-        return self._head | {
-            "choices": [joined(pieces[i]) for i in sorted(pieces)],
-            "usage": self._usage(),
-        }
+        def body() -> Response:
+            choices = [joined(pieces[i]) for i in sorted(pieces)]
+            return _json(self._head | {"choices": choices, "usage": self._usage()})
+
+        return await asyncio.to_thread(body)  # Many log-probabilities would hold up all streams.
 
     async def events(self) -> AsyncGenerator[str]:
         def event(body: dict[str, Any]) -> str:
@@ -206,23 +217,28 @@ class _Reply(Response):
         self._answer, self._streams = answer, streams
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        async def send_in_time(message: Any) -> None:
+            await asyncio.wait_for(send(message), _SEND_SECONDS)
+
         async def reply() -> None:
             if self._streams:
                 await StreamingResponse(
                     self._answer.events(), media_type="text/event-stream"
-                ).stream_response(send)
+                ).stream_response(send_in_time)
             else:
-                await _json(await self._answer.whole())(scope, receive, send)
+                await (await self._answer.whole())(scope, receive, send_in_time)
 
         async with self._answer.running():
             # The body has been read, so the only message left is that the client has gone.
             tasks = asyncio.ensure_future(reply()), asyncio.ensure_future(receive())
             try:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            except asyncio.CancelledError:  # The server will wait no longer.
+                return
             finally:
                 for task in tasks:
                     task.cancel()
-            if tasks[0].done():
+            if tasks[0].done() and not isinstance(tasks[0].exception(), TimeoutError):
                 tasks[0].result()
 
 

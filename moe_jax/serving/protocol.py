@@ -78,13 +78,16 @@ class _Request(_Strict):
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            name, where = str(first["loc"][0])[:100], ".".join(map(str, first["loc"]))[:100]
-            if first["type"] == "extra_forbidden":
+            # Of a union's members, the one that got furthest says the most.
+            worst = max(error.errors(), key=lambda found: len(found["loc"]))
+            path = [str(part)[:100] for part in worst["loc"] if "[" not in str(part)] or [
+                "the body"
+            ]
+            if worst["type"] == "extra_forbidden":
                 raise Refusal(
-                    400, f"{where} is not supported", name, "unsupported_parameter"
+                    400, f"{'.'.join(path)} is not supported", path[0], "unsupported_parameter"
                 ) from None
-            raise Refusal(400, f"{name}: {first['msg']}", name) from None
+            raise Refusal(400, f"{'.'.join(path)}: {worst['msg']}", path[0]) from None
 
     def sampling(self) -> Sampling:
         limit = self.default_max_tokens if self.max_tokens is None else self.max_tokens

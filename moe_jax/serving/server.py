@@ -1,6 +1,7 @@
 """Starts the server, loads the model behind it, and drains on a signal."""
 
 import logging
+import os
 import signal
 import socket
 import threading
@@ -110,6 +111,8 @@ def serve(
             service.worker.run()
         except Exception as error:  # A server without its engine must not seem alive.
             service.worker, server.should_exit = None, True
+            if not isinstance(error, InputError | RunError | OSError):
+                log.exception("The engine failed")
             failures.append(error if isinstance(error, InputError) else RunError(first_line(error)))
 
     with _listen(host, port) as listener:
@@ -129,10 +132,7 @@ def serve(
     if service.worker:
         service.worker.stop()
     elif not failures:
-        signal.signal(
-            signal.SIGTERM, signal.SIG_DFL
-        )  # Loading cannot be interrupted, and has nothing to save.
-        signal.raise_signal(signal.SIGTERM)
+        os._exit(0)  # Loading cannot be interrupted, and has nothing to save.
     thread.join()
     if failures:
         raise failures[0]

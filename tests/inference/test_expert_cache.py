@@ -62,8 +62,11 @@ def test_a_short_read_fails_only_the_sequences_that_need_it_until_it_is_mended(f
     file, running = copy / "model.safetensors", engine(copy, 8 * SLOT)
     whole, expected = file.read_bytes(), all_logits(engine(folder))
     os.truncate(file, len(whole) // 2)
-    with pytest.raises(RunError, match=r"cannot read an expert from .* it is shorter than it was"):
+    with pytest.raises(RunError, match="it is shorter than it was"):
         all_logits(running)
+    file.write_bytes(whole[::-1])
+    with pytest.raises(RunError, match="it has been overwritten"):
+        list(running.run([Sequence(TEXT, Sampling(max_tokens=1), scores_prompt=True)]))
     file.write_bytes(whole)
     np.testing.assert_array_equal(all_logits(running), expected)
 

@@ -134,6 +134,7 @@ def check_refusals(server):
         b'{"prompt": [300]}',
         b'{"prompt": "\\ud800"}',
         b'{"prompt": []}',
+        b'{"\\ud800": 1}',
     ):
         status, text = fetch(url, body)
         assert (status, list(json.loads(text))) == (400, ["error"])
