@@ -2,17 +2,15 @@
 
 import collections
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from moe_jax import routing
 from moe_jax.analysis.trace import Trace
-from moe_jax.experts import apply_experts
-from moe_jax.experts.provider import InPlace
 from moe_jax.inference.loading import Loaded
 from moe_jax.inference.residency import Residency, assign_tiers
+from moe_jax.inference.store import expert_outputs
 
 DISTANCES = (1, 2, 4, 8, 16, 32)
 _COMMON_TOKENS, _MIN_OCCURRENCES = 500, 8
@@ -149,14 +147,7 @@ def output_similarity(loaded: Loaded, number: int, inputs: np.ndarray) -> np.nda
     count, probes = loaded.model.moe.num_experts, inputs[:_PROBES]
     step, total = max(1, _PROBE_VALUES // (count * inputs.shape[1])), np.zeros((count, count))
     for x in np.array_split(probes, -(-len(probes) // step)):
-        experts = np.repeat(np.arange(count, dtype=np.int32), len(x))[:, None]
-        provider: Any = list(loaded.model.moe_layers.values())[number].experts.params
-        if loaded.cache:
-            provider, experts = loaded.cache.provide(number, experts)
-        apply = InPlace.apply if isinstance(provider, InPlace) else apply_experts
-        y = np.asarray(
-            jax.jit(apply)(provider, np.tile(x, (count, 1)), experts, np.ones(experts.shape, "f"))
-        )
+        y = expert_outputs(loaded, number, range(count), x)
         unit = (y / np.maximum(np.linalg.norm(y, axis=-1, keepdims=True), 1e-30)).reshape(count, -1)
         total += unit @ unit.T
     return total / len(probes)

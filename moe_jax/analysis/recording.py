@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_jax.analysis.trace import TraceWriter
-from moe_jax.inference.engine import Sequence
+from moe_jax.inference.blocks import Routed
 from moe_jax.inference.evaluation import Evaluation, Window, scored, scoring_engine, summarise
 from moe_jax.inference.loading import Loaded
-from moe_jax.inference.runner import Routed
+from moe_jax.inference.sequence import Sequence
 
 _SAMPLE_TOKENS = 768
 

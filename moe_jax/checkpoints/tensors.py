@@ -54,6 +54,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
+def read_versioned(path: Path, key: str, version: int, command: str) -> dict[str, Any]:
+    """One of our own JSON files, which has its format's version under `key`."""
+    values = read_json(path)
+    if key not in values:
+        raise InputError(f"{path} is not what `moe-jax {command}` writes")
+    if values[key] != version:
+        raise InputError(f"{path} needs a newer moe-jax")
+    return values
+
+
 def weight_files(folder: Path) -> list[str]:
     """The names of a checkpoint's weight files. As in transformers, a single file comes first."""
     if (folder / WEIGHTS_FILE).exists() or not (folder / INDEX_FILE).exists():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_jax.checkpoints.tensors import read_json
+from moe_jax.checkpoints.tensors import read_versioned
 from moe_jax.config import require
 from moe_jax.errors import InputError
 
@@ -21,9 +21,8 @@ def write_usage(folder: Path, model: str, layers: list[int], load: np.ndarray) -
 def read_usage(path: str | Path, layers: list[int], num_experts: int) -> np.ndarray:
     """The load [L, E] in a profile's folder or its usage.json, which must fit the model."""
     file = Path(path).expanduser()
-    values = read_json(file / USAGE_FILE if file.is_dir() else file)
-    require(_KEY in values, f"{path} is no usage profile; `moe-jax profile` writes one")
-    require(values[_KEY] == USAGE_VERSION, f"{path} is a profile that needs a newer moe-jax")
+    file = file / USAGE_FILE if file.is_dir() else file
+    values = read_versioned(file, _KEY, USAGE_VERSION, "profile")
     try:
         load = np.array(values["load"], float)
     except (KeyError, TypeError, ValueError):

@@ -22,6 +22,9 @@ COMMANDS = {
     "plan": "Count what a model costs to train and to serve",
     "augment": "Enlarge a rare domain with a chat model's rewritings",
     "serve": "Serve a model through OpenAI's API",
+    "rollout": "Replace a running server's experts, in stages",
+    "tenants": "Train an embedding that steers each tenant's routing",
+    "compress": "Write a model with fewer experts",
     "export": "Write a model as a folder that transformers loads",
 }
 

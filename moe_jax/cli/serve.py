@@ -7,6 +7,7 @@ from moe_jax.config import require
 from moe_jax.errors import InputError, import_extra
 
 _FLAGS = {
+    "config": str,
     "host": str,
     "port": int,
     "api_keys": str,
@@ -17,17 +18,18 @@ _FLAGS = {
 
 
 def usage() -> str:
-    return f"""Usage: moe-jax serve --model=M [--port=N] [--expert_memory=600MB]
+    return f"""Usage: moe-jax serve --model=M [--port=N] [--expert_memory=600MB] [--config=FILE]
 
 Serves a model through OpenAI's completions and chat API, with /health and /metrics.
 
 {MODEL_HELP}
 {CACHE_HELP}
+  --config        A TOML file for health, QoS, tenants, rollouts and prefetching.
   --host          Default: 127.0.0.1. Any address but loopback needs --api_keys.
   --port          Default: 8000. 0 takes a free one.
   --api_keys      A file with one key on each line.
   --max_batch     Sequences that run at once. Default: 16.
-  --max_queue     Sequences that may run or wait. Default: 256.
+  --max_queue     Sequences that each tenant may have running or waiting. Default: 256.
   --kv_memory     The most that the KV cache may grow to. Default: 2GB."""
 
 

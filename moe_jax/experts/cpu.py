@@ -14,7 +14,7 @@ def forward(
     # Tokens stay in bfloat16 if the CPU multiplies it, which it does in pairs.
     paired = simd.HAS_BFLOAT16 and not (gate.shape[1] % 2 or gate.shape[2] % 2)
     tokens = x if x.dtype == jnp.bfloat16 and paired else x.astype(jnp.float32)
-    y, saved = swiglu.forward(rows, (gate, up, down), tokens, experts, gates, save)
+    y, saved, _ = swiglu.forward(rows, (gate, up, down), tokens, experts, gates, save)
     return y.astype(x.dtype), saved
 
 

@@ -3,7 +3,9 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from moe_jax.experts.apply import apply_experts, choose_backend, for_inputs
 from moe_jax.experts.params import ExpertParams
 
 LOADING, READY, FAILED = 0, 1, 2
@@ -25,3 +27,25 @@ class InPlace(NamedTuple):
 
 
 Provider = ExpertParams | InPlace
+
+
+def apply_guarded(
+    provider: Provider, x: jax.Array, experts: jax.Array, gates: jax.Array, backend: str
+) -> tuple[jax.Array, jax.Array]:
+    """As `apply_experts`, but an output whose norm is not finite is left out of its token's sum.
+
+    Also returns those norms [T, K], before the gates. It has no gradient.
+    """
+    if isinstance(provider, InPlace) or choose_backend(backend, x.dtype) == "cpu":
+        from moe_jax.kernels import swiglu  # Numba is slow to import.
+
+        y, _, norms = swiglu.forward(
+            experts.size, tuple(provider), x.astype(jnp.float32), experts, gates, False, guard=True
+        )
+        return y.astype(x.dtype), norms
+    rows, slots = jnp.repeat(x, experts.shape[1], 0), experts.reshape(-1, 1)
+    each = apply_experts(for_inputs(provider, x.dtype), rows, slots, jnp.ones(slots.shape), backend)
+    each = each.reshape(*experts.shape, -1).astype(jnp.float32)
+    norms = jnp.linalg.norm(each, axis=-1)
+    kept = jnp.where(jnp.isfinite(norms)[..., None], each * gates[..., None], 0)
+    return kept.sum(1).astype(x.dtype), norms

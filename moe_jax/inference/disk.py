@@ -67,20 +67,26 @@ def _open(path: Path) -> int:
 
 class Disk:
     def __init__(self, spans: list[Span]) -> None:
-        # Held open, so that a checkpoint which is replaced meanwhile cannot mix with this one.
-        self._files = {path: _open(path) for path in {span.file for span in spans}}
-        # One that is overwritten in place could, so each span is known by its first bytes.
-        memory, self._marks = aligned_empty((_MARK_BYTES,), np.uint8, BLOCK), {}
-        for span in spans:
-            self._fill(memory, span._replace(needed=min(span.needed, _MARK_BYTES)))
-            self._marks[span] = _mark(memory, span)
+        self._files: dict[Path, int] = {}
+        self._marks: dict[Span, int] = {}
+        self.open(spans)
         self._urgent: collections.deque[Job | None] = collections.deque()
         self._idle: collections.deque[Job] = collections.deque()
         self._changed = threading.Condition()
-        for descriptor in self._files.values():  # Once the last thread has ended.
-            weakref.finalize(self, os.close, descriptor).atexit = False
         for _ in range(_THREADS):
             threading.Thread(target=self._serve, daemon=True).start()
+
+    def open(self, spans: list[Span]) -> None:
+        """Makes spans ready to be read."""
+        # Held open, so that a checkpoint which is replaced meanwhile cannot mix with this one.
+        for path in {span.file for span in spans} - self._files.keys():
+            self._files[path] = descriptor = _open(path)
+            weakref.finalize(self, os.close, descriptor).atexit = False  # After the last thread.
+        # One that is overwritten in place could, so each span is known by its first bytes.
+        memory = aligned_empty((_MARK_BYTES,), np.uint8, BLOCK)
+        for span in (span for span in spans if span not in self._marks):
+            self._fill(memory, span._replace(needed=min(span.needed, _MARK_BYTES)))
+            self._marks[span] = _mark(memory, span)
 
     def add(self, jobs: list[Job], urgent: bool) -> None:
         with self._changed:

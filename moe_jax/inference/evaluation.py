@@ -19,8 +19,10 @@ from moe_jax.config import DataConfig, Sampling, require
 from moe_jax.data import Tokenizer
 from moe_jax.data.readers import Document
 from moe_jax.data.sources import find_source
-from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.engine import Engine
 from moe_jax.inference.loading import Loaded, load_for_engine
+from moe_jax.inference.sequence import Sequence
+from moe_jax.inference.steering import Tables
 from moe_jax.model import with_top_k
 from moe_jax.model.cache import PAGE_SIZE
 
@@ -113,7 +115,9 @@ def read_windows(
     return itertools.chain(first, windows)
 
 
-def scoring_engine(loaded: Loaded, length: int, observer: Any = None) -> Engine:
+def scoring_engine(
+    loaded: Loaded, length: int, observer: Any = None, tables: Tables | None = None
+) -> Engine:
     cache_tokens = 2 * length + _CHUNK + _MAX_BATCH * PAGE_SIZE
     return Engine(
         loaded.model,
@@ -121,6 +125,7 @@ def scoring_engine(loaded: Loaded, length: int, observer: Any = None) -> Engine:
         max_batch=_MAX_BATCH,
         cache_tokens=cache_tokens,
         chunk=_CHUNK,
+        tables=tables,
         observer=observer,
     )
 

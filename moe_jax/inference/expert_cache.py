@@ -1,10 +1,12 @@
 """Keeps some of a model's experts in memory, and reads the others when they are needed."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,10 @@ from moe_jax.errors import RunError, first_line
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.apply import choose_backend
 from moe_jax.experts.provider import FAILED, LOADING, READY, Provider
+from moe_jax.inference.blocks import Batch
 from moe_jax.inference.disk import Disk, Job
 from moe_jax.inference.pools import DevicePool, HostPool, Layout
+from moe_jax.inference.prefetch import Lookahead, Predictor, best_first
 from moe_jax.inference.residency import Residency, assign_tiers
 
 _WARM_BATCH = 16
@@ -34,7 +38,7 @@ class Counts:
 
 
 class ExpertCache:
-    """Use it under its `lock`. A layer's experts are valid until it is asked for another's.
+    """Use it within a `step`. A layer's experts are valid until it is asked for another's.
 
     Args:
         layouts: by key, how each expert is read.
@@ -42,19 +46,26 @@ class ExpertCache:
         slots: how many experts the pool holds.
         load: [L, E] from a usage profile, or zeros. The pool starts with the most used.
         backend: of the experts.
+
+    Attributes:
+        predictor: what to prefetch by, if anything.
         guesses: how many of the next layer's experts to prefetch for a token, as a multiple of k.
+        shunned: [L, E] the experts that no token gets for now.
+        unreadable: the keys whose last read failed.
     """
 
     def __init__(
         self, layouts: list[Layout], like: ExpertParams, slots: int, load: np.ndarray,
-        backend: str = "auto", guesses: float = 1.0,
+        backend: str = "auto",
     ) -> None:  # fmt: skip
-        self._layouts, self._num_experts, self.guesses = layouts, load.shape[1], guesses
+        self._layouts, self._num_experts = layouts, load.shape[1]
+        self.predictor: Predictor | None = Lookahead()
+        self.guesses, self.shunned, self.unreadable = 1.0, np.zeros(load.shape, bool), set[int]()
         kind = HostPool if choose_backend(backend, np.float32) == "cpu" else DevicePool
         self._pool = kind(slots, max(layout.room for layout in layouts), like, load.shape[1])
         self._disk = Disk([span for layout in layouts for span in layout.spans])
         weakref.finalize(self, self._disk.close).atexit = False
-        self.lock, self._counting = threading.Lock(), threading.Lock()
+        self._stepping, self._counting = threading.Lock(), threading.Lock()
         self._residency, self.counts = Residency(assign_tiers(load, slots)), Counts()
         self._prefetches: dict[Job, int] = {}
         self._arrivals, self._awaited = np.zeros(slots), (0.0, np.zeros(0, int))
@@ -74,7 +85,7 @@ class ExpertCache:
         while (self._pool.states[slots] == LOADING).any():
             time.sleep(1e-4)
 
-    def _finished(self, slot: int, job: Job, error: Exception | None) -> None:
+    def _finished(self, key: int, slot: int, job: Job, error: Exception | None) -> None:
         self._arrivals[slot] = now = time.perf_counter()
         with self._counting:
             self.counts.wait_seconds += job.begun - job.made
@@ -83,13 +94,14 @@ class ExpertCache:
             self.counts.failed_reads += error is not None
         if error:
             self.last_error = f"cannot read an expert: {first_line(error)}"
+        (self.unreadable.add if error else self.unreadable.discard)(key)
         self._pool.states[slot] = FAILED if error else READY
 
     def _jobs(self, keys: np.ndarray) -> list[Job]:
         jobs = []
         for key, slot in zip(keys.tolist(), self._residency.slot[keys].tolist(), strict=True):
             layout, self._pool.states[slot] = self._layouts[key], LOADING
-            finished = functools.partial(self._finished, slot)
+            finished = functools.partial(self._finished, key, slot)
             jobs.append(Job(layout.spans, self._pool.target(slot, layout), finished))
         return jobs
 
@@ -106,50 +118,98 @@ class ExpertCache:
         self._prefetches.clear()
         return right
 
-    def _most_wanted_first(self, layer: int, experts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        counts = np.bincount(experts[experts >= 0], minlength=self._num_experts)
-        order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        return layer * self._num_experts + order, counts[order]
+    def _fetch(self, keys: np.ndarray) -> np.ndarray:
+        """Gives all keys a slot and starts their reads. Returns whether each is still loading."""
+        residency, states = self._residency, self._pool.states
+        jobs, slots = self._settle_prefetches(keys), residency.slot[keys]
+        jobs += self._jobs(keys[(slots >= 0) & (states[slots] == FAILED)])
+        while True:
+            self._disk.add(jobs + self._jobs(residency.admit(keys, states == LOADING)), urgent=True)
+            slots, jobs = residency.slot[keys], []
+            if slots.min(initial=0) >= 0:
+                return states[slots] == LOADING
+            time.sleep(1e-4)  # Wrong guesses that are being read hold the last slots.
+
+    def _count_stall(self) -> None:
+        (asked, awaited), self._awaited = self._awaited, (0.0, np.zeros(0, int))
+        self.counts.stall_seconds += self._arrivals[awaited].max(initial=asked) - asked
+
+    @contextlib.contextmanager
+    def step(self, batch: Batch) -> Iterator[None]:
+        """One pass through the model, which asks for each MoE layer's experts in turn."""
+        with self._stepping:
+            self._residency.next_step()
+            self._wanted = np.rint(self.guesses * batch.top_k).astype(int)  # 0 for padding.
+            self._chosen: list[np.ndarray] = []
+            if self.predictor:
+                self.predictor.begin(batch)
+            self.prefetch(0, None)
+            yield
+            self._count_stall()
+            if self.predictor:
+                self.predictor.end(self._chosen)
 
     def provide(self, layer: int, experts: np.ndarray) -> tuple[Provider, np.ndarray]:
         """The experts [T, K] of MoE layer number `layer`, and their numbers in that provider."""
-        residency, states, now = self._residency, self._pool.states, time.perf_counter()
-        asked, awaited = self._awaited
-        self.counts.stall_seconds += self._arrivals[awaited].max(initial=asked) - asked
-        if layer == 0:
-            residency.next_step()
-        keys, counts = self._most_wanted_first(layer, experts)
+        now, first = time.perf_counter(), layer * self._num_experts
+        self._count_stall()
+        self._chosen.append(experts)
+        counts = np.bincount(experts.ravel() + 1)[1:]
+        wanted = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        late = self._fetch(first + wanted)
         # A long prompt counts as a few dozen tokens, so that it does not outweigh all the past.
-        residency.note_use(keys, counts / max(1, counts.sum() / (32 * experts.shape[1])))
-        jobs = self._settle_prefetches(keys)
+        scale = max(1, counts.sum() / (32 * experts.shape[1]))
+        self._residency.note_use(first + wanted, counts[wanted] / scale)
 
-        slots = residency.slot[keys]
-        retried = keys[(slots >= 0) & (states[slots] == FAILED)]
-        jobs += self._jobs(retried)
-        self._disk.add(jobs, urgent=True)
-        while True:
-            self._disk.add(self._jobs(residency.admit(keys, states == LOADING)), urgent=True)
-            if (residency.slot[keys] >= 0).all():
-                break
-            time.sleep(1e-4)  # Wrong guesses that are being read hold the last slots.
-
-        late = states[residency.slot[keys]] == LOADING
-        keys = keys[np.argsort(late, kind="stable")]
-        self._awaited = now, residency.slot[keys]
-        self.counts.uses += len(keys)
-        self.counts.hits += len(keys) - int(late.sum())
-        provider, numbers = self._pool.provide(residency.slot[keys])
+        wanted = wanted[np.argsort(late, kind="stable")]
+        slots = self._residency.slot[first + wanted]
+        self._awaited = now, slots
+        self.counts.uses += len(slots)
+        self.counts.hits += len(slots) - int(np.count_nonzero(late))
         renumbered = np.full(self._num_experts + 1, -1, np.int32)
-        renumbered[keys - layer * self._num_experts] = numbers
+        provider, renumbered[wanted] = self._pool.provide(slots)
         return provider, renumbered[experts]
 
-    def prefetch(self, layer: int, guesses: np.ndarray) -> None:
-        """Reads a coming layer's likely experts [T, G], best first, while the disk is idle."""
-        ranked = guesses.T[guesses.T >= 0]
-        keys = layer * self._num_experts + ranked[np.sort(np.unique(ranked, return_index=True)[1])]
+    def prefetch(self, layer: int, ahead: np.ndarray | None) -> None:
+        """Reads a coming layer's likely experts while the disk is idle."""
+        if layer == len(self.shunned) or not self.predictor:
+            return
+        scores = self.predictor.scores(layer, ahead)
+        if scores is None:
+            return
+        guesses = best_first(np.where(self.shunned[layer], -np.inf, scores), self._wanted)
         kept = self._pool.states == LOADING
         kept[self._awaited[1]] = True
-        keys = self._residency.admit(keys, kept)
+        keys = self._residency.admit(layer * self._num_experts + guesses, kept)
         jobs = self._jobs(keys)
         self._prefetches |= dict(zip(jobs, keys.tolist(), strict=True))
         self._disk.add(jobs, urgent=False)
+
+    # Between steps. None of these counts as a use.
+
+    def has(self, key: int) -> bool:
+        slot = self._residency.slot[key]
+        return bool(slot >= 0 and self._pool.states[slot] == READY)
+
+    def borrow(self, layer: int, experts: np.ndarray) -> tuple[Provider, np.ndarray]:
+        """A provider of those distinct experts, and their numbers in it."""
+        keys = layer * self._num_experts + experts
+        self._fetch(keys)
+        self._wait_for(self._residency.slot[keys])
+        return self._pool.provide(self._residency.slot[keys])
+
+    def forget(self, key: int) -> None:
+        """Has an expert read anew at its next use."""
+        self._settle_prefetches(np.zeros(0, int))
+        if (slot := self._residency.slot[key]) >= 0:
+            self._wait_for(slot)
+            self._pool.states[slot] = FAILED
+
+    def move(self, key: int, layout: Layout) -> None:
+        """Gives an expert another place on disk."""
+        self._disk.open(layout.spans)
+        self._layouts[key] = layout
+
+    def overwrite(self, key: int, matrices: ExpertParams) -> None:
+        self.borrow(key // self._num_experts, np.array([key % self._num_experts]))
+        self._pool.overwrite(self._residency.slot[key], self._layouts[key], matrices)

@@ -12,8 +12,9 @@ from moe_jax.checkpoints.loading import Source, open_checkpoint, tokenizer_of
 from moe_jax.config import Sampling, require
 from moe_jax.data import Tokenizer
 from moe_jax.errors import InputError
-from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.engine import Engine
 from moe_jax.inference.loading import load_for_engine
+from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.text import TextStream
 
 log = logging.getLogger(__name__)

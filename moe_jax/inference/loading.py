@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from moe_jax.checkpoints.loading import Checkpoint, planned, read_model
+from moe_jax.checkpoints.pieces import expert_names
 from moe_jax.checkpoints.published import Published
 from moe_jax.checkpoints.usage import read_usage
 from moe_jax.config import require
@@ -27,9 +28,10 @@ class Loaded(NamedTuple):
 
 def load_for_engine(
     checkpoint: Checkpoint, dtype: Any = None, expert_memory: int | str | None = None,
-    profile: str | Path | None = None,
+    profile: str | Path | None = None, reserved: np.ndarray | None = None,
 ) -> Loaded:  # fmt: skip
-    """`expert_memory` is the cache's budget, such as "600MB", and `profile` decides its start."""
+    """`expert_memory` is the cache's budget, such as "600MB", and `profile` decides its start.
+    The experts that are True in `reserved` [L, E] stay in it."""
     if expert_memory is None:
         require(profile is None, "--profile needs --expert_memory")
         return Loaded(read_model(checkpoint, dtype))
@@ -46,10 +48,7 @@ def load_for_engine(
     matrices = [
         expert
         for layer in layers
-        for expert in zip(
-            *(places[f"blocks.{layer}.ffn.experts.{w}"] for w in ("gate", "up", "down")),
-            strict=True,
-        )
+        for expert in zip(*(places[name] for name in expert_names(layer)), strict=True)
     ]
     stored = {matrix.dtype.name for expert in matrices for matrix in expert}
     require(
@@ -60,6 +59,7 @@ def load_for_engine(
     room = max(layout.room for layout in layouts)
     slots = count_slots(budget, room, len(layers), count)
     load = read_usage(profile, layers, count) if profile else np.zeros((len(layers), count))
+    load = load if reserved is None else np.where(reserved, np.inf, load)
 
     shapes = named_leaves(whole)
     emptied = (

@@ -11,6 +11,7 @@ import numpy as np
 from moe_jax.checkpoints.tensors import Stored, aligned_empty
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.provider import FAILED, LOADING, InPlace
+from moe_jax.experts.rows import as_bits
 from moe_jax.inference.disk import BLOCK, Span
 
 
@@ -66,10 +67,16 @@ class HostPool:
         table[: len(slots)] = self._addresses[slots]
         return InPlace(self._like, table.view(np.uint32)), np.arange(len(slots))
 
+    def overwrite(self, slot: int, layout: Layout, matrices: ExpertParams) -> None:
+        for matrix, start in zip(matrices, layout.starts, strict=True):
+            np.ndarray(matrix.shape, matrix.dtype, self._memory[slot], start)[:] = matrix
+
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _put(pool: ExpertParams, slot: jax.Array, matrices: ExpertParams) -> ExpertParams:
-    return jax.tree.map(lambda weights, matrix: weights.at[slot].set(matrix), pool, matrices)
+def put_expert(pool: ExpertParams, slot: Any, matrices: ExpertParams) -> ExpertParams:
+    return jax.tree.map(
+        lambda w, matrix: as_bits(w).at[slot].set(as_bits(matrix)).view(w.dtype), pool, matrices
+    )
 
 
 class DevicePool:
@@ -95,5 +102,8 @@ class DevicePool:
                 np.ndarray(w.shape[1:], w.dtype, memory, start)
                 for w, start in zip(self._arrays, layout.starts, strict=True)
             )
-            self._arrays = _put(self._arrays, slot, ExpertParams(*matrices))  # type: ignore[arg-type]
+            self._arrays = put_expert(self._arrays, slot, ExpertParams._make(matrices))
         return self._arrays, slots
+
+    def overwrite(self, slot: int, _layout: Layout, matrices: ExpertParams) -> None:
+        self._arrays = put_expert(self._arrays, slot, matrices)

@@ -29,12 +29,18 @@ def count_slots(budget: int, slot_bytes: int, layers: int, num_experts: int) -> 
 
 
 def assign_tiers(load: np.ndarray, slots: int) -> Tiers:
-    """For a profile's load [L, E]. Room for two layers' experts is never pinned, and among equal
-    loads the layers take turns."""
+    """For a profile's load [L, E]. Room for two layers' experts is not pinned, and among equal
+    loads the layers take turns. An infinite load marks an expert that must be pinned."""
     layers, experts = load.shape
     order = np.lexsort((np.tile(np.arange(experts), layers), -load.ravel()))
     pinned = min(int(_PINNED_SHARE * slots), max(0, slots - 2 * experts), np.count_nonzero(load))
-    pinned = len(order) if slots >= len(order) else pinned
+    reserved = int(np.isinf(load).sum())
+    require(
+        slots >= min(len(order), reserved + experts),
+        f"--expert_memory holds {slots} experts, too few for a layer's {experts} "
+        f"beside the {reserved} that are reserved",
+    )
+    pinned = len(order) if slots >= len(order) else max(pinned, reserved)
     return Tiers(order[:pinned], order[pinned:slots], order[slots:])
 
 

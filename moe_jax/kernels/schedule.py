@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.kernels.runtime import ceil_divide, helper
-from moe_jax.kernels.scalar import narrow
+from moe_jax.kernels.scalar import add_in_any_order, narrow
 from moe_jax.kernels.team import TASK, claim
 
 _MIN_TASK_ROWS = 192  # Fewer would not repay another pass over the expert's weights.
 _TOKENS_PER_TASK = 32
+_LEAST_GATE = np.float32(1e-15)
 
 Array = np.ndarray
 Plan = tuple[Array, Array, Array, Array]
@@ -92,6 +93,23 @@ def make_plan(team: Array, plan: Plan, experts: Array) -> tuple[int, int]:
 def task_at(plan: Plan, index: int) -> tuple[int, int, int, int]:
     task = plan[2][index]
     return np.int64(task[0]), np.int64(task[1]), np.int64(task[2]), np.int64(task[3])  # type: ignore[return-value]
+
+
+@helper
+def leave_out_non_finite(
+    team: Array, norms: Array, values: Array, rows: Array, gates: Array
+) -> None:
+    """Fills norms [T, K] from the gated values [rows, D], and skips slots where they overflow."""
+    while claim(team, ceil_divide(len(norms), _TOKENS_PER_TASK)):
+        first = team[TASK] * _TOKENS_PER_TASK
+        for token in range(first, min(first + _TOKENS_PER_TASK, len(norms))):
+            for slot in range(norms.shape[1]):
+                row, squares = rows[token, slot], np.float32(0)
+                for j in range(values.shape[1] if row >= 0 else 0):
+                    squares = add_in_any_order(squares, values[row, j] * values[row, j])
+                norms[token, slot] = np.sqrt(squares) / max(gates[token, slot], _LEAST_GATE)
+                if not squares < np.inf:
+                    rows[token, slot] = -1
 
 
 @helper

@@ -15,7 +15,14 @@ from moe_jax.kernels.host import host_call, padded, prefer_huge_pages, unpack
 from moe_jax.kernels.matmul import matmul, slice_width, workspace
 from moe_jax.kernels.runtime import OPTIONS, address, array_at, ceil_divide, helper
 from moe_jax.kernels.scalar import ONE, add_in_any_order, narrow, sigmoid, widen
-from moe_jax.kernels.schedule import make_plan, most_parts, plan_shapes, sum_by_token, task_at
+from moe_jax.kernels.schedule import (
+    leave_out_non_finite,
+    make_plan,
+    most_parts,
+    plan_shapes,
+    sum_by_token,
+    task_at,
+)
 from moe_jax.kernels.team import TASK, claim, read, threads_for, wait_for
 
 _CHUNK_ROWS = 512  # Rows taken at a time, so that their activations stay in cache.
@@ -90,7 +97,9 @@ overload(_expert, jit_options=OPTIONS)(_expert)  # type: ignore[arg-type]
 
 
 def _forward(call: Any) -> None:
-    team, (y, saved, outputs, all_hidden, plan), own, (weights, x, experts, gates) = unpack(call)
+    team, (y, saved, norms, outputs, all_hidden, plan), own, (weights, x, experts, gates) = unpack(
+        call
+    )
     inputs, gate, up, own_hidden, total, work = own
     _, width, d_model = weights[0].shape
     top_k, scales = experts.shape[1], gates.reshape(gates.size)
@@ -132,6 +141,7 @@ def _forward(call: Any) -> None:
         matmul(
             outputs[start:end, low : low + span], all_hidden[start:end, :width], down, False, work
         )
+    leave_out_non_finite(team, norms, outputs, plan[1], gates)
     sum_by_token(team, y, outputs, plan[1], total)
 
 
@@ -204,9 +214,11 @@ def _threads(num_experts: int, width: int, d_model: int, rows: int) -> int:
 
 
 def forward(
-    rows: int, weights: tuple, x: jax.Array, experts: jax.Array, gates: jax.Array, save: bool
-) -> tuple[jax.Array, jax.Array]:
-    """y [T, D] and, with rows only if `save`, the pre-activations [rows, 2, F].
+    rows: int, weights: tuple, x: jax.Array, experts: jax.Array, gates: jax.Array, save: bool,
+    guard: bool = False,
+) -> tuple[jax.Array, jax.Array, jax.Array]:  # fmt: skip
+    """y [T, D]; with rows only if `save`, the pre-activations [rows, 2, F]; and only with `guard`,
+    the norm of each slot's output [T, K]. Those that are not finite are then left out of y.
 
     At most `rows` slots are not skipped. A float32 x may meet 16-bit weights. The weights are
     three arrays, or the two of `moe_jax.experts.provider.InPlace`.
@@ -217,6 +229,7 @@ def forward(
     results = (
         x,
         ShapeDtypeStruct((rows if save else 0, 2, width), x.dtype),
+        ShapeDtypeStruct((len(x) if guard else 0, experts.shape[1]), jnp.float32),
         ShapeDtypeStruct((rows, d_model), jnp.float32),
         padded(rows if sliced else 0, width, dtype=x.dtype),
         plan_shapes(experts, num_experts, rows, threads),
@@ -228,7 +241,7 @@ def forward(
         padded(d_model),
         workspace(1, x.dtype),
     )
-    return host_call(_forward, threads, results, scratch, weights, x, experts, gates)[:2]
+    return host_call(_forward, threads, results, scratch, weights, x, experts, gates)[:3]
 
 
 def backward(

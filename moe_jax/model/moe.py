@@ -104,23 +104,23 @@ class MoE(nnx.Module):
         """The output for a given routing, with the routed experts taken from `provider`."""
         config = self.config
         rows = x.reshape(-1, config.d_model)
-        experts, gates = (
-            experts.reshape(len(rows), config.top_k),
-            gates.reshape(len(rows), config.top_k),
-        )
+        experts, gates = (array.reshape(len(rows), config.top_k) for array in (experts, gates))
         if isinstance(provider, InPlace):
             y = provider.apply(rows, experts, gates)
         else:
             y = apply_experts_sharded(
                 for_inputs(provider, x.dtype), rows, experts, gates, config.backend
             )
-        y = y.reshape(x.shape)
+        return self.add_shared(y.reshape(x.shape), x, mask)
+
+    def add_shared(self, y: jax.Array, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """The routed experts' output y, with that of the shared ones for x."""
         if self.shared is None:
             return y
         real = x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
         shared = self.shared(real)
         if self.shared_gate is not None:
-            shared *= jax.nn.sigmoid(linear(real, self.shared_gate, backend=config.backend)[0])
+            shared *= jax.nn.sigmoid(linear(real, self.shared_gate, backend=self.config.backend)[0])
         return y + shared
 
     def update_bias(self, load: jax.Array) -> None:

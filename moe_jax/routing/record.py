@@ -12,10 +12,14 @@ class Controls(NamedTuple):
     Attributes:
         allowed: booleans that broadcast to [..., E]. The next best expert replaces a barred one.
         top_k: integers that broadcast to [...]. Each token keeps only that many of its K slots.
+        forced: integers that broadcast to [...]. That expert takes the first slot. -1 forces none.
+        tenant: an embedding that broadcasts to [..., D], and is added to the router's input alone.
     """
 
     allowed: jax.Array | None = None
     top_k: jax.Array | None = None
+    forced: jax.Array | None = None
+    tenant: jax.Array | None = None
 
 
 class Routing(NamedTuple):

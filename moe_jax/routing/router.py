@@ -82,6 +82,9 @@ def _choose(
         )
     if config.num_groups > 1:
         preference = limit_groups(preference, config.num_groups, config.top_groups, config.top_k)
+    if controls.forced is not None:
+        forced = one_hot(jnp.broadcast_to(controls.forced, logits.shape[:-1]), config.num_experts)
+        preference = jnp.where(forced, jnp.inf, preference)
     experts = top_experts(preference, config.top_k)
     if controls.top_k is not None:
         slot = jnp.broadcast_to(jnp.arange(config.top_k), experts.shape)
@@ -136,7 +139,9 @@ def route(
     mask = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask)
     if mask.shape != x.shape[:-1] or jnp.issubdtype(mask.dtype, jnp.floating):
         raise ValueError(f"mask must be booleans {x.shape[:-1]}, got {mask.dtype} {mask.shape}")
-    mask = mask.astype(bool)
+    mask, controls = mask.astype(bool), controls or Controls()
+    if controls.tenant is not None:
+        x = x + jnp.broadcast_to(controls.tenant, x.shape)
     clean = router_logits(params, jnp.where(mask[..., None], x, 0))
 
     logits = choice_logits = clean
@@ -150,7 +155,7 @@ def route(
         if config.estimator == "gumbel":
             choice_logits = logits + jax.random.gumbel(gumbel_key, clean.shape, "f")
 
-    experts = _choose(config, choice_logits, params.bias, controls or Controls())
+    experts = _choose(config, choice_logits, params.bias, controls)
     experts = jnp.where(mask[..., None], experts, -1)
     chosen = one_hot(experts, config.num_experts)
     gates = _gates(config, logits, choice_logits, chosen)

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import Request
 
 from moe_jax.serving.protocol import Refusal
+from moe_jax.serving.tenants import Tenants
 
 MAX_BODY_BYTES = 4_000_000
 
@@ -19,16 +20,32 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def check_caller(request: Request, keys: list[str]) -> None:
-    if not keys:
+def _bearer(request: Request) -> str:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
+def find_tenant(request: Request, tenants: Tenants) -> int:
+    if not tenants.has_keys:
         # A web page can point a name of its own at this machine, and then read the answers.
         if not is_loopback(request.url.hostname or ""):
             raise Refusal(403, "without API keys, this server answers only to localhost")
-        return
-    scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    matches = [hmac.compare_digest(key.strip().encode(), known.encode()) for known in keys]
-    if scheme.lower() != "bearer" or not any(matches):
+        return 0
+    tenant = tenants.find(_bearer(request))
+    if tenant is None:
         raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+    return tenant
+
+
+def is_admin(request: Request, token: str | None) -> bool:
+    return token is not None and hmac.compare_digest(_bearer(request).encode(), token.encode())
+
+
+def check_admin(request: Request, token: str | None) -> None:
+    if not token:
+        raise Refusal(403, "administration is off, since the server has no admin.token")
+    if not is_admin(request, token):
+        raise Refusal(401, "the admin token is missing or wrong", code="invalid_api_key")
 
 
 async def read_json(request: Request) -> Any:

@@ -9,7 +9,8 @@ from pydantic import Field, StrictInt, StrictStr
 
 from moe_jax.config import Sampling
 from moe_jax.data import Tokenizer
-from moe_jax.inference.runner import MAX_ALTERNATIVES
+from moe_jax.inference.blocks import MAX_ALTERNATIVES
+from moe_jax.serving.settings import first_problem
 
 MAX_CHOICES = 128  # Prompts × n, in one request.
 
@@ -32,9 +33,10 @@ class Refusal(Exception):
     """An answer in OpenAI's error format."""
 
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
-    ) -> None:
-        self.status = status
+        self, status: int, message: str, param: str | None = None, code: str | None = None,
+        retry_seconds: int = 1,
+    ) -> None:  # fmt: skip
+        self.status, self.retry_seconds = status, retry_seconds
         kind = (
             "server_error"
             if status >= 500
@@ -45,27 +47,7 @@ class Refusal(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class _Strict(pydantic.BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
-    pass
-
-
-class _StreamOptions(_Strict):
-    include_usage: bool = False
-
-
-class _Request(_Strict):
-    default_max_tokens: ClassVar[int]
-
-    model: str = ""
-    max_tokens: int | None = Field(None, ge=0, lt=2**31)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    seed: int | None = None
-    stop: str | list[str] = []
-    stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-
+class Strict(pydantic.BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
     @classmethod
     def parse(cls, values: Any) -> Any:
         if not isinstance(values, dict):
@@ -78,23 +60,42 @@ class _Request(_Strict):
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as error:
-            # Of a union's members, the one that got furthest says the most.
-            worst = max(error.errors(), key=lambda found: len(found["loc"]))
-            path = [str(part)[:100] for part in worst["loc"] if "[" not in str(part)] or [
-                "the body"
-            ]
-            if worst["type"] == "extra_forbidden":
-                raise Refusal(
-                    400, f"{'.'.join(path)} is not supported", path[0], "unsupported_parameter"
-                ) from None
-            raise Refusal(400, f"{'.'.join(path)}: {worst['msg']}", path[0]) from None
+            path, problem = first_problem(error)
+        where, field = ".".join(path) or "the body", next(iter(path), None)
+        if problem["type"] == "extra_forbidden":
+            raise Refusal(400, f"{where} is not supported", field, "unsupported_parameter")
+        raise Refusal(400, f"{where}: {problem['msg']}", field)
+
+
+class _StreamOptions(Strict):
+    include_usage: bool = False
+
+
+class _Request(Strict):
+    default_max_tokens: ClassVar[int]
+
+    model: str = ""
+    max_tokens: int | None = Field(None, ge=0, lt=2**31)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = None
+    stop: str | list[str] = []
+    k: int | None = Field(None, ge=1, lt=2**31)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
 
     def sampling(self) -> Sampling:
         limit = self.default_max_tokens if self.max_tokens is None else self.max_tokens
         seed = None if self.seed is None else self.seed % 2**64
         stop: Any = self.stop or ()
         return Sampling(
-            max_tokens=limit, temperature=self.temperature, top_p=self.top_p, seed=seed, stop=stop
+            max_tokens=limit,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            seed=seed,
+            stop=stop,
+            k=self.k,
         )
 
 
@@ -111,7 +112,8 @@ class Piece(NamedTuple):
     text: str
     tokens: list[Token]  # Only if log-probabilities are wanted.
     generated: int  # So far.
-    finish_reason: str | None
+    finish_reason: str | None  # Also "error" or "unavailable", which end the whole request.
+    k: int | None = None
 
 
 def _finite(log_prob: float | None) -> float | None:
@@ -157,16 +159,17 @@ class CompletionRequest(_Request):
             "index": piece.choice,
             "text": piece.text,
             "logprobs": scores,
+            "k": piece.k,
             "finish_reason": piece.finish_reason,
         }
 
 
-class _TextPart(_Strict):
+class _TextPart(Strict):
     type: Literal["text"]
     text: str
 
 
-class _Message(_Strict):
+class _Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_TextPart]
 
@@ -223,6 +226,7 @@ class ChatRequest(_Request):
             "delta" if self.stream else "message": ({"role": "assistant"} if is_first else {})
             | {"content": piece.text},
             "logprobs": None if self.alternatives is None else {"content": scores},
+            "k": piece.k,
             "finish_reason": piece.finish_reason,
         }
 

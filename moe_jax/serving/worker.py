@@ -1,21 +1,30 @@
 """The one thread that drives the engine, and hands each sequence's progress to its request."""
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import queue
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
 from moe_jax.data import Tokenizer
-from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.errors import InputError
+from moe_jax.inference.engine import Engine
 from moe_jax.inference.generator import new_text
+from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.text import TextStream
 from moe_jax.serving.metrics import Metrics
+from moe_jax.serving.operations import Operations
 from moe_jax.serving.protocol import Piece, Token
 
 log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.05
 
 
 @dataclasses.dataclass
@@ -26,6 +35,7 @@ class Choice:
     echo: bool
     scored: bool
     deliver: Callable[[Piece], None]
+    lot: float  # From 0 to 1. A rollout reaches the lowest first.
     last_time: float = dataclasses.field(default_factory=time.perf_counter)
     stream: TextStream | None = None
 
@@ -46,36 +56,53 @@ def _prompt_tokens(sequence: Sequence) -> list[Token]:
 
 
 class Worker:
-    """`submit`, `cancel` and `stop` may be called from any thread."""
+    """Its methods, but for `run`, may be called from any thread."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, metrics: Metrics) -> None:
-        self.engine, self._tokenizer, self._metrics = engine, tokenizer, metrics
-        self._orders: queue.SimpleQueue[tuple[Callable, list[Sequence]] | None] = (
-            queue.SimpleQueue()
-        )
-        self._open: set[Sequence] = set()
+    def __init__(
+        self, engine: Engine, operations: Operations | None, tokenizer: Tokenizer, metrics: Metrics
+    ) -> None:
+        self.engine, self.operations = engine, operations
+        self._tokenizer, self._metrics = tokenizer, metrics
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._open: dict[Sequence, None] = {}  # Oldest first.
+
+    def can_serve(self, tenant: int) -> bool:
+        return not self.operations or bool(self.operations.can_serve[tenant])
 
     def submit(self, sequences: list[Sequence]) -> None:
-        self._orders.put((self._add, sequences))
+        self._orders.put(functools.partial(self._add, sequences))
 
     def cancel(self, sequences: list[Sequence]) -> None:
-        self._orders.put((self._cancel, sequences))
+        self._orders.put(functools.partial(self._end, sequences, "cancelled"))
+
+    def call(self, function: Callable[[], Any]) -> Future:
+        """Has a function called between two steps."""
+        future: Future = Future()
+        future.set_running_or_notify_cancel()
+
+        def order() -> None:
+            try:
+                future.set_result(function())
+            except (InputError, OSError) as error:
+                future.set_exception(error)
+
+        self._orders.put(order)
+        return future
 
     def stop(self) -> None:
         self._orders.put(None)
 
-    def _add(self, sequence: Sequence) -> None:
-        self._open.add(sequence)
-        self.engine.add(sequence)
+    def _add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._open[sequence] = None
+            self.engine.add(sequence)
 
-    def _cancel(self, sequence: Sequence) -> None:
-        if sequence in self._open:
-            self.engine.finish(sequence, "cancelled")
-            self._close(sequence)
-
-    def _close(self, sequence: Sequence) -> None:
-        self._open.remove(sequence)
-        self._metrics.sequences.labels(sequence.finish_reason).inc()
+    def _end(self, sequences: list[Sequence], reason: str) -> None:
+        for sequence in sequences:
+            if sequence in self._open:
+                self.engine.finish(sequence, reason)
+                del self._open[sequence]
+                self._metrics.count_sequence(sequence)
 
     def _piece(self, sequence: Sequence) -> Piece:
         choice, now, text, tokens = sequence.owner, time.perf_counter(), "", []
@@ -83,9 +110,7 @@ class Worker:
             log.error("A request failed: %s", self.engine.failure)
             return Piece(choice.index, "", [], 0, "error")
         is_first = choice.stream is None
-        (self._metrics.first_token if is_first else self._metrics.token).observe(
-            now - choice.last_time
-        )
+        self._metrics.count_token(sequence, now - choice.last_time, is_first)
         choice.last_time = now
         if is_first:
             prompt = sequence.tokens[: sequence.prompt_length]
@@ -96,23 +121,36 @@ class Worker:
         generated = len(sequence.tokens) - sequence.prompt_length
         if choice.scored and generated:
             tokens.append(_newest_token(sequence))
-        return Piece(choice.index, text, tokens, generated, sequence.finish_reason)
+        return Piece(choice.index, text, tokens, generated, sequence.finish_reason, sequence.k)
+
+    def _apply_policies(self, operations: Operations) -> None:
+        oldest = next((sequence for sequence in self._open if not sequence.has_begun), None)
+        operations.tick(self.engine, time.perf_counter() - oldest.owner.last_time if oldest else 0)
+        operations.prepare(self._open)
+        for sequence in [s for s in self._open if not operations.can_serve[s.tenant]]:
+            sequence.owner.deliver(Piece(sequence.owner.index, "", [], 0, "unavailable"))
+            self._end([sequence], "error")
+
+    def _step(self) -> None:
+        operations = self.operations
+        if operations:
+            self._apply_policies(operations)
+        trial = operations.rollout.trial if operations and operations.rollout else None
+        for sequence in self.engine.step(trial):
+            sequence.owner.deliver(self._piece(sequence))
+            sequence.logits = None
+            if sequence.finish_reason:
+                self._end([sequence], sequence.finish_reason)
 
     def run(self) -> None:
         """Until `stop`. If the engine itself fails, every open request is told so first."""
         try:
             while True:
-                while not (self.engine.busy and self._orders.empty()):
-                    order = self._orders.get()
-                    if order is None:
-                        return
-                    for sequence in order[1]:
-                        order[0](sequence)
-                for sequence in self.engine.step():
-                    sequence.owner.deliver(self._piece(sequence))
-                    sequence.logits = None
-                    if sequence.finish_reason:
-                        self._close(sequence)
+                with contextlib.suppress(queue.Empty):
+                    while order := self._orders.get(not self._open, _IDLE_SECONDS):
+                        order()
+                    return
+                self._step()
         except Exception:
             for sequence in self._open:
                 sequence.owner.deliver(Piece(sequence.owner.index, "", [], 0, "error"))

@@ -15,8 +15,9 @@ from common import GRANITE, table
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.checkpoints.tensors import aligned_empty
 from moe_jax.config import Sampling
-from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.engine import Engine
 from moe_jax.inference.loading import load_for_engine
+from moe_jax.inference.sequence import Sequence
 
 PROMPTS = [
     "Explain how a refrigerator works.",

@@ -23,7 +23,8 @@ from transformers import AutoModelForCausalLM
 from moe_jax import Generator
 from moe_jax.config import Sampling
 from moe_jax.data.corpus import cache_root
-from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.engine import Engine
+from moe_jax.inference.sequence import Sequence
 
 THREADS = len(os.sched_getaffinity(0))
 CASES = {  # Sequences, prompt tokens, tokens decoded.

@@ -5,8 +5,9 @@ from helpers import assert_close, random_model
 
 from moe_jax.config import Sampling
 from moe_jax.errors import InputError, RunError
-from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.engine import Engine
 from moe_jax.inference.sampling import sample
+from moe_jax.inference.sequence import Sequence
 from moe_jax.parallel import make_mesh, parameter_shardings
 from moe_jax.routing import Controls
 

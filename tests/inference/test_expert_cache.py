@@ -11,9 +11,10 @@ import moe_jax
 from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.config import Sampling
 from moe_jax.errors import InputError, RunError
-from moe_jax.inference.engine import Engine, Sequence
+from moe_jax.inference.engine import Engine
 from moe_jax.inference.loading import load_for_engine
 from moe_jax.inference.residency import Residency, assign_tiers
+from moe_jax.inference.sequence import Sequence
 
 TEXT = np.random.default_rng(0).integers(0, 256, 99).tolist()
 WIDE = {"model.d_model": 64, "moe.d_expert": 128, "model.num_layers": 4, "model.dense_layers": 1}

@@ -180,4 +180,4 @@ def test_evaluation_scores_every_token_of_every_document(model_folder, tmp_path,
     )
     assert f"{result['loss']:.4f}" in command(*flags)[1].splitlines()[-1]
     limited = moe_jax.evaluate(model_folder, tmp_path, seq_len=16, max_tokens=19, k=k)
-    assert [score.tokens for score in limited.domains.values()] == [16, 3]
+    assert [score.tokens for score in limited.domains.values()] == [12, 7]  # All of b.

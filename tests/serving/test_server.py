@@ -57,7 +57,11 @@ def serving(folder, *flags, key="any"):
 
 def metrics(server):
     families = text_string_to_metric_families(fetch(f"{server.url}/metrics")[1])
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+    return {
+        (s.name, *(value for value in s.labels.values() if value != "default")): s.value
+        for family in families
+        for s in family.samples
+    }
 
 
 def check_completions(server, generator):

@@ -1,0 +1,66 @@
+"""`moe-jax rollout`."""
+
+import json
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from moe_jax.cli.flags import read_flags
+from moe_jax.config import require
+from moe_jax.errors import InputError, RunError, first_line, import_extra
+
+_ACTIONS = {
+    "start": ("POST", "rollout"),
+    "status": ("GET", "status"),
+    "abort": ("DELETE", "rollout"),
+}
+_FLAGS = {"config": str, "candidate": str, "url": str, "json": bool}
+
+
+def usage() -> str:
+    return """Usage: moe-jax rollout start --config=FILE --candidate=DIR
+       moe-jax rollout status | abort --config=FILE
+
+Gives a running server the experts in which a checkpoint differs, one at a time and in stages.
+
+  --config        The server's config file, for its admin.token.
+  --candidate     A run folder or a Hugging Face folder that the server can read.
+  --url           Of the server. Default: http://127.0.0.1:8000.
+  --json          Print one JSON object instead of words."""
+
+
+def _ask(url: str, action: str, token: str, body: Any) -> dict[str, Any]:
+    require(url.startswith(("http://", "https://")), "--url must begin with http:// or https://")
+    method, path = _ACTIONS[action]
+    address = f"{url.rstrip('/').removesuffix('/v1')}/admin/{path}"
+    try:
+        request = urllib.request.Request(address, body and json.dumps(body).encode(), method=method)
+        # The token goes to no proxy, and follows no redirect.
+        request.add_unredirected_header("Authorization", f"Bearer {token}")
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+            return json.load(answer)
+    except urllib.error.HTTPError as error:
+        with error:
+            is_ours = error.headers.get_content_type() == "application/json"
+            message = json.load(error).get("error", {}).get("message") if is_ours else None
+        raise (InputError if error.code < 500 else RunError)(message or f"{url}: {error}") from None
+    except (OSError, ValueError) as error:
+        raise RunError(f"cannot reach a server at {url}: {first_line(error)}") from None
+
+
+def main(argv: list[str]) -> int:
+    action = next((argument for argument in argv[1:] if argument in _ACTIONS), "")
+    require(action, "say start, status or abort; see moe-jax rollout --help")
+    required = ["config", *["candidate"] * (action == "start")]
+    given = read_flags([argument for argument in argv if argument != action], _FLAGS, *required)
+    settings = import_extra("moe_jax.serving.settings", "serve").read_settings(given["config"])
+    require(settings.admin.token, f"{given['config']} has no admin.token")
+    body = (
+        {"candidate": str(Path(given["candidate"]).expanduser().resolve())}
+        if action == "start"
+        else None
+    )
+    status = _ask(given.get("url", "http://127.0.0.1:8000"), action, settings.admin.token, body)
+    print(json.dumps(status) if given.get("json") else f"Rollout: {status['summary']}")
+    return int(action == "start" and status["rollout"] != "running")

@@ -1,0 +1,186 @@
+"""A predictor that learns from traffic: an LSTM from a token, and the experts of the token before
+it, to the experts of all its layers."""
+
+import collections
+import logging
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from moe_jax.config import require
+from moe_jax.errors import InputError, first_line
+from moe_jax.files import replacing
+from moe_jax.inference.blocks import Batch
+from moe_jax.model import Transformer
+from moe_jax.trees import named_leaves, with_leaves
+
+log = logging.getLogger(__name__)
+
+HISTORY_VERSION = 1
+_WIDTH, _STRETCH, _STRETCHES_PER_UPDATE = 64, 16, 16
+_WARM_TOKENS, _KEPT_TOKENS, _REQUESTS, _EPOCHS = 1000, 16_000, 1000, 12
+_WEIGHT_BESIDE_LOOKAHEAD = 0.1
+_OPTIMIZER = optax.adamw(1e-2, weight_decay=0.1)
+
+
+class _Network(nnx.Module):
+    def __init__(self, d_model: int, keys: int, rngs: nnx.Rngs) -> None:
+        self.inputs = nnx.Linear(d_model + keys, _WIDTH, rngs=rngs)
+        self.cells = nnx.List(nnx.OptimizedLSTMCell(_WIDTH, _WIDTH, rngs=rngs) for _ in range(2))
+        self.outputs = nnx.Linear(_WIDTH, keys, rngs=rngs)
+
+    def __call__(self, state: jax.Array, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """From a state [4, T, width]: the next, and each expert's log-odds [T, L · E]."""
+        x, states = self.inputs(inputs), list[jax.Array]()
+        for cell, carry in zip(self.cells, (state[:2], state[2:]), strict=True):
+            carried, y = cell(tuple(carry), x)
+            x, states = x + y, [*states, *carried]
+        return jnp.stack(states), self.outputs(x)
+
+
+@jax.jit(static_argnums=0)
+def _predict(graph: Any, params: Any, state: jax.Array, inputs: jax.Array) -> Any:
+    return nnx.merge(graph, params)(state, inputs)
+
+
+@jax.jit(static_argnums=0)
+def _update(graph: Any, params: Any, moments: Any, inputs: jax.Array, chosen: jax.Array) -> Any:
+    """One step on stretches [tokens, stretches, ...]."""
+
+    def loss(params: Any) -> jax.Array:
+        start = jnp.zeros((4, inputs.shape[1], _WIDTH))
+        logits = jax.lax.scan(lambda *step: _predict(graph, params, *step), start, inputs)[1]
+        return optax.sigmoid_binary_cross_entropy(logits, chosen).mean()
+
+    updates, moments = _OPTIMIZER.update(jax.grad(loss)(params), moments, params)
+    return optax.apply_updates(params, updates), moments
+
+
+class History:
+    """It first learns from 1,000 decoded tokens, again whenever it has twice as many, and then
+    every 1,000 requests, from the last 16,000. Each step of the engine takes one small update.
+
+    Args:
+        model: whose routing to predict.
+        with_lookahead: whether to join its guess with lookahead's, where that has one.
+        file: where it is kept across restarts. It holds weights, and no text.
+
+    Attributes:
+        distance: the recent Jaccard distance between its k best and the experts chosen.
+    """
+
+    def __init__(self, model: Transformer, with_lookahead: bool, file: Path | None = None) -> None:
+        self._embedding, self._joins, self._file = (
+            np.asarray(model.embedding[...]),
+            with_lookahead,
+            file,
+        )
+        self._shape, self._k = (len(model.moe_layers), model.moe.num_experts), model.moe.top_k
+        network = _Network(model.config.d_model, self._shape[0] * self._shape[1], nnx.Rngs(0))
+        self._graph, state = nnx.split(network)
+        self._params, self._is_trained = self._restored(state), bool(file and file.exists())
+        self._moments, self._rng = _OPTIMIZER.init(self._params), np.random.default_rng(0)
+        # By row of the batch: the last position seen, the LSTM's state, and the latest tokens.
+        self._rows: dict[int, tuple[int, np.ndarray, list]] = {}
+        self._stretches: collections.deque = collections.deque(maxlen=_KEPT_TOKENS // _STRETCH)
+        self._due_at = _KEPT_TOKENS if self._is_trained else _WARM_TOKENS
+        self._tokens = self._requests = self._updates_left = 0
+        self.distance = 1.0
+        blank = np.zeros(_STRETCH + 1, int), np.zeros((_STRETCH + 1, *self._shape), bool)
+        self._updated([blank] * _STRETCHES_PER_UPDATE)  # Compiles it.
+
+    def _restored(self, fresh: Any) -> Any:
+        if not (self._file and self._file.exists()):
+            return fresh
+        try:
+            with np.load(self._file, allow_pickle=False) as saved:
+                require(saved["version"] == HISTORY_VERSION, "it needs a newer moe-jax")
+                leaves = {name: saved[name] for name in named_leaves(fresh)}
+            shapes = [leaf.shape for leaf in jax.tree.leaves(fresh)]
+            require([leaf.shape for leaf in leaves.values()] == shapes, "it is of another model")
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"cannot use {self._file}: {first_line(error)}") from None
+        return with_leaves(fresh, map(jnp.asarray, leaves.values()))
+
+    def _save(self, file: Path) -> None:
+        try:
+            with replacing(file) as out:
+                np.savez(out, version=HISTORY_VERSION, **named_leaves(self._params))
+        except OSError as error:
+            log.error("Cannot save the history predictor: %s", first_line(error))
+
+    def _inputs(self, tokens: np.ndarray, before: np.ndarray) -> np.ndarray:
+        words = self._embedding[tokens].astype(np.float32)
+        words /= np.sqrt(np.mean(words**2, -1, keepdims=True)) + 1e-9
+        return np.concatenate([words, before.reshape(*tokens.shape, -1)], -1, dtype=np.float32)
+
+    def _updated(self, stretches: list) -> Any:
+        tokens, chosen = (np.stack(column, 1) for column in zip(*stretches, strict=True))
+        inputs, targets = self._inputs(tokens[1:], chosen[:-1]), chosen[1:]
+        targets = targets.reshape(*inputs.shape[:2], -1).astype(np.float32)
+        return _update(self._graph, self._params, self._moments, inputs, targets)
+
+    def _learn(self) -> None:
+        if self._tokens >= self._due_at or (self._requests >= _REQUESTS and self._stretches):
+            self._due_at = 2 * self._due_at if self._due_at < _KEPT_TOKENS else 1 << 62
+            self._requests = 0
+            self._updates_left = -(-_EPOCHS * len(self._stretches) // _STRETCHES_PER_UPDATE)
+        if self._updates_left:
+            picks = self._rng.integers(len(self._stretches), size=_STRETCHES_PER_UPDATE)
+            self._params, self._moments = self._updated([self._stretches[i] for i in picks])
+            self._updates_left -= 1
+            if not self._updates_left:
+                self._is_trained = True
+                if self._file:
+                    self._save(self._file)
+
+    def begin(self, batch: Batch) -> None:
+        rows, positions = batch.places.sequences, batch.places.positions
+        self._batch, self._logits = batch, None
+        self._requests += int(np.sum((rows >= 0) & (positions == 0)))
+        real = rows[rows >= 0]
+        if len(set(real.tolist())) < len(real):  # A prompt needs nearly every expert anyway.
+            return
+        state, before = (
+            np.zeros((4, len(rows), _WIDTH), "f"),
+            np.zeros((len(rows), *self._shape), bool),
+        )
+        for place, row in enumerate(real.tolist()):
+            position, carried, recent = self._rows.get(row, (-2, state[:, place], []))
+            if position + 1 == positions[place]:
+                state[:, place], before[place] = carried, recent[-1][1]
+        found = _predict(self._graph, self._params, state, self._inputs(batch.tokens, before))
+        self._state, self._logits = np.asarray(found[0]), np.asarray(found[1]).reshape(before.shape)
+
+    def scores(self, layer: int, ahead: np.ndarray | None) -> np.ndarray | None:
+        own = self._logits[:, layer] if self._logits is not None and self._is_trained else None
+        if not self._joins or ahead is None:
+            return own
+        spread = ahead.std(1, keepdims=True)
+        return ahead if own is None else ahead + _WEIGHT_BESIDE_LOOKAHEAD * spread * own
+
+    def end(self, experts: list[np.ndarray]) -> None:
+        if self._logits is None:
+            return
+        tokens, (rows, positions, _) = self._batch[:2]
+        chosen = (np.stack(experts, 1)[..., None] == np.arange(self._shape[1])).any(2)
+        guessed = self._logits >= np.sort(self._logits)[..., -self._k, None]
+        for place, row in enumerate(rows[rows >= 0].tolist()):
+            position, _, recent = self._rows.get(row, (-2, None, []))
+            recent = recent if position + 1 == positions[place] else []
+            recent.append((tokens[place], chosen[place]))
+            if len(recent) > _STRETCH:
+                self._stretches.append([np.array(column) for column in zip(*recent, strict=True)])
+                recent, self._tokens = recent[-1:], self._tokens + _STRETCH
+            self._rows[row] = positions[place], self._state[:, place], recent
+            overlap = np.sum(guessed[place] & chosen[place]) / np.sum(
+                guessed[place] | chosen[place]
+            )
+            self.distance += (1 - overlap - self.distance) / 100
+        self._learn()

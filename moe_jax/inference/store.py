@@ -1,0 +1,108 @@
+"""Single experts of a loaded model, whether it holds them or a cache does: runs one, reads it
+again, or gives it other weights. An expert's *key* is layer · E + its number."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moe_jax.checkpoints.pieces import Pieces, read_matrices
+from moe_jax.checkpoints.tensors import Stored
+from moe_jax.experts import ExpertParams, apply_experts
+from moe_jax.experts.provider import InPlace
+from moe_jax.inference.loading import Loaded
+from moe_jax.inference.pools import Layout, put_expert
+
+
+@jax.jit
+def _apply(provider: Any, x: jax.Array, experts: jax.Array) -> jax.Array:
+    apply = InPlace.apply if isinstance(provider, InPlace) else apply_experts
+    return apply(provider, x, experts, jnp.ones(experts.shape, jnp.float32))
+
+
+def outputs_of(provider: Any, numbers: Any, x: np.ndarray) -> np.ndarray:
+    """[M, N, D] of M of a provider's experts, each for all of x [N, D]."""
+    experts = np.repeat(np.asarray(numbers, np.int32), len(x))[:, None]
+    y = _apply(provider, np.tile(x, (len(numbers), 1)), experts)
+    return np.asarray(y, np.float32).reshape(len(numbers), *x.shape)
+
+
+def expert_outputs(loaded: Loaded, layer: int, experts: Any, x: np.ndarray) -> np.ndarray:
+    """As `outputs_of`, for the MoE layer of that number."""
+    if loaded.cache:
+        return outputs_of(*loaded.cache.borrow(layer, np.asarray(experts)), x)
+    return outputs_of(list(loaded.model.moe_layers.values())[layer].experts.params, experts, x)
+
+
+class ExpertStore:
+    """Use it between the engine's steps.
+
+    Attributes:
+        versions: by key, the files of the experts that are not the checkpoint's. Each holds an
+            expert's gate, up and down, one after another.
+        rebind: is told the number of a layer whose arrays are new.
+    """
+
+    def __init__(self, loaded: Loaded, pieces: Pieces) -> None:
+        self.loaded, self.pieces, self.versions = loaded, pieces, dict[int, Path]()
+        self.layers, self._modules = zip(*loaded.model.moe_layers.items(), strict=True)
+        self.shape = len(self.layers), loaded.model.moe.num_experts
+        self.like = [(w.shape[1:], w.dtype) for w in self._modules[0].experts.params]
+        self.rebind: Callable[[int], None] = lambda _: None
+
+    def name(self, key: int) -> str:
+        return f"expert {key % self.shape[1]} of layer {self.layers[key // self.shape[1]]}"
+
+    def is_resident(self, key: int) -> bool:
+        return not self.loaded.cache or self.loaded.cache.has(key)
+
+    def outputs(self, key: int, x: np.ndarray) -> np.ndarray:
+        layer, expert = divmod(key, self.shape[1])
+        if self.loaded.cache:
+            return expert_outputs(self.loaded, layer, [expert], x)[0]
+        return outputs_of(self._modules[layer].experts.params, [expert], x)[0]
+
+    def _places(self, file: Path) -> tuple[Stored, ...]:
+        places = [Stored(file, 0, *matrix) for matrix in self.like]
+        return tuple(p._replace(offset=i * p.nbytes) for i, p in enumerate(places))
+
+    def read_file(self, file: Path) -> ExpertParams:
+        return read_matrices(self._places(file), self.like[0][1])
+
+    def read(self, key: int) -> ExpertParams:
+        """Its weights as they are on disk."""
+        if key in self.versions:
+            return self.read_file(self.versions[key])
+        layer, expert = divmod(key, self.shape[1])
+        return next(self.pieces.experts(self.layers[layer], [expert]))
+
+    def put(self, key: int, matrices: ExpertParams) -> None:
+        """Overwrites the copy in memory."""
+        if self.loaded.cache:
+            self.loaded.cache.overwrite(key, matrices)
+            return
+        layer, expert = divmod(key, self.shape[1])
+        module = self._modules[layer].experts
+        for name, array in put_expert(module.params, expert, matrices)._asdict().items():
+            getattr(module, name).set_value(array)
+        self.rebind(layer)
+
+    def reload(self, key: int) -> None:
+        if self.loaded.cache:
+            self.loaded.cache.forget(key)
+        else:
+            self.put(key, self.read(key))
+
+    def install(self, key: int, file: Path | None) -> None:
+        """Makes a file, or else the checkpoint, the source of an expert."""
+        self.versions.pop(key, None)
+        self.versions |= {key: file} if file else {}
+        if self.loaded.cache:
+            original = functools.partial(self.pieces.places, self.layers[key // self.shape[1]])
+            places = self._places(file) if file else original(key % self.shape[1])
+            self.loaded.cache.move(key, Layout.of(places))
+        self.reload(key)

@@ -1,0 +1,108 @@
+"""The administrator's API. It exists only if the config file has a token for it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Literal
+
+import fastapi
+import numpy as np
+import pydantic
+from starlette.responses import Response
+
+from moe_jax.config import require
+from moe_jax.errors import first_line
+from moe_jax.serving.candidates import copy_changed_experts
+from moe_jax.serving.guards import check_admin, read_json
+from moe_jax.serving.operations import Operations
+from moe_jax.serving.protocol import Refusal, Strict
+from moe_jax.serving.service import Service, json_response
+
+_FACTORS = {"nan": np.nan, "overflow": 1e30, "zeros": 0, "scale": 20}
+
+
+class _Start(Strict):
+    candidate: str
+
+
+class _Fault(Strict):
+    layer: int
+    expert: int = pydantic.Field(ge=0)
+    kind: Literal["nan", "overflow", "zeros", "scale"]
+
+
+def _inject(operations: Operations, fault: _Fault) -> None:
+    """Damages an expert's copy in memory, and tells no policy."""
+    store, count = operations.store, operations.store.shape[1]
+    require(fault.layer in store.layers and fault.expert < count, "there is no such expert")
+    key = store.layers.index(fault.layer) * count + fault.expert
+    weights = store.read(key)
+    with np.errstate(all="ignore"):
+        down = (weights.down.astype(np.float32) * _FACTORS[fault.kind]).astype(weights.down.dtype)
+    store.put(key, weights._replace(down=down))
+
+
+def _status(operations: Operations) -> dict[str, Any]:
+    store, rollout = operations.store, operations.rollout
+    assert rollout
+    return {
+        "rollout": rollout.state.status,
+        "summary": rollout.summary(),
+        "share": rollout.share,
+        "replaced": [store.name(key) for key in sorted(store.versions)],
+        "open_breakers": [store.name(key) for key in np.flatnonzero(operations.broken).tolist()],
+        "k": operations.qos.k,
+    }
+
+
+def admin_routes(service: Service) -> fastapi.APIRouter:
+    async def check(http: fastapi.Request) -> None:
+        check_admin(http, service.settings.admin.token)
+
+    routes = fastapi.APIRouter(prefix="/admin", dependencies=[fastapi.Depends(check)])
+    starting = asyncio.Lock()
+
+    async def act(action: Callable[[Any], object]) -> Response:
+        worker = service.ready_worker()
+        if not worker.operations:
+            raise Refusal(400, "the model is dense, so it has no experts to administer")
+
+        def acted() -> dict[str, Any]:
+            assert worker.operations
+            action(worker.operations)
+            return _status(worker.operations)
+
+        try:
+            return json_response(await asyncio.wrap_future(worker.call(acted)))
+        except OSError as error:
+            raise Refusal(500, first_line(error)) from None
+
+    @routes.get("/status")
+    async def status() -> Response:
+        return await act(lambda _: None)
+
+    @routes.post("/rollout")
+    async def start(http: fastapi.Request) -> Response:
+        source = _Start.parse(await read_json(http)).candidate
+        async with starting:
+            await act(lambda o: require(not o.rollout.candidate, "a rollout is already running"))
+            operations: Any = service.ready_worker().operations
+            try:
+                experts = await asyncio.to_thread(
+                    copy_changed_experts, operations.store, source, operations.rollout.folder
+                )
+            except OSError as error:
+                raise Refusal(500, first_line(error)) from None
+            return await act(lambda o: o.rollout.start(source, experts))
+
+    @routes.delete("/rollout")
+    async def abort() -> Response:
+        return await act(lambda operations: operations.rollout.stop("aborted"))
+
+    @routes.post("/faults")
+    async def fault(http: fastapi.Request) -> Response:
+        if not service.settings.admin.allow_faults:
+            raise Refusal(403, "faults need admin.allow_faults in the config file")
+        fault = _Fault.parse(await read_json(http))
+        return await act(lambda operations: _inject(operations, fault))
+
+    return routes

@@ -1,0 +1,66 @@
+"""Finds the experts in which another checkpoint differs, and copies them to the server's state."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from moe_jax.checkpoints.hf_config import effective_settings
+from moe_jax.checkpoints.loading import open_checkpoint, planned
+from moe_jax.checkpoints.pieces import Pieces
+from moe_jax.config import require
+from moe_jax.errors import InputError
+from moe_jax.files import replacing
+from moe_jax.inference.store import ExpertStore
+
+EXPERT_FILES = "expert-*.bin"
+
+
+def _bits(array: Any) -> np.ndarray:
+    return np.ascontiguousarray(array).view(np.uint8)
+
+
+def _name(content: bytes) -> str:
+    return EXPERT_FILES.replace("*", hashlib.sha256(content).hexdigest()[:32])
+
+
+def is_whole(file: Path) -> bool:
+    return file.is_file() and _name(file.read_bytes()) == file.name
+
+
+def _check_the_rest(served: Pieces, new: Pieces) -> None:
+    for name in served.shapes:
+        if ".experts." not in name and not name.endswith("log_noise"):
+            require(
+                np.array_equal(_bits(served.weight(name)), _bits(new.weight(name))),
+                f"a rollout changes only experts, and {new.checkpoint.name} has another {name}",
+            )
+
+
+def copy_changed_experts(store: ExpertStore, source: str, folder: Path) -> list[tuple[int, str]]:
+    """Each one's key and file name. It only reads the store, so it may run beside the engine."""
+    require(
+        Path(source).is_absolute() and Path(source).is_dir(), f"the server sees no folder {source}"
+    )
+    candidate: Any = open_checkpoint(source)
+    served, (_, count) = store.pieces, store.shape
+    ours, theirs = (effective_settings(c.model, c.moe) for c in (served.checkpoint, candidate))
+    for name in ours.keys() | theirs.keys():
+        if ours.get(name) != theirs.get(name):
+            raise InputError(f"{source} has {name}={theirs.get(name)}, not {ours.get(name)}")
+    new = Pieces(candidate, planned(candidate, store.like[0][1], jax.sharding.get_mesh()))
+    _check_the_rest(served, new)
+    changed = []
+    for number, layer in enumerate(store.layers):
+        pairs = zip(*(pieces.experts(layer, range(count)) for pieces in (served, new)), strict=True)
+        for key, (old, matrices) in enumerate(pairs, number * count):
+            old = store.read(key) if key in store.versions else old
+            if not all(map(np.array_equal, map(_bits, old), map(_bits, matrices))):
+                content = b"".join(matrix.tobytes() for matrix in matrices)
+                with replacing(folder / _name(content)) as file:
+                    file.write(content)
+                changed.append((key, _name(content)))
+    require(changed, f"{source} has the very experts that are being served")
+    return changed

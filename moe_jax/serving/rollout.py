@@ -1,0 +1,212 @@
+"""Replaces experts under traffic, one at a time and in stages."""
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pydantic
+
+from moe_jax.checkpoints.tensors import read_versioned
+from moe_jax.config import require
+from moe_jax.errors import InputError, first_line
+from moe_jax.experts import ExpertParams
+from moe_jax.files import replacing
+from moe_jax.inference.blocks import Batch
+from moe_jax.inference.runner import Runner
+from moe_jax.inference.store import ExpertStore, outputs_of
+from moe_jax.serving.candidates import EXPERT_FILES, is_whole
+from moe_jax.serving.health import is_sound, probe_inputs
+from moe_jax.serving.settings import RolloutSettings
+from moe_jax.serving.trials import Evidence
+
+log = logging.getLogger(__name__)
+
+STATE_FILE, STATE_VERSION = "rollout.json", 1
+_SAVE_SECONDS, _MOST_EVIDENCE = 5, 4
+
+Status = Literal["none", "running", "finished", "rolled back", "aborted"]
+
+
+class State(pydantic.BaseModel):
+    moe_jax_rollout_version: int = STATE_VERSION
+    model: str  # A digest of its routers and dtype.
+    installed: dict[int, str] = {}  # By key, the files from rollouts that finished.
+    status: Status = "none"
+    cause: str = ""
+    candidate: str = ""
+    experts: list[tuple[int, str]] = []  # The latest rollout's keys and files.
+    done: int = 0  # How many of them are through.
+    stage: int = 0
+    seconds: float = 0  # That this stage has run.
+    evidence: Evidence = Evidence()
+
+    @property
+    def files(self) -> dict[int, str]:
+        """Those that stand in the checkpoint's place."""
+        return self.installed | dict(self.experts[: self.done] if self.status == "running" else [])
+
+
+def _digest(store: ExpertStore) -> str:
+    routers = (np.asarray(m.router.weight[...]) for m in store.loaded.model.moe_layers.values())
+    content = b"".join(weight.tobytes() for weight in routers) + repr(store.like).encode()
+    return hashlib.sha256(content).hexdigest()
+
+
+class Rollout:
+    """Every change is on disk before it takes effect, and it starts from what is there.
+
+    Attributes:
+        candidate: the key of the expert that is being replaced, and its new weights [1, ...].
+        installed: is told the key of an expert that has got another version.
+    """
+
+    def __init__(
+        self,
+        store: ExpertStore,
+        settings: RolloutSettings,
+        folder: Path,
+        clock: Callable[[], float],
+    ) -> None:
+        self._store, self._settings, self.folder, self._clock = store, settings, folder, clock
+        self.candidate: tuple[int, ExpertParams] | None = None
+        self.installed: Callable[[int], None] = lambda _: None
+        self.state, self._steps, self._ticked = self._read(), 0, clock()
+        self._saved = self._ticked
+        self._apply()
+
+    def _read(self) -> State:
+        file, digest = self.folder / STATE_FILE, _digest(self._store)
+        if not file.exists():
+            return State(model=digest)
+        try:
+            state = State(
+                **read_versioned(file, "moe_jax_rollout_version", STATE_VERSION, "rollout")
+            )
+        except pydantic.ValidationError:
+            raise InputError(f"{file} is damaged") from None
+        require(
+            state.model == digest, f"{file} is of another model or dtype; choose another `state`"
+        )
+        for name in self._needed(state):
+            require(is_whole(self.folder / name), f"{self.folder / name} is missing or damaged")
+        state.stage = min(state.stage, len(self._settings.stages) - 1)
+        return state
+
+    @staticmethod
+    def _needed(state: State) -> set[str]:
+        running = state.experts if state.status == "running" else []
+        return {*state.installed.values(), *(name for _, name in running)}
+
+    def _save(self, state: State) -> None:
+        with replacing(self.folder / STATE_FILE) as file:
+            file.write(state.model_dump_json().encode())
+        self._saved = self._clock()
+
+    def _apply(self) -> None:
+        """Makes the model what the state says."""
+        state, store = self.state, self._store
+        wanted = {key: self.folder / name for key, name in state.files.items()}
+        for key in wanted.keys() | store.versions.keys():
+            if wanted.get(key) != store.versions.get(key):
+                with contextlib.suppress(InputError, OSError):  # Its probe will then fail.
+                    store.install(key, wanted.get(key))
+                self.installed(key)
+        self.candidate = None
+        if state.status == "running":
+            key, name = state.experts[state.done]
+            self.candidate = key, self._weights(name)
+
+    def _weights(self, name: str) -> ExpertParams:
+        return ExpertParams._make(w[None] for w in self._store.read_file(self.folder / name))
+
+    def _move(self, **changes: Any) -> None:
+        state = self.state.model_copy(update={"seconds": 0, "evidence": Evidence(), **changes})
+        self._save(state)
+        self.state, self._ticked = state, self._clock()
+        self._apply()
+        log.warning("Rollout: %s", self.summary())
+        for file in self.folder.glob(EXPERT_FILES):
+            if file.name not in self._needed(state):
+                file.unlink()
+
+    @property
+    def share(self) -> float:
+        """Of requests, that get the new version."""
+        return self._settings.stages[self.state.stage] if self.candidate else 0
+
+    @property
+    def alpha(self) -> float:
+        alphas = np.linspace(1, self._settings.first_alpha, len(self._settings.stages))[::-1]
+        return float(alphas[self.state.stage]) if self.candidate else 0
+
+    def summary(self) -> str:
+        state, settings = self.state, self._settings
+        if not self.candidate:
+            what = f"{state.candidate} is {state.status}" if state.candidate else "none has begun"
+            return f"{what}: {state.cause}" if state.cause else what
+        return (
+            f"{self._store.name(self.candidate[0])} ({state.done + 1} of {len(state.experts)}) "
+            f"is on {self.share:.0%} of requests with α = {self.alpha:.2g}, "
+            f"for {state.seconds:.0f} of {settings.stage_seconds:g} s and "
+            f"{state.evidence.tokens:,} of {settings.min_tokens:,} tokens; "
+            f"mean KL {state.evidence.mean_kl:.2g}"
+        )
+
+    def start(self, candidate: str, experts: list[tuple[int, str]]) -> None:
+        self._move(
+            status="running", cause="", candidate=candidate, experts=experts, done=0, stage=0
+        )
+        inputs = probe_inputs(self._store.loaded.model.config.d_model)
+        for key, name in experts:
+            if not is_sound(outputs_of(self._weights(name), [0], inputs)):
+                self.stop(
+                    "rolled back", f"{self._store.name(key)} gives zeros or non-finite values"
+                )
+                return
+
+    def stop(self, status: str, cause: str = "") -> None:
+        """Takes back all of the rollout, the experts that were already through included."""
+        require(self.candidate, "no rollout is running")
+        self._move(status=status, cause=cause)
+
+    def trial(self, runner: Runner, batch: Batch) -> None:
+        """For the engine, before each step."""
+        self._steps += 1
+        wants_more = self.state.evidence.tokens < _MOST_EVIDENCE * self._settings.min_tokens
+        if self.candidate and wants_more and not self._steps % self._settings.trial_every:
+            layer = self.candidate[0] // self._store.shape[1]
+            self.state.evidence.add(runner, batch, layer, self.alpha)
+
+    def _judge(self, key: int) -> None:
+        state, settings = self.state, self._settings
+        is_over = (
+            state.seconds >= settings.stage_seconds and state.evidence.tokens >= settings.min_tokens
+        )
+        if objection := state.evidence.objection(settings, is_over):
+            self.stop("rolled back", f"with the new {self._store.name(key)}, {objection}")
+        elif not is_over:
+            if self._clock() - self._saved >= _SAVE_SECONDS:
+                self._save(state)
+        elif state.stage + 1 < len(settings.stages):
+            self._move(stage=state.stage + 1)
+        elif state.done + 1 < len(state.experts):
+            self._move(done=state.done + 1, stage=0)
+        else:
+            self._move(status="finished", installed=state.installed | dict(state.experts))
+
+    def tick(self) -> None:
+        now = self._clock()
+        if not self.candidate or now < self._ticked:
+            return
+        self.state.seconds, self._ticked = self.state.seconds + now - self._ticked, now
+        try:
+            self._judge(self.candidate[0])
+        except (OSError, InputError) as error:  # A full disk must not stop the server.
+            log.error(
+                "Rollout: its state cannot be saved or read, so it waits: %s", first_line(error)
+            )
+            self._ticked = now + _SAVE_SECONDS

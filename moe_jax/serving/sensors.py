@@ -1,0 +1,66 @@
+"""How hard the machine is pressed. Each reading has the name and unit of its limit in `[qos]`."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import psutil
+import pynvml
+
+log = logging.getLogger(__name__)
+
+Sensors = Callable[[], dict[str, float]]
+
+_LANE_KB_PER_SECOND = {1: 250e3, 2: 500e3, 3: 985e3, 4: 1969e3, 5: 3938e3, 6: 7563e3}
+
+
+def host_sensors() -> dict[str, float]:
+    return {"memory": psutil.virtual_memory().percent / 100}
+
+
+def _nvml_handle(number: int) -> Any:
+    """NVML counts all of a machine's GPUs, and JAX only the visible ones."""
+    pynvml.nvmlInit()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    name = visible.split(",")[number].strip() if visible else str(number)
+    if name.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(name))
+    return pynvml.nvmlDeviceGetHandleByUUID(name)
+
+
+def gpu_sensors(device: Any) -> Sensors:
+    try:
+        handle = _nvml_handle(device.local_hardware_id)
+    except pynvml.NVMLError as error:
+        log.warning("QoS has no temperature or PCIe readings, since NVML says: %s", error)
+        handle = None
+
+    def read() -> dict[str, float]:
+        # To NVML, all that JAX has preallocated looks used.
+        stats = device.memory_stats() or {}
+        readings = (
+            {"memory": stats["bytes_in_use"] / stats["bytes_limit"]}
+            if stats.get("bytes_limit")
+            else {}
+        )
+        if handle is None:
+            return readings
+        with contextlib.suppress(pynvml.NVMLError):  # A virtual GPU lacks some counters.
+            readings["temperature"] = pynvml.nvmlDeviceGetTemperature(
+                handle, pynvml.NVML_TEMPERATURE_GPU
+            )
+            generation = min(pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle), 6)
+            limit = _LANE_KB_PER_SECOND[generation] * pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle)
+            received = pynvml.nvmlDeviceGetPcieThroughput(handle, pynvml.NVML_PCIE_UTIL_RX_BYTES)
+            readings["pcie"] = received / limit
+        return readings
+
+    return read
+
+
+def default_sensors() -> Sensors:
+    device = jax.local_devices()[0]
+    return gpu_sensors(device) if device.platform == "gpu" else host_sensors

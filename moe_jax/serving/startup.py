@@ -1,0 +1,83 @@
+"""Loads the model, sets up its policies, and compiles every shape."""
+
+import logging
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moe_jax.checkpoints.loading import planned
+from moe_jax.checkpoints.pieces import Pieces
+from moe_jax.config import ModelConfig, require
+from moe_jax.inference.blocks import Routed
+from moe_jax.inference.engine import Engine, Parts
+from moe_jax.inference.history import History
+from moe_jax.inference.loading import Loaded, load_for_engine
+from moe_jax.inference.store import ExpertStore
+from moe_jax.model.cache import PAGE_SIZE
+from moe_jax.serving.operations import Operations
+from moe_jax.serving.sensors import default_sensors
+from moe_jax.serving.service import Service
+from moe_jax.serving.settings import Settings
+from moe_jax.serving.worker import Worker
+from moe_jax.units import size_text
+
+log = logging.getLogger(__name__)
+
+_SHARED_CHUNK, _MAX_LENGTH = 32, 1 << 17
+
+
+def _page_bytes(config: ModelConfig) -> int:
+    values = 2 * config.num_layers * config.kv_heads * config.head_size * PAGE_SIZE
+    return values * jnp.dtype(config.dtype).itemsize
+
+
+def _choose_predictor(loaded: Loaded, settings: Settings) -> None:
+    if loaded.cache and settings.prefetch == "none":
+        loaded.cache.predictor = None
+    elif loaded.cache and settings.prefetch != "lookahead":
+        file = settings.state and settings.state / "history.npz"
+        loaded.cache.predictor = History(loaded.model, settings.prefetch == "both", file)
+
+
+def make_worker(
+    service: Service, checkpoint: Any, kv_bytes: int, max_batch: int, loading: dict
+) -> Worker:
+    settings, tenants = service.settings, service.tenants
+    loaded = load_for_engine(checkpoint, **loading, reserved=tenants.reserved)
+    config, page = loaded.model.config, _page_bytes(loaded.model.config)
+    require(kv_bytes >= page, f"--kv_memory must be at least {page} bytes, for {PAGE_SIZE} tokens")
+    pages = min(kv_bytes // page, max_batch * ((config.context or _MAX_LENGTH) // PAGE_SIZE + 1))
+    _choose_predictor(loaded, settings)
+    operations = None
+    if config.moe_layers:
+        pieces = Pieces(
+            checkpoint, planned(checkpoint, loading.get("dtype"), jax.sharding.get_mesh())
+        )
+        store = ExpertStore(loaded, pieces)
+        operations = Operations(store, settings, tenants, default_sensors(), time.monotonic)
+
+    def observe(parts: Parts, layers: list[Routed]) -> None:
+        count = max(part.stop for part in parts.values())
+        experts = np.array([np.asarray(layer.experts)[:count] for layer in layers])
+        service.metrics.observe(parts, experts)
+        if operations:
+            operations.observe(experts, layers)
+
+    engine = Engine(
+        loaded.model, [service.tokenizer.separator, *config.end_tokens], max_batch=max_batch,
+        cache_tokens=pages * PAGE_SIZE, shared_chunk=_SHARED_CHUNK, experts=loaded.cache,
+        # No single sequence may keep other tenants from the whole KV cache.
+        max_length=max(1, pages // 2) * PAGE_SIZE if settings.tenants else None,
+        tables=operations.tables() if operations and operations.steers else None, observer=observe,
+    )  # fmt: skip
+    if operations:
+        operations.warm_up(engine)
+    else:
+        engine.warm_up()
+    service.metrics.watch(engine, operations)
+    context, size = f"{engine.max_length:,}", size_text(pages * page)
+    log.info("Ready. The context is %s tokens, and the KV cache may grow to %s", context, size)
+    return Worker(engine, operations, service.tokenizer, service.metrics)
