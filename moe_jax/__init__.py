@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from moe_jax.inference.evaluation import evaluate
     from moe_jax.inference.generator import Generator
     from moe_jax.model import MoE, Transformer, upcycle
+    from moe_jax.workflows.compress import compress
     from moe_jax.workflows.profile import profile
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "ModelConfig",
     "Transformer",
     "apply_experts",
+    "compress",
     "evaluate",
     "export",
     "load",
@@ -41,6 +43,7 @@ _HOMES = {
     "inference.evaluation": ("evaluate",),
     "inference.generator": ("Generator",),
     "model": ("MoE", "Transformer", "upcycle"),
+    "workflows.compress": ("compress",),
     "workflows.profile": ("profile",),
 }
 

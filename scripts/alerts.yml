@@ -21,3 +21,16 @@ groups:
         expr: increase(disk_failed_reads_total[5m]) > 0
         annotations:
           summary: "Experts cannot be read from the checkpoint"
+      - alert: ExpertIsOut
+        expr: expert_breaker_open > 0
+        for: 1m
+        annotations:
+          summary: "An expert of layer {{ $labels.layer }} is broken, and a reload has not mended it"
+      - alert: ExpertsKeepBreaking
+        expr: increase(expert_breaker_trips_total[1h]) > 2
+        annotations:
+          summary: "Experts break in memory; suspect the hardware"
+      - alert: RolledBack
+        expr: rollout_status{status="rolled back"} == 1
+        annotations:
+          summary: "A rollout has been taken back; `moe-jax rollout status` says why"

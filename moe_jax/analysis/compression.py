@@ -4,8 +4,10 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.special import expit
 
 from moe_jax.checkpoints.pieces import expert_names
 from moe_jax.experts import ExpertParams
@@ -14,23 +16,38 @@ from moe_jax.inference.engine import Parts
 from moe_jax.inference.evaluation import Window, scored, scoring_engine, summarise
 from moe_jax.inference.loading import Loaded
 from moe_jax.inference.steering import Tables
-from moe_jax.model import Transformer, model_shapes
+from moe_jax.model import MoE, Transformer, model_shapes
 from moe_jax.trees import named_leaves, with_leaves
 
-# Over what output similarity each method merges two experts. It prunes the rest of the way.
-METHODS = {"auto": 0.9, "prune": np.inf, "merge": -np.inf, "average": -np.inf}
-_SAMPLE_TOKENS = 2048
+_SAMPLE_VALUES = 1 << 29
+_RIDGE, _ENOUGH_ROWS = 2.0, 2000
+
+
+class Method(NamedTuple):
+    merges_over: float  # An output similarity. The rest of the way is pruned.
+    aligns: bool = True
+    refits: bool = False
+
+
+METHODS = {
+    "auto": Method(0.9, refits=True),
+    "prune": Method(np.inf),
+    "merge": Method(-np.inf),
+    "average": Method(-np.inf, aligns=False),
+}
 
 
 class Calibration(NamedTuple):
     load: np.ndarray  # [L, E] how many tokens each expert got
     importance: np.ndarray  # [L, E] its gate × output norm, summed over them
-    inputs: np.ndarray  # [L, N, D] of an even sample of tokens, in random order
+    inputs: np.ndarray  # [L, N, D] in bfloat16, of a sample of up to 1 GB, in random order
 
 
 def calibrate(model: Transformer, windows: list[Window], length: int) -> Calibration:
     load, importance = np.zeros((2, len(model.moe_layers), model.moe.num_experts))
-    share = _SAMPLE_TOKENS / sum(len(window.tokens) for window in windows)
+    share = _SAMPLE_VALUES / (
+        len(load) * model.config.d_model * sum(len(w.tokens) for w in windows)
+    )
     rng, inputs = np.random.default_rng(0), []
 
     def observe(parts: Parts, layers: list[Routed]) -> None:
@@ -40,7 +57,9 @@ def calibrate(model: Transformer, windows: list[Window], length: int) -> Calibra
             np.add.at(load[number], experts, 1)
             np.add.at(importance[number], experts, gates * norms)
         sampled = np.flatnonzero(rng.random(count) < share)
-        inputs.append(np.stack([np.asarray(layer.inputs, "f")[sampled] for layer in layers]))
+        inputs.append(
+            np.stack([np.asarray(layer.inputs)[sampled] for layer in layers]).astype(jnp.bfloat16)
+        )
 
     summarise(
         scored(scoring_engine(Loaded(model), length, observe, Tables.neutral(model)), windows)
@@ -111,3 +130,25 @@ def compressed(
     moe = dataclasses.replace(model.moe, num_experts=len(kept), learn_noise=False)
     shapes = model_shapes(model.config, moe)
     return with_leaves(shapes, jax.device_put([leaves[name] for name in named_leaves(shapes)]))
+
+
+def refit(layer: MoE, original: MoE, x: np.ndarray) -> None:
+    """Corrects each expert's down matrix in turn, by ridge regression on its own tokens among
+    x [N, D], for what the layer's output still lacks of the original's."""
+    from sklearn.linear_model import ridge_regression
+
+    y, routing = layer.forward(jnp.asarray(x))
+    lacking = np.array(original(jnp.asarray(x)) - y)
+    experts, gates = np.asarray(routing.experts), np.asarray(routing.gates)
+    gate, up, down = map(np.array, layer.experts.params)
+    for expert in np.unique(experts):
+        rows, slots = np.nonzero(experts == expert)
+        before, beside = (x[rows] @ w[expert].astype(np.float32).T for w in (gate, up))
+        hidden = before * expit(before) * beside * gates[rows, slots, None]
+        # Few rows would be learned by heart, so they move it less.
+        ridge = _RIDGE * np.square(hidden).sum(0).mean() * max(1, _ENOUGH_ROWS / len(rows))
+        if ridge > 0:
+            change = ridge_regression(hidden, lacking[rows], ridge, solver="cholesky")
+            lacking[rows] -= hidden @ change.T
+            down[expert] = down[expert].astype(np.float32) + change
+    layer.experts.down.set_value(jnp.asarray(down))

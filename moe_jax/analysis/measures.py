@@ -144,7 +144,7 @@ def hit_rates(trace: Trace, load: np.ndarray, slots: Iterable[int]) -> list[tupl
 def output_similarity(loaded: Loaded, number: int, inputs: np.ndarray) -> np.ndarray:
     """[E, E] the mean cosine between two experts' outputs for the same inputs [N, D], in the MoE
     layer of that `number`."""
-    count, probes = loaded.model.moe.num_experts, inputs[:_PROBES]
+    count, probes = loaded.model.moe.num_experts, inputs[:_PROBES].astype(np.float32)
     step, total = max(1, _PROBE_VALUES // (count * inputs.shape[1])), np.zeros((count, count))
     for x in np.array_split(probes, -(-len(probes) // step)):
         y = expert_outputs(loaded, number, range(count), x)

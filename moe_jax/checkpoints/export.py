@@ -12,7 +12,13 @@ import numpy as np
 
 from moe_jax.checkpoints.families import FAMILIES, Family, tensor_names
 from moe_jax.checkpoints.hf_config import effective_settings, from_transformers, to_transformers
-from moe_jax.checkpoints.loading import Source, find_tokenizer, open_checkpoint, read_model
+from moe_jax.checkpoints.loading import (
+    Checkpoint,
+    Source,
+    find_tokenizer,
+    open_checkpoint,
+    read_model,
+)
 from moe_jax.checkpoints.published import GENERATION_FILE
 from moe_jax.checkpoints.tensors import INDEX_FILE, WEIGHTS_FILE
 from moe_jax.config import ModelConfig, MoEConfig
@@ -136,6 +142,12 @@ def write_model(model: Transformer, folder: Path, tokenizer: Tokenizer | None) -
     return config["model_type"]
 
 
+def copy_generation_settings(checkpoint: Checkpoint, folder: Path) -> None:
+    beside = checkpoint.tokenizer_folder
+    if beside and (beside / GENERATION_FILE).exists():
+        shutil.copyfile(beside / GENERATION_FILE, folder / GENERATION_FILE)
+
+
 def export(
     source: Source, out: str | Path, *, dtype: Any = None,
     step: int | None = None, tokenizer: str | None = None,
@@ -152,9 +164,8 @@ def export(
     with new_folder(out) as folder:
         checkpoint = open_checkpoint(source, step)
         choose_family(checkpoint.model, checkpoint.moe)  # Before the weights are read.
-        words, beside = find_tokenizer(checkpoint, tokenizer), checkpoint.tokenizer_folder
+        words = find_tokenizer(checkpoint, tokenizer)
         if words is None:
             log.info("No tokenizer is written, as none was named and %s has none", checkpoint.name)
-        if beside and (beside / GENERATION_FILE).exists():
-            shutil.copyfile(beside / GENERATION_FILE, folder / GENERATION_FILE)
+        copy_generation_settings(checkpoint, folder)
         return write_model(read_model(checkpoint, dtype), folder, words)

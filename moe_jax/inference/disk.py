@@ -6,10 +6,10 @@ import dataclasses
 import errno
 import os
 import platform
+import struct
 import threading
 import time
 import weakref
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +20,8 @@ from moe_jax.checkpoints.tensors import aligned_empty
 
 BLOCK = 4096  # Direct reads need their offset, length and memory aligned to this.
 _THREADS, _MARK_BYTES = 4, 2 * BLOCK
-_IOPRIO_SET = {"x86_64": 251, "aarch64": 30}.get(platform.machine())
+_QUIET_READS = 2  # A guess begins only while fewer are being read, since it would slow them.
+_SYSTEM_CALLS = {"x86_64": (251, 314), "aarch64": (30, 274)}.get(platform.machine())
 _THIS_THREAD, _BEST_EFFORT_FIRST = (1, 0), 2 << 13  # The highest that needs no privilege.
 
 
@@ -52,7 +53,7 @@ class Job:
 
 
 def _mark(memory: np.ndarray, span: Span) -> int:
-    return zlib.crc32(memory[: min(span.needed, _MARK_BYTES)].data)
+    return hash(memory[: min(span.needed, _MARK_BYTES)].tobytes())
 
 
 def _open(path: Path) -> int:
@@ -65,6 +66,17 @@ def _open(path: Path) -> int:
         return os.open(path, os.O_RDONLY)
 
 
+def _hurry_this_thread() -> None:
+    """Raises its I/O priority, and asks for short turns, so that it gets a busy core sooner."""
+    if platform.system() != "Linux" or not _SYSTEM_CALLS:
+        return
+    (ioprio_set, sched_setattr), call = _SYSTEM_CALLS, ctypes.CDLL(None).syscall
+    call(ioprio_set, *_THIS_THREAD, _BEST_EFFORT_FIRST)
+    # struct sched_attr: size, policy, flags, nice, priority; runtime, deadline and period in ns.
+    attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, 100_000, 0, 0)
+    call(sched_setattr, 0, attributes, 0)
+
+
 class Disk:
     def __init__(self, spans: list[Span]) -> None:
         self._files: dict[Path, int] = {}
@@ -72,7 +84,7 @@ class Disk:
         self.open(spans)
         self._urgent: collections.deque[Job | None] = collections.deque()
         self._idle: collections.deque[Job] = collections.deque()
-        self._changed = threading.Condition()
+        self._changed, self._reading = threading.Condition(), 0
         for _ in range(_THREADS):
             threading.Thread(target=self._serve, daemon=True).start()
 
@@ -124,12 +136,14 @@ class Disk:
             memory = memory[span.room :]
 
     def _serve(self) -> None:
-        if platform.system() == "Linux" and _IOPRIO_SET:
-            ctypes.CDLL(None).syscall(_IOPRIO_SET, *_THIS_THREAD, _BEST_EFFORT_FIRST)
+        _hurry_this_thread()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._urgent or self._idle)
+                self._changed.wait_for(
+                    lambda: self._urgent or (self._idle and self._reading < _QUIET_READS)
+                )
                 job = (self._urgent or self._idle).popleft()
+                self._reading += 1
             if job is None:
                 return
             job.begun = time.perf_counter()
@@ -139,4 +153,6 @@ class Disk:
                 job.finished(job, error)
             else:
                 job.finished(job, None)
+            with self._changed:
+                self._reading -= 1
             del job  # Or an idle thread would keep its cache alive.

@@ -115,6 +115,15 @@ def read_windows(
     return itertools.chain(first, windows)
 
 
+def split(windows: Iterable[Window]) -> tuple[list[Window], list[Window]]:
+    """Windows to fit to, and to hold out: the last quarter of each domain that has two or more."""
+    domains = collections.defaultdict(list)
+    for window in windows:
+        domains[window.domain].append(window)
+    cuts = [(own, max(1, 3 * len(own) // 4)) for own in domains.values()]
+    return [w for own, cut in cuts for w in own[:cut]], [w for own, cut in cuts for w in own[cut:]]
+
+
 def scoring_engine(
     loaded: Loaded, length: int, observer: Any = None, tables: Tables | None = None
 ) -> Engine:

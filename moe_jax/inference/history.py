@@ -3,6 +3,7 @@ it, to the experts of all its layers."""
 
 import collections
 import logging
+import math
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 HISTORY_VERSION = 1
 _WIDTH, _STRETCH, _STRETCHES_PER_UPDATE = 64, 16, 16
 _WARM_TOKENS, _KEPT_TOKENS, _REQUESTS, _EPOCHS = 1000, 16_000, 1000, 12
-_WEIGHT_BESIDE_LOOKAHEAD = 0.1
+_WEIGHT_BESIDE_LOOKAHEAD = 0.05
 _OPTIMIZER = optax.adamw(1e-2, weight_decay=0.1)
 
 
@@ -89,7 +90,7 @@ class History:
         # By row of the batch: the last position seen, the LSTM's state, and the latest tokens.
         self._rows: dict[int, tuple[int, np.ndarray, list]] = {}
         self._stretches: collections.deque = collections.deque(maxlen=_KEPT_TOKENS // _STRETCH)
-        self._due_at = _KEPT_TOKENS if self._is_trained else _WARM_TOKENS
+        self._due_at: float = _KEPT_TOKENS if self._is_trained else _WARM_TOKENS
         self._tokens = self._requests = self._updates_left = 0
         self.distance = 1.0
         blank = np.zeros(_STRETCH + 1, int), np.zeros((_STRETCH + 1, *self._shape), bool)
@@ -126,19 +127,32 @@ class History:
         targets = targets.reshape(*inputs.shape[:2], -1).astype(np.float32)
         return _update(self._graph, self._params, self._moments, inputs, targets)
 
+    def _begin_round(self) -> None:
+        self._requests = 0
+        self._updates_left = -(-_EPOCHS * len(self._stretches) // _STRETCHES_PER_UPDATE)
+
+    def _take_update(self) -> None:
+        picks = self._rng.integers(len(self._stretches), size=_STRETCHES_PER_UPDATE)
+        self._params, self._moments = self._updated([self._stretches[i] for i in picks])
+        self._updates_left -= 1
+        self._is_trained |= not self._updates_left
+        if self._file and not self._updates_left:
+            self._save(self._file)
+
+    def learn_now(self) -> None:
+        """A whole round of updates at once, on the tokens that it has kept."""
+        self._begin_round()
+        while self._updates_left:
+            self._take_update()
+
     def _learn(self) -> None:
-        if self._tokens >= self._due_at or (self._requests >= _REQUESTS and self._stretches):
-            self._due_at = 2 * self._due_at if self._due_at < _KEPT_TOKENS else 1 << 62
-            self._requests = 0
-            self._updates_left = -(-_EPOCHS * len(self._stretches) // _STRETCHES_PER_UPDATE)
+        if self._tokens >= self._due_at:
+            self._due_at = 2 * self._due_at if self._due_at < _KEPT_TOKENS else math.inf
+            self._begin_round()
+        elif self._requests >= _REQUESTS:
+            self._begin_round()
         if self._updates_left:
-            picks = self._rng.integers(len(self._stretches), size=_STRETCHES_PER_UPDATE)
-            self._params, self._moments = self._updated([self._stretches[i] for i in picks])
-            self._updates_left -= 1
-            if not self._updates_left:
-                self._is_trained = True
-                if self._file:
-                    self._save(self._file)
+            self._take_update()
 
     def begin(self, batch: Batch) -> None:
         rows, positions = batch.places.sequences, batch.places.positions

@@ -1,6 +1,7 @@
-"""Granite behind the expert cache: against the limit that the disk sets, and against transformers
-with accelerate's disk offload."""
+"""Granite behind the expert cache: each way of prefetching against the limit that the disk sets,
+and against transformers with accelerate's disk offload."""
 
+import collections
 import dataclasses
 import os
 import subprocess
@@ -8,24 +9,23 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
-from common import GRANITE, table
+from common import GRANITE, questions, table
 
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.checkpoints.tensors import aligned_empty
 from moe_jax.config import Sampling
 from moe_jax.inference.engine import Engine
+from moe_jax.inference.history import History
 from moe_jax.inference.loading import load_for_engine
+from moe_jax.inference.prefetch import Lookahead
 from moe_jax.inference.sequence import Sequence
 
-PROMPTS = [
-    "Explain how a refrigerator works.",
-    "Write a Python function that merges two sorted lists.",
-    "请介绍一下长江。",
-]
-TOKENS = 32
-BUDGETS = ("600MB", "1200MB")
+PROMPTS, TOKENS = 4, 32
+TRAINING_PROMPTS, TRAINING_TOKENS = 48, 113
+BUDGETS = {"600MB": 190, "1200MB": 380}  # With the experts that they hold.
 
 
 def disk_speed(file):
@@ -44,17 +44,13 @@ def disk_speed(file):
     return total / (time.perf_counter() - start)
 
 
-def decode(loaded, prompts):
+def decode(loaded, prompts, observer=None):
     """The tokens, and for each decoded one the seconds and the growth of the cache's counts."""
-    engine, answers, totals = Engine(loaded.model, experts=loaded.cache), [], 0
+    engine, answers, totals = Engine(loaded.model, experts=loaded.cache, observer=observer), [], 0
 
     def now():
-        return np.array(
-            [
-                time.perf_counter(),
-                *(dataclasses.astuple(loaded.cache.counts) if loaded.cache else ()),
-            ]
-        )
+        counts = dataclasses.astuple(loaded.cache.counts) if loaded.cache else ()
+        return np.array([time.perf_counter(), *counts])
 
     list(engine.run([Sequence([0], Sampling(max_tokens=2))]))
     for prompt in prompts:
@@ -67,85 +63,137 @@ def decode(loaded, prompts):
     return answers, totals / (TOKENS * len(prompts))
 
 
-def offloaded_speed(folder, prompt, megabytes):
+class Recall:
+    """Watches a predictor: how many of a decoded token's experts are among its k and 1.5·k best."""
+
+    def __init__(self, predictor):
+        self.predictor, self.found, self.trace = predictor, [], []
+
+    def begin(self, batch):
+        self.predictor.begin(batch)
+        self.ranked = {}
+
+    def scores(self, layer, ahead):
+        scores = self.predictor.scores(layer, ahead)
+        if scores is not None and len(scores) == 1:
+            self.ranked[layer] = np.argsort(-scores[0])
+        return scores
+
+    def end(self, experts):
+        self.predictor.end(experts)
+        for layer, ranked in self.ranked.items():
+            (chosen,), k = experts[layer], experts[layer].shape[1]
+            self.found.append([np.isin(chosen, ranked[:n]).mean() for n in (k, k * 3 // 2)])
+        if len(experts[0]) == 1:
+            self.trace += [(layer, e) for layer, row in enumerate(experts) for e in row[0].tolist()]
+
+
+def replayed_hit_rate(trace, slots, is_optimal):
+    """Under LRU, or under Belady's rule, which evicts what is needed last. Both start warm."""
+    upcoming, following = {}, []
+    for time_, key in reversed(list(enumerate(trace))):
+        following.append(upcoming.get(key, len(trace)))
+        upcoming[key] = time_
+    held, hits = collections.OrderedDict(), []
+    for key, next_use in zip(trace, reversed(following), strict=True):
+        if len(held) == slots:
+            hits.append(key in held)
+            if key not in held:
+                del held[max(held, key=held.get) if is_optimal else next(iter(held))]
+        held[key] = next_use
+        held.move_to_end(key)
+    return np.mean(hits)
+
+
+def train_history(loaded, prompts, file):
+    loaded.cache.predictor = History(loaded.model, False, file)
+    sampling = Sampling(max_tokens=TRAINING_TOKENS, temperature=0.7, seed=0)
+    engine = Engine(loaded.model, max_batch=16, experts=loaded.cache)
+    collections.deque(engine.run(Sequence(list(prompt), sampling) for prompt in prompts), 0)
+    loaded.cache.predictor.learn_now()
+
+
+def offloaded_speeds(folder, prompt, megabytes):
+    """With the rest of the weights in the page cache, and with that emptied before each token."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    with tempfile.TemporaryDirectory() as offload:
-        options = {
-            "device_map": "auto",
-            "max_memory": {"cpu": f"{megabytes}MB"},
-            "offload_folder": offload,
-        }
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **options)
-        with torch.inference_mode():
-            output = model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
-            start = time.perf_counter()
-            for _ in range(12):
+    with tempfile.TemporaryDirectory() as offload, torch.inference_mode():
+        limits = {"max_memory": {"cpu": f"{megabytes}MB"}, "offload_folder": offload}
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.bfloat16, device_map="auto", **limits
+        )
+        output = model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
+        for files in ([], [*folder.glob("*.safetensors"), *Path(offload).iterdir()]):
+            seconds = []
+            for _ in range(8):
+                for path in files:
+                    with path.open("rb") as file:
+                        os.fsync(file.fileno())
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                start = time.perf_counter()
                 output = model(output.logits.argmax(-1), cache=output.cache, use_cache=True)
-        return 12 / (time.perf_counter() - start)
+                seconds.append(time.perf_counter() - start)
+            yield 1 / np.median(seconds)
 
 
 def peak_bytes():
-    flags = [
-        f"--model={GRANITE}",
-        "--chat",
-        f"--prompt={PROMPTS[0]}",
-        "--max_tokens=16",
-        "--expert_memory=600MB",
-    ]
+    flags = [f"--model={GRANITE}", "--chat", "--prompt=Why is the sky blue?", "--max_tokens=16"]
     status = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
     program = f"{status}; from moe_jax.cli.main import main; main()"
-    output = subprocess.run(
-        [sys.executable, "-c", program, "generate", *flags],
-        capture_output=True,
-        text=True,
-        check=True,
-    ).stdout
+    command = [sys.executable, "-c", program, "generate", *flags, "--expert_memory=600MB"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return 1024 * int(output.split("VmHWM:")[1].split()[0])
 
 
-def main():
+def main(history_file):
     checkpoint = open_checkpoint(GRANITE)
     tokenizer = tokenizer_of(checkpoint)
-    prompts = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in PROMPTS]
+    texts = questions(PROMPTS + TRAINING_PROMPTS)
+    chats = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
+    prompts, whole = chats[:PROMPTS], load_for_engine(checkpoint, None, "3GB")
+    train_history(whole, chats[PROMPTS:], history_file)
+    predictors = {
+        "none": lambda: None,
+        "lookahead": Lookahead,
+        "history": lambda: History(whole.model, False, history_file),
+        "both": lambda: History(whole.model, True, history_file),
+    }
+
+    row = table("Recall", "Prefetch", "With k guesses", "With 1.5·k")
+    for name in list(predictors)[1:]:
+        whole.cache.predictor = recall = Recall(predictors[name]())
+        decode(whole, prompts)
+        row(name, *(f"{share:.1%}" for share in np.mean(recall.found, 0)))
+    row = table("Hit rates of other policies, replayed", "Budget", "LRU", "Optimum")
+    for budget, slots in BUDGETS.items():
+        row(budget, *(f"{replayed_hit_rate(recall.trace, slots, best):.0%}" for best in (0, 1)))
+
     expected, (resident,) = decode(load_for_engine(checkpoint), prompts)
-    disk, speeds = disk_speed(checkpoint.folder / "model.safetensors"), {}
-    row = table(
-        f"Decoding; {1 / resident:.1f} tokens/s when resident, disk at {disk / 1e9:.1f} GB/s",
-        *(
-            "Budget",
-            "Prefetch",
-            "Tokens/s",
-            "Of the limit",
-            "Hit rate",
-            "Stall a token",
-            "Read a token",
-        ),
-    )
+    disk = max(disk_speed(checkpoint.folder / "model.safetensors") for _ in range(3))
+    title = f"Decoding; {1 / resident:.1f} tokens/s when resident, disk at {disk / 1e9:.1f} GB/s"
+    columns = "Tokens/s", "Of the limit", "Hit rate", "Stall a token", "Read a token"
+    row, speeds = table(title, "Budget", "Prefetch", *columns), {}
     for budget in BUDGETS:
-        for name, guesses in (("none", 0), ("lookahead", 1)):
+        for name, predictor in predictors.items():
             loaded = load_for_engine(checkpoint, None, budget)
-            loaded.cache.guesses = guesses
+            loaded.cache.predictor = predictor()
             answers, (seconds, uses, hits, read, _, stall, *_) = decode(loaded, prompts)
             assert answers == expected
-            if not guesses:  # Without guesses, what is read is what was missed.
+            if name == "none":  # Without guesses, what is read is what was missed.
                 limit = max(resident, read / disk)
-            speeds[budget] = 1 / seconds
-            row(
-                budget,
-                name,
-                f"{1 / seconds:.1f}",
-                f"{limit / seconds:.0%}",
-                f"{hits / uses:.0%}",
-                f"{stall * 1e3:.0f} ms",
-                f"{read / 1e6:.0f} MB",
-            )
+            speeds[budget, name] = 1 / seconds
+            shares = f"{limit / seconds:.0%}", f"{hits / uses:.0%}"
+            costs = f"{stall * 1e3:.0f} ms", f"{read / 1e6:.0f} MB"
+            row(budget, name, f"{1 / seconds:.1f}", *shares, *costs)
 
-    peer = offloaded_speed(checkpoint.folder, prompts[0], 860)  # The budget and the dense weights.
-    row = table("At 600MB", "Peak process memory", "transformers with disk offload", "Speed-up")
-    row(f"{peak_bytes() / 1e9:.2f} GB", f"{peer:.1f} tokens/s", f"{speeds['600MB'] / peer:.1f}×")
+    peers = offloaded_speeds(checkpoint.folder, prompts[0], 860)  # The budget and dense weights.
+    row = table("Against disk offload, at 600MB", "Its page cache", "Tokens/s", "Speed-up")
+    for state, peer in zip(("kept", "emptied"), peers, strict=True):
+        row(state, f"{peer:.1f}", f"{speeds['600MB', 'lookahead'] / peer:.1f}×")
+    print(f"\nPeak process memory at 600MB: {peak_bytes() / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder, "history.npz"))

@@ -121,3 +121,19 @@ def to_torch(array, device="cpu"):
         return torch.tensor(np.asarray(array), dtype=torch.int64, device=device)
     dtype = getattr(torch, array.dtype.name)
     return torch.tensor(np.asarray(array, np.float32), device=device).to(dtype)
+
+
+def questions(count, seed=0):
+    """Varied requests for a chat model: prose, code, sums and other languages."""
+    subjects = (
+        "a refrigerator", "the French Revolution", "hash tables", "photosynthesis", "inflation",
+        "a jazz solo", "sourdough", "black holes", "the offside rule", "vaccines", "TCP", "tides",
+        "chess openings", "the Silk Road", "a mortgage", "volcanoes", "binary search", "sleep",
+    )  # fmt: skip
+    forms = (
+        "Explain {} to a child.", "Write a Python class that models {}.", "请用中文介绍 {}。",
+        "Write a short poem about {}.", "Make up a sum about {}, and solve it step by step.",
+        "Erkläre auf Deutsch: {}", "List five facts about {} as JSON.", "Tell a story about {}.",
+    )  # fmt: skip
+    texts = [form.format(subject) for subject in subjects for form in forms]
+    return np.random.default_rng(seed).permutation(texts)[:count].tolist()

@@ -103,6 +103,28 @@ def test_a_long_prompt_does_not_stall_a_stream():
     assert all(running.step() == [stream] for _ in range(5))
 
 
+def test_a_group_takes_room_from_a_flood_whose_answers_stay_the_same():
+    def flood():
+        sampling = Sampling(max_tokens=20, temperature=1, seed=0)
+        return [Sequence(TEXT[:60], sampling, True, repeat=i, group="flood") for i in range(6)]
+
+    running, expected = engine(random_model(VARIED)), flood()
+    list(running.run(expected))
+    for steps in (3, 9):  # The one that is paused is still reading its prompt, or is past it.
+        crowd, guest = flood(), Sequence([1], Sampling(max_tokens=2), group="guest")
+        for sequence in crowd:
+            running.add(sequence)
+        for _ in range(steps):
+            running.step()
+        running.add(guest)
+        assert guest in [sequence for _ in range(3) for sequence in running.step()]
+        list(running.run([]))
+        assert [s.tokens for s in crowd] == [s.tokens for s in expected]
+        assert_close(
+            *(np.array([s.prompt_log_probs for s in group]) for group in (crowd, expected))
+        )
+
+
 def test_the_context_ends_a_sequence_and_refuses_a_longer_prompt():
     running = engine(random_model(VARIED | {"model.max_positions": 20}))
     sequence = Sequence(TEXT[:17], Sampling())

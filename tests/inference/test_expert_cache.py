@@ -12,9 +12,11 @@ from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.config import Sampling
 from moe_jax.errors import InputError, RunError
 from moe_jax.inference.engine import Engine
+from moe_jax.inference.history import History
 from moe_jax.inference.loading import load_for_engine
 from moe_jax.inference.residency import Residency, assign_tiers
 from moe_jax.inference.sequence import Sequence
+from moe_jax.inference.steering import Tables
 
 TEXT = np.random.default_rng(0).integers(0, 256, 99).tolist()
 WIDE = {"model.d_model": 64, "moe.d_expert": 128, "model.num_layers": 4, "model.dense_layers": 1}
@@ -33,9 +35,10 @@ def folder(request, tmp_path_factory):
     return folder
 
 
-def engine(folder, budget=None):
+def engine(folder, budget=None, steers=False):
     model, cache = load_for_engine(open_checkpoint(folder), None, budget)
-    return Engine(model, max_batch=3, cache_tokens=512, chunk=48, experts=cache)
+    tables = Tables.neutral(model) if steers else None
+    return Engine(model, max_batch=3, cache_tokens=512, chunk=48, experts=cache, tables=tables)
 
 
 def all_logits(running):
@@ -51,6 +54,22 @@ def test_every_budget_gives_the_very_same_logits(folder):
         running = engine(folder, slots * SLOT)
         np.testing.assert_array_equal(all_logits(running), expected)
         assert (running.experts.counts.bytes_read > 0) == (slots < 99)
+
+
+def test_history_learns_is_kept_and_changes_no_answer(folder, tmp_path):
+    def distance(predictor):
+        running.experts.predictor, predictor.distance = predictor, 0.5
+        np.testing.assert_array_equal(all_logits(running), expected)
+        return predictor.distance
+
+    running, file = engine(folder, 13 * SLOT), tmp_path / "history.npz"
+    expected, history = all_logits(running), History(running.model, True, file)
+    before = distance(history)
+    list(running.run(Sequence([token], Sampling(max_tokens=150)) for token in range(9)))
+    assert file.exists()
+    assert distance(History(running.model, False, file)) < before - 0.03
+    with pytest.raises(InputError, match="of another model"):
+        History(random_model(), False, file)
 
 
 def test_the_pool_for_other_devices(folder, monkeypatch):
@@ -72,7 +91,8 @@ def test_a_short_read_fails_only_the_sequences_that_need_it_until_it_is_mended(f
     np.testing.assert_array_equal(all_logits(running), expected)
 
 
-def test_a_failed_expert_spares_the_other_sequences_of_its_batch(folder, monkeypatch):
+@pytest.mark.parametrize("steers", [False, True])
+def test_a_failed_expert_spares_the_other_sequences_of_its_batch(folder, monkeypatch, steers):
     def first_tokens(running):
         sequences = [Sequence([token], Sampling(max_tokens=1)) for token in range(30)]
         for sequence in sequences:
@@ -81,7 +101,11 @@ def test_a_failed_expert_spares_the_other_sequences_of_its_batch(folder, monkeyp
             running.step()
         return [sequence.generated for sequence in sequences]
 
-    expected, running, read = first_tokens(engine(folder)), engine(folder, 8 * SLOT), os.preadv
+    expected, running, read = (
+        first_tokens(engine(folder)),
+        engine(folder, 8 * SLOT, steers),
+        os.preadv,
+    )
     (span, *_) = running.experts._layouts[-1].spans
     monkeypatch.setattr(
         os, "preadv", lambda fd, into, at: 0 if at == span.start else read(fd, into, at)

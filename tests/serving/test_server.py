@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import signal
@@ -124,8 +125,44 @@ def check_chat(server, generator):
     ).choices
 
 
+def check_the_evaluation_harness(server, generator, work):
+    texts = ["the cat sat on mat 7", "1 + 1 = 2"]
+    (work / "texts.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    task = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(work / "texts.jsonl")}},
+        "test_split": "test",
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "text",
+        "metric_list": [{"metric": "bits_per_byte"}],
+    }
+    (work / "local.yaml").write_text(json.dumps(task))
+    model = f"model={generator.checkpoint.folder},base_url={server.url}/v1/completions"
+    flags = "--model=local-completions", f"--model_args={model}", f"--tasks={work / 'local.yaml'}"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "USE_TORCH": "0"}
+    result = run([sys.executable, "-m", "lm_eval", *flags, f"--output_path={work}"], env=offline)
+    assert result.returncode == 0, result.stderr
+    found = json.loads(next(work.rglob("results*.json")).read_text())["results"]["local"]
+    nats, words = 0, generator.tokenizer
+    for tokens in ([words.separator, *words.encode_prompt(text)] for text in texts):
+        log_probs = jax.nn.log_softmax(generator.model([tokens]).logits[0, :-1])
+        nats -= np.asarray(log_probs)[np.arange(len(tokens) - 1), tokens[1:]].sum()
+    assert found["bits_per_byte,none"] == pytest.approx(
+        nats / np.log(2) / len("".join(texts)), 1e-4
+    )
+
+
 def check_refusals(server):
-    refused = {"presence_penalty": 1, "best_of": 2, "temperature": 3, "prompt": "x " * 9000, "n": 7}
+    refused = {
+        "presence_penalty": 1,
+        "best_of": 2,
+        "temperature": 3,
+        "prompt": "x " * 9000,
+        "n": 7,
+        "k": 3,
+    }
     for name, value in refused.items():
         with pytest.raises(openai.BadRequestError) as caught:
             server.client.completions.create(**ENDLESS | {name: value})
@@ -145,6 +182,7 @@ def check_refusals(server):
     assert fetch(url, b"", **{"Content-Length": "5000000"})[0] == 413
     assert fetch(url, b"{}", Origin="null")[0] == 415
     assert fetch(f"{server.url}/v1/models", Host="elsewhere.test")[0] == 403
+    assert fetch(f"{server.url}/admin/status", Authorization="Bearer ")[0] == 403
 
 
 def check_disconnects_and_the_queue(server):
@@ -160,7 +198,7 @@ def check_disconnects_and_the_queue(server):
     wait_until(lambda: metrics(server)["kv_cache_use_ratio",] == 0, server.process)
 
 
-def test_the_api_behind_an_expert_cache(model_folder):
+def test_the_api_behind_an_expert_cache(model_folder, tmp_path):
     generator = moe_jax.Generator(model_folder)
     with serving(
         model_folder, "--expert_memory=120kB", "--max_batch=4", "--max_queue=6", "--kv_memory=4MB"
@@ -171,6 +209,7 @@ def test_the_api_behind_an_expert_cache(model_folder):
         assert set(re.findall(r"\w+_\w+_\w+", " ".join(alerts))) <= {name for name, *_ in before}
         check_completions(server, generator)
         check_chat(server, generator)
+        check_the_evaluation_harness(server, generator, tmp_path)
         check_refusals(server)
         check_disconnects_and_the_queue(server)
         after = metrics(server)
@@ -182,11 +221,19 @@ def test_the_api_behind_an_expert_cache(model_folder):
         assert "Traceback" not in server.process.communicate(timeout=60)[1]
 
 
-def test_keys_and_draining(model_folder, tmp_path):
+def test_keys_and_draining(model_folder, tmp_path, command):
     (tmp_path / "keys").write_text("# ours\r\n\r\nfirst-key\r\nsecond-key\r\n", "utf-8-sig")
-    with serving(
-        model_folder, f"--api_keys={tmp_path / 'keys'}", "--max_batch=1", key="second-key"
-    ) as server:
+    (tmp_path / "server.toml").write_text('[admin]\r\ntoken = "third-key"\r\n', "utf-8-sig")
+    flags = f"--api_keys={tmp_path / 'keys'}", f"--config={tmp_path / 'server.toml'}"
+    with serving(model_folder, *flags, "--max_batch=1", key="second-key") as server:
+        assert fetch(f"{server.url}/admin/status", Authorization="Bearer first-key")[0] == 401
+        assert (
+            fetch(f"{server.url}/admin/faults", b"{}", Authorization="Bearer third-key")[0] == 403
+        )
+        where = flags[1], f"--url={server.url}"
+        assert command("rollout", "status", *where)[:2] == (0, "Rollout: none has begun\n")
+        assert "no rollout is running" in command("rollout", "abort", *where)[2]
+        assert "another server" in command("serve", f"--model={model_folder}", flags[1])[2]
         for path in ("v1/models", "metrics"):
             assert fetch(f"{server.url}/{path}", Authorization="Bearer second")[0] == 401
         stream = server.client.completions.create(stream=True, **ENDLESS | {"max_tokens": 1500})
@@ -206,4 +253,4 @@ def test_promtool_accepts_the_alerts():
     if not shutil.which("promtool"):
         pytest.skip("promtool is not installed")
     result = run(["promtool", "check", "rules", ROOT / "scripts" / "alerts.yml"])
-    assert "4 rules found" in result.stdout, result.stderr
+    assert "7 rules found" in result.stdout, result.stderr

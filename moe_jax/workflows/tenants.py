@@ -1,0 +1,107 @@
+"""Trains an embedding for each tenant's routing on that tenant's text. The model is frozen."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from moe_jax.checkpoints.embeddings import write_embeddings
+from moe_jax.checkpoints.loading import Source, open_checkpoint, read_model, tokenizer_of
+from moe_jax.config import DataConfig, require
+from moe_jax.data.sources import find_source
+from moe_jax.inference.evaluation import Window, read_windows, split, window_length
+from moe_jax.model import Transformer
+from moe_jax.routing import Controls
+
+log = logging.getLogger(__name__)
+
+_WINDOW, _ROWS = 256, 2
+
+
+class Tenant(NamedTuple):
+    embedding: np.ndarray  # [D]. Zeros, unless training has lowered the held-out loss.
+    before: float  # That loss, in nats a token.
+    after: float
+
+
+@jax.jit
+def _summed_loss(
+    embedding: jax.Array, model: Transformer, rows: jax.Array, lengths: jax.Array
+) -> Any:
+    logits = model(rows[:, :-1], lengths=lengths, controls=Controls(tenant=embedding)).logits
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:])
+    return losses.sum(where=jnp.arange(losses.shape[1])[None] < lengths[:, None])
+
+
+_gradient = jax.jit(jax.value_and_grad(_summed_loss))
+
+
+def _batch(windows: list[Window], length: int) -> tuple[np.ndarray, np.ndarray]:
+    rows, lengths = np.zeros((_ROWS, length + 1), np.int32), np.zeros(_ROWS, np.int32)
+    for row, window in enumerate(windows):
+        rows[row, : len(window.tokens)], lengths[row] = window.tokens, len(window.tokens) - 1
+    return rows, lengths
+
+
+def _train(
+    model: Transformer, fitted: list[Window], held_out: list[Window], length: int, steps: int,
+    rate: float,
+) -> Tenant:  # fmt: skip
+    def held_out_loss(embedding: Any) -> float:
+        batches = [_batch(held_out[i : i + _ROWS], length) for i in range(0, len(held_out), _ROWS)]
+        total = sum(float(_summed_loss(embedding, model, *batch)) for batch in batches)
+        return total / sum(int(lengths.sum()) for _, lengths in batches)
+
+    embedding = zero = jnp.zeros(model.config.d_model, jnp.float32)
+    optimizer = optax.adam(optax.linear_schedule(rate, 0, steps))
+    moments, order = optimizer.init(zero), np.random.default_rng(0).permutation(len(fitted))
+    for step, picks in enumerate(np.resize(order, (steps, _ROWS)), 1):
+        rows, lengths = _batch([fitted[pick] for pick in picks], length)
+        loss, gradient = _gradient(embedding, model, rows, lengths)
+        update, moments = optimizer.update(gradient, moments)
+        embedding += update
+        log.info(
+            "%s: step %d of %d, loss %.3f", fitted[0].domain, step, steps, loss / lengths.sum()
+        )
+    before, after = held_out_loss(zero), held_out_loss(embedding)
+    return Tenant(np.asarray(embedding if after < before else zero), before, after)
+
+
+def train_tenants(
+    source: Source, data: str | Path, out: str | Path, *, steps: int = 20,
+    learning_rate: float = 0.01, max_tokens: int | None = None, seq_len: int | None = None,
+    text_field: str = "text", exclude: tuple[str, ...] = (), dtype: Any = None,
+    step: int | None = None, tokenizer: str | None = None,
+) -> dict[str, Tenant]:  # fmt: skip
+    """Writes the new file `out`. Each subfolder of `data` is a tenant, and gets `steps` steps.
+
+    The other arguments are those of `moe_jax.evaluate`.
+    """
+    require(steps > 0 and 0 < learning_rate < np.inf, "steps and learning_rate must be above 0")
+    out = Path(out).expanduser()
+    require(not out.exists(), f"{out} already exists; choose another")
+    checkpoint = open_checkpoint(source, step)
+    require(
+        checkpoint.model.moe_layers, f"{checkpoint.name} is a dense model, so it has no routing"
+    )
+    length = seq_len or min(window_length(checkpoint, None), _WINDOW)
+    text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
+    names = list(find_source(text).domains)
+    limit = max_tokens or len(names) * steps * _ROWS * length * 4 // 3
+    words = tokenizer_of(checkpoint, tokenizer)
+    parts = split(read_windows(text, words, window_length(checkpoint, length), limit))
+    texts = {name: [[w for w in part if w.domain == name] for part in parts] for name in names}
+    for name, (_, held_out) in texts.items():
+        require(held_out, f"{name} has too little text to hold some of it out")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    model = read_model(checkpoint, dtype)
+    tenants = {
+        name: _train(model, fitted, held_out, length, steps, learning_rate)
+        for name, (fitted, held_out) in texts.items()
+    }
+    write_embeddings(out, checkpoint.name, {name: t.embedding for name, t in tenants.items()})
+    return tenants

@@ -1,0 +1,45 @@
+"""The model of a drill, with a copy of it that may be damaged."""
+
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+from harness import passage
+
+from moe_jax.checkpoints.loading import open_checkpoint, planned, read_model, tokenizer_of
+from moe_jax.checkpoints.pieces import Pieces, read_matrices
+
+
+class Subject:
+    """`experts` are the two most used ones of `layer`, which is in the middle."""
+
+    def __init__(self, name, work, flags):
+        checkpoint, self.work, self.flags = open_checkpoint(name), Path(work), flags
+        self.folder, self.moe, layers = (
+            checkpoint.folder,
+            checkpoint.moe,
+            checkpoint.model.moe_layers,
+        )
+        self.vocab_size, self.tokenizer = checkpoint.model.vocab_size, tokenizer_of(checkpoint)
+        tokens = [self.tokenizer.encode_prompt(passage(0, 1000))]
+        load = np.asarray(read_model(checkpoint)(tokens).routing.load[len(layers) // 2])
+        self.layer, self.experts = layers[len(layers) // 2], np.argsort(-load)[:2].tolist()
+
+    def copy(self, name):
+        return shutil.copytree(self.folder, self.work / name)
+
+    def scale_on_disk(self, folder, factor):
+        """Sets the first expert's down matrix in a copy to a multiple of the original's."""
+
+        def place(folder):
+            checkpoint = open_checkpoint(folder)
+            pieces = Pieces(checkpoint, planned(checkpoint, None, jax.sharding.get_mesh()))
+            return pieces.places(self.layer, self.experts[0])
+
+        source, (*_, target) = place(self.folder), place(folder)
+        down = read_matrices(source, np.float32).down * factor
+        target.file.chmod(0o600)
+        with target.file.open("r+b") as file:
+            file.seek(target.offset)
+            file.write(down.astype(target.dtype).tobytes())

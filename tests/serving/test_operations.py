@@ -1,0 +1,225 @@
+"""The policies in one process, on a clock that the test moves."""
+
+import shutil
+import types
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_close, random_model
+
+import moe_jax
+from moe_jax.checkpoints.loading import open_checkpoint, planned
+from moe_jax.checkpoints.pieces import Pieces
+from moe_jax.checkpoints.stand_ins import write_plan
+from moe_jax.config import Sampling
+from moe_jax.errors import InputError
+from moe_jax.inference.engine import Engine
+from moe_jax.inference.loading import load_for_engine
+from moe_jax.inference.sequence import Sequence
+from moe_jax.inference.store import ExpertStore
+from moe_jax.serving.candidates import copy_changed_experts
+from moe_jax.serving.operations import Operations
+from moe_jax.serving.settings import RolloutSettings, Settings
+from moe_jax.serving.tenants import Tenants
+from moe_jax.serving.trials import Evidence
+
+TEXT = np.random.default_rng(0).integers(0, 256, 40).tolist()
+BUDGETS = pytest.mark.parametrize("budget", [None, "200kB"])
+ADMIN = {"admin": {"token": "t"}, "rollout": {"min_tokens": 5, "trial_every": 1, "max_kl": 9}}
+
+
+def with_twins(change=lambda experts: None):
+    """In layer 1, experts 0, 1 and 2 are the same."""
+    model = random_model()
+    experts = model.blocks[1].ffn.experts
+    for weights in (experts.gate, experts.up, experts.down):
+        weights[...] = weights[np.array([0, 0, 0, 3, 4, 5, 6, 7])]
+    change(experts)
+    return model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    moe_jax.export(with_twins(), folder := tmp_path_factory.mktemp("twins"))
+    return folder
+
+
+class Rig:
+    def __init__(self, folder, budget=None, **settings):
+        self.now, self.readings, self.routed = 0.0, {}, []
+        settings, checkpoint = Settings(**settings), open_checkpoint(folder)
+        tenants = Tenants(settings, [], checkpoint.model, checkpoint.moe, lambda: self.now)
+        loaded = load_for_engine(checkpoint, None, budget, reserved=tenants.reserved)
+        pieces = Pieces(checkpoint, planned(checkpoint, None, jax.sharding.get_mesh()))
+        self.store = ExpertStore(loaded, pieces)
+        self.ops = Operations(
+            self.store, settings, tenants, lambda: self.readings, lambda: self.now
+        )
+        options = {"experts": loaded.cache, "tables": self.ops.tables(), "observer": self._observe}
+        self.engine = Engine(loaded.model, max_batch=4, cache_tokens=512, chunk=160, **options)
+        self.store.rebind = self.engine.runner.bind
+
+    def _observe(self, parts, layers):
+        experts = np.array([layer.experts for layer in layers])
+        self.routed = [experts[:, part] for part in parts.values()]
+        self.ops.observe(experts[:, : max(part.stop for part in parts.values())], layers)
+
+    def scores(self, tenants=(0,), lot=0.0):
+        """Of the text, for each tenant in one batch."""
+        owner = types.SimpleNamespace(lot=lot)
+        batch = [Sequence(TEXT, Sampling(max_tokens=0), True, owner, tenant=t) for t in tenants]
+        self.ops.tick(self.engine, 0)
+        self.ops.prepare(batch)
+        list(self.engine.run(batch, self.ops.rollout and self.ops.rollout.trial))
+        return np.array([sequence.prompt_log_probs for sequence in batch])
+
+    def damage(self, key, factor):
+        weights = self.store.read(key)
+        self.store.put(key, weights._replace(down=weights.down * np.float32(factor)))
+
+    def lose(self, *keys):
+        """Damages experts for good."""
+        self.store.reload = lambda key: None
+        for key in keys:
+            self.damage(key, np.nan)
+            self.ops.health.check(key)
+
+    def start(self, model, folder):
+        moe_jax.export(model, folder)
+        changed = copy_changed_experts(self.store, str(folder), self.ops.rollout.folder)
+        self.ops.rollout.start(str(folder), changed)
+
+
+def reference(model, **controls):
+    logits = model([TEXT], controls=moe_jax.routing.Controls(**controls)).logits[0, :-1]
+    return np.asarray(jax.nn.log_softmax(logits))[np.arange(len(TEXT) - 1), TEXT[1:]][None]
+
+
+@BUDGETS
+def test_a_background_probe_finds_slight_damage_and_a_reload_mends_it(folder, budget):
+    rig = Rig(folder, budget, tenants={"a": {"keys": ["a"], "reserved": {0: 4}}})
+    assert_close(healthy := rig.scores(), reference(with_twins()), 1e-4)
+    rig.damage(4, 1.05)
+    assert not np.allclose(rig.scores(), healthy)
+    for _ in range(17):
+        rig.now += 0.11
+        rig.ops.tick(rig.engine, 0)
+    assert (+rig.ops.health.trips, rig.ops.health.open) == ({"probe": 1}, {})
+    np.testing.assert_array_equal(rig.scores(), healthy)
+
+
+@BUDGETS
+def test_neighbours_stand_in_for_a_lost_expert_and_without_any_it_is_masked(folder, budget):
+    rig = Rig(folder, budget)
+    rig.lose(8)
+    assert_close(rig.scores(), reference(with_twins()), 1e-4)
+    assert set(rig.routed[0][1].flat) & {0, 1, 2} == {1, 2}
+    rig.lose(5, 13)
+    assert_close(rig.scores(), reference(with_twins(), allowed=np.arange(8) != 5), 1e-4)
+    assert (sorted(rig.ops.health.open), rig.ops.can_serve[0]) == ([5, 8, 13], True)
+    rig.lose(0, 1, 2, 3, 4, 6)
+    rig.ops.tick(rig.engine, 0)
+    assert not rig.ops.can_serve[0]
+
+
+def test_reserved_and_barred_experts_hold_in_a_mixed_batch_beside_open_breakers(folder):
+    tenants = {
+        "a": {"keys": ["a"], "reserved": 7, "barred": [1, 3]},
+        "b": {"keys": ["b"], "barred": [1, 2]},
+    }
+    rig = Rig(folder, tenants=tenants)
+    assert_close(rig.scores((0, 1, 2))[:1], reference(with_twins()), 1e-4)
+    rig.lose(8, 12)
+    rig.scores((0, 1, 2))
+    plain, a, b = rig.routed
+    assert (a == 7).any(-1).all()
+    assert [set(r.flat) & {1, 2, 3} for r in (plain, a, b)] == [{1, 2, 3}, {2}, {3}]
+    assert not any({0, 4} & set(experts[1].flat) for experts in rig.routed)
+
+
+def test_short_memory_turns_stand_ins_on_and_they_are_not_read(folder, tmp_path):
+    write_plan(tmp_path, [0, 1], np.array([[0, 1, 2, 3, 4, -1, 6, 7], [0, 0, 0, 3, 4, -1, 6, 7]]))
+    rig = Rig(folder, "200kB", qos={"stand_ins": tmp_path})
+    rig.readings = {"memory": 0.9}
+    assert_close(rig.scores(), reference(with_twins(), allowed=np.arange(8) != 5), 1e-4)
+    assert set(rig.routed[0][1].flat) <= {-1, 0, 3, 4, 6, 7}
+    rig.readings, rig.now = {"memory": 0.5}, 20
+    assert_close(rig.scores(), reference(with_twins()), 1e-4)
+
+
+def scaled(factors):
+    def change(experts):
+        experts.down[...] *= np.float32([factors.get(e, 1) for e in range(8)])[:, None, None]
+
+    return with_twins(change)
+
+
+@BUDGETS
+def test_a_rollout_blends_by_stage_and_survives_a_restart(folder, tmp_path, budget):
+    rig = Rig(folder, budget, state=tmp_path, **ADMIN)
+    rig.start(scaled({3: 2, 4: 3}), tmp_path / "new")
+    stages = []
+    for stage in range(5):
+        with jax.no_tracing(0 < stage < 4):
+            stages.append((rig.scores(), rig.scores(lot=0.3)))
+        rig.now += 3600
+    alphas = [{3: 1.1}, {3: 1.4}, {3: 1.7}, {3: 2}, {3: 2, 4: 1.2}]
+    others = [{}, {}, {3: 1.7}, {3: 2}, {3: 2}]
+    for got, *factors in zip(stages, alphas, others, strict=True):
+        assert_close(got, tuple(reference(scaled(f)) for f in factors), 1e-4)
+
+    shutil.rmtree(tmp_path / "new")
+    rig = Rig(folder, budget, state=tmp_path, **ADMIN)
+    for _ in range(5):
+        rig.scores()
+        rig.now += 3600
+    assert (rig.ops.rollout.state.status, +rig.ops.health.trips) == ("finished", {})
+    without_admin = Rig(folder, budget, state=tmp_path)
+    assert_close(without_admin.scores(), reference(scaled({3: 2, 4: 3})), 1e-4)
+
+
+@BUDGETS
+def test_a_bad_second_expert_takes_the_first_back_too(folder, tmp_path, budget):
+    limits = ADMIN | {"rollout": ADMIN["rollout"] | {"max_kl": 0.05}}
+    rig = Rig(folder, budget, state=tmp_path, **limits)
+    old = rig.scores()
+    rig.start(scaled({3: 1.01, 4: 100}), tmp_path / "new")
+    for _ in range(8):
+        rig.scores()
+        rig.now += 3600
+    assert "rolled back: with the new expert 4 of layer 1, its mean KL" in rig.ops.rollout.summary()
+    np.testing.assert_array_equal(rig.scores(), old)
+    rig.start(scaled({3: np.nan}), tmp_path / "nan")
+    assert (rig.ops.rollout.state.status, list(tmp_path.glob("*.bin"))) == ("rolled back", [])
+
+
+def test_candidates_and_states_that_do_not_fit_are_refused(folder, tmp_path):
+    rig, rerouted = Rig(folder, state=tmp_path, **ADMIN), scaled({3: 2})
+    rerouted.blocks[0].ffn.router.weight[...] *= 2
+    cases = {
+        "router.weight": rerouted,
+        "very experts": with_twins(),
+        "top_k=3": random_model({"moe.top_k": 3}),
+    }
+    for number, (message, model) in enumerate(cases.items()):
+        with pytest.raises(InputError, match=message):
+            rig.start(model, tmp_path / str(number))
+    rig.start(scaled({3: 2}), tmp_path / "new")
+    with pytest.raises(InputError, match="of another model"):
+        Rig(tmp_path / "0", state=tmp_path)
+    next(tmp_path.glob("*.bin")).write_bytes(b"")
+    with pytest.raises(InputError, match="missing or damaged"):
+        Rig(folder, state=tmp_path)
+
+
+def test_latency_fails_a_stage_only_beyond_its_noise():
+    times = np.random.default_rng(0).lognormal(0, 0.3, (20, 300, 2))
+    objections = [
+        [
+            Evidence(seconds=(pairs * [1, rise]).tolist()).objection(RolloutSettings(), True)
+            for pairs in times
+        ]
+        for rise in (1, 1.6)
+    ]
+    assert (any(objections[0]), all(objections[1])) == (False, True)

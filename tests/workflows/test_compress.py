@@ -1,0 +1,84 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import assert_close, random_model
+
+import moe_jax
+from moe_jax.analysis.compression import choose_stand_ins
+from moe_jax.checkpoints.embeddings import read_embeddings
+from moe_jax.routing import Controls
+
+TOKENS = np.random.default_rng(0).integers(0, 256, (2, 30))
+TEXT = {"max_tokens": 1500, "seq_len": 16}
+
+
+def test_the_most_alike_merge_and_the_least_important_go():
+    similarity = np.eye(5)
+    similarity[[0, 1, 1, 2], [1, 0, 2, 1]] = 0.95, 0.95, 0.92, 0.92  # 0 and 2 are not alike.
+    importance = np.array([1, 2, 9, 2.5, 0.5])
+    assert choose_stand_ins(importance, similarity, 2, 0.9).tolist() == [1, 1, 2, -1, -1]
+    assert choose_stand_ins(importance, similarity, 2, np.inf).tolist() == [-1, -1, 2, 3, -1]
+
+
+def test_only_aligned_merging_joins_shuffled_copies_without_loss(corpus_folder, tmp_path):
+    model, rng = (
+        moe_jax.upcycle(random_model({"model.dense_layers": (0, 1)}), 4),
+        np.random.default_rng(0),
+    )
+    for layer in model.moe_layers.values():
+        gate, up, down = map(np.array, layer.experts.params)
+        for e in range(4):
+            order, signs = rng.permutation(len(gate[e])), rng.choice([-1, 1], len(gate[e]))
+            gate[e], up[e] = gate[e, order], up[e, order] * signs[:, None]
+            down[e] = down[e][:, order] * signs
+        layer.experts.gate[...], layer.experts.up[...], layer.experts.down[...] = gate, up, down
+
+    def error(method):
+        moe_jax.compress(
+            model, corpus_folder, tmp_path / method, keep_experts=2, method=method, **TEXT
+        )
+        return np.abs(moe_jax.load(tmp_path / method)(TOKENS).logits - model(TOKENS).logits).max()
+
+    assert max(error("auto"), error("merge")) < 1e-3 < 0.1 < error("average")
+
+
+def test_pruning_equals_masking_and_refitting_comes_closer(corpus_folder, tmp_path):
+    model = random_model({"model.num_layers": 1})
+    text = np.array([list(b"the cat 31 sat on mat 62\n31 + 31 = 62\n")])
+    logits = {}
+    for method in ("prune", "auto"):
+        result = moe_jax.compress(
+            model, corpus_folder, tmp_path / method, keep_experts=5, method=method, **TEXT
+        )
+        logits[method] = moe_jax.load(tmp_path / method)(text).logits
+    assert_close(logits["prune"], model(text, controls=Controls(result.stand_ins[0] >= 0)).logits)
+    errors = {name: np.linalg.norm(values - model(text).logits) for name, values in logits.items()}
+    assert errors["auto"] < 0.9 * errors["prune"]
+
+
+def test_the_command_writes_what_transformers_loads(model_folder, corpus_folder, tmp_path, command):
+    flags = "compress", f"--model={model_folder}", f"--data={corpus_folder}", f"--out={tmp_path}"
+    assert "from k = 2 to under the model's 8" in command(*flags, "--keep_experts=8")[2]
+    scores = json.loads(command(*flags, "--keep_experts=6", "--max_tokens=900", "--json")[1])
+    assert 0 < scores["before"]["tokens"] == scores["after"]["tokens"] < 300
+    torch = pytest.importorskip("torch")
+    from transformers import AutoModelForCausalLM
+
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(TOKENS)).logits
+    assert_close(moe_jax.load(tmp_path)(TOKENS).logits, theirs.detach().numpy(), 1e-4)
+
+
+def test_each_tenant_learns_an_embedding(model_folder, corpus_folder, tmp_path, command):
+    flags = "tenants", f"--model={model_folder}", f"--data={corpus_folder}", "--seq_len=16"
+    flags += f"--out={tmp_path / 'tenants.json'}", "--learning_rate=0.1", "--steps=40"
+    status, output, _ = command(*flags)
+    assert (status, "no gain" in output) == (0, False)
+    embeddings = read_embeddings(tmp_path / "tenants.json", 32)
+    assert not np.allclose(embeddings["sums"], embeddings["words"])
+    assert "already exists" in command(*flags)[2]
+
+    model = moe_jax.load(model_folder)
+    zero, own = (model(TOKENS, controls=Controls(tenant=s * embeddings["sums"])) for s in (0, 1))
+    assert_close(zero.logits, model(TOKENS).logits)
+    assert (zero.routing.experts != own.routing.experts).any()
