@@ -76,6 +76,7 @@ class Metrics:
         """Once the engine is warm. Steps before that do not count."""
         self._engine, self._operations = engine, operations
         self._seen = dataclasses.replace(self._counts)
+        _measures(self._load)  # Compiles it.
 
     @property
     def _counts(self) -> Counts:

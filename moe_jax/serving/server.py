@@ -76,6 +76,7 @@ def serve(
     )
     options = uvicorn.Config(
         make_app(service),
+        log_config=None,
         log_level="error",
         timeout_graceful_shutdown=DRAIN_SECONDS,
         lifespan="off",

@@ -147,9 +147,12 @@ class Worker:
         try:
             while True:
                 with contextlib.suppress(queue.Empty):
-                    while order := self._orders.get(not self._open, _IDLE_SECONDS):
+                    # No more than are there now, or they could keep the next step waiting.
+                    for _ in range(max(1, self._orders.qsize())):
+                        order = self._orders.get(not self._open, _IDLE_SECONDS)
+                        if order is None:
+                            return
                         order()
-                    return
                 self._step()
         except Exception:
             for sequence in self._open:

@@ -26,5 +26,5 @@ def drill(subject, scale):
                 is_on == (memory < 1),
                 f"stand-ins are {'on' if is_on else 'off'}: perplexity {scores[-1]:.2f}",
             )
-            check(not server.has_recompiled, "nothing was compiled")
+            check(not server.recompiled, f"nothing was compiled {server.recompiled}")
     check(scores[0] != scores[1], "stand-ins change the answers")

@@ -98,10 +98,10 @@ class Server:
         return self._log.read_text()
 
     @property
-    def has_recompiled(self):
+    def recompiled(self):
         before, after = self.log.split("Ready.")
         assert "Compiling" in before
-        return "Compiling" in after
+        return re.findall(r"Compiling (\S+)", after)
 
     @contextlib.contextmanager
     def open(self, path, body=None, key=TOKEN):

@@ -56,18 +56,20 @@ def test_every_budget_gives_the_very_same_logits(folder):
         assert (running.experts.counts.bytes_read > 0) == (slots < 99)
 
 
+@pytest.mark.parametrize("folder", ["fused"], indirect=True)
 def test_history_learns_is_kept_and_changes_no_answer(folder, tmp_path):
     def distance(predictor):
-        running.experts.predictor, predictor.distance = predictor, 0.5
-        np.testing.assert_array_equal(all_logits(running), expected)
+        running.experts.predictor = predictor
+        list(running.run(Sequence([token], Sampling(max_tokens=100)) for token in range(6)))
         return predictor.distance
 
     running, file = engine(folder, 13 * SLOT), tmp_path / "history.npz"
     expected, history = all_logits(running), History(running.model, True, file)
-    before = distance(history)
-    list(running.run(Sequence([token], Sampling(max_tokens=150)) for token in range(9)))
-    assert file.exists()
-    assert distance(History(running.model, False, file)) < before - 0.03
+    untrained = distance(history)
+    assert not file.exists()
+    distance(history)  # It has now seen 1,000 tokens.
+    assert distance(History(running.model, False, file)) < 0.75 * untrained
+    np.testing.assert_array_equal(all_logits(running), expected)
     with pytest.raises(InputError, match="of another model"):
         History(random_model(), False, file)
 

@@ -165,7 +165,7 @@ def check_refusals(server):
     }
     for name, value in refused.items():
         with pytest.raises(openai.BadRequestError) as caught:
-            server.client.completions.create(**ENDLESS | {name: value})
+            server.client.completions.create(**ENDLESS, extra_body={name: value})
         assert caught.value.param == name
     url = f"{server.url}/v1/completions"
     for body in (

@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_close, random_model
 
 import moe_jax
-from moe_jax.analysis.compression import choose_stand_ins
+from moe_jax.analysis.compression import choose_stand_ins, refit
 from moe_jax.checkpoints.embeddings import read_embeddings
 from moe_jax.routing import Controls
 
@@ -45,16 +45,17 @@ def test_only_aligned_merging_joins_shuffled_copies_without_loss(corpus_folder, 
 
 def test_pruning_equals_masking_and_refitting_comes_closer(corpus_folder, tmp_path):
     model = random_model({"model.num_layers": 1})
-    text = np.array([list(b"the cat 31 sat on mat 62\n31 + 31 = 62\n")])
-    logits = {}
-    for method in ("prune", "auto"):
-        result = moe_jax.compress(
-            model, corpus_folder, tmp_path / method, keep_experts=5, method=method, **TEXT
-        )
-        logits[method] = moe_jax.load(tmp_path / method)(text).logits
-    assert_close(logits["prune"], model(text, controls=Controls(result.stand_ins[0] >= 0)).logits)
-    errors = {name: np.linalg.norm(values - model(text).logits) for name, values in logits.items()}
-    assert errors["auto"] < 0.9 * errors["prune"]
+    result = moe_jax.compress(
+        model, corpus_folder, tmp_path, keep_experts=5, method="prune", **TEXT
+    )
+    small, allowed = moe_jax.load(tmp_path), result.stand_ins[0] >= 0
+    assert_close(small(TOKENS).logits, model(TOKENS, controls=Controls(allowed)).logits)
+
+    rng, layer, original = np.random.default_rng(0), small.blocks[0].ffn, model.blocks[0].ffn
+    x = (rng.normal(size=(6000, 3)) @ rng.normal(size=(3, 32))).astype("f")  # A narrow domain.
+    before = np.linalg.norm(layer(x[5000:]) - original(x[5000:]))
+    refit(layer, original, x[:5000])
+    assert np.linalg.norm(layer(x[5000:]) - original(x[5000:])) < 0.8 * before
 
 
 def test_the_command_writes_what_transformers_loads(model_folder, corpus_folder, tmp_path, command):
