@@ -46,7 +46,8 @@ def _ask(url: str, action: str, token: str, body: Any) -> dict[str, Any]:
             message = json.load(error).get("error", {}).get("message") if is_ours else None
         raise (InputError if error.code < 500 else RunError)(message or f"{url}: {error}") from None
     except (OSError, ValueError) as error:
-        raise RunError(f"cannot reach a server at {url}: {first_line(error)}") from None
+        cause = getattr(error, "reason", None) or first_line(error)
+        raise RunError(f"cannot reach a server at {url} (--url): {cause}") from None
 
 
 def main(argv: list[str]) -> int:

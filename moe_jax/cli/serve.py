@@ -25,7 +25,7 @@ Serves a model through OpenAI's completions and chat API, with /health and /metr
 {MODEL_HELP}
 {CACHE_HELP}
   --config        A TOML file for health, QoS, tenants, rollouts and prefetching.
-  --host          Default: 127.0.0.1. Any address but loopback needs --api_keys.
+  --host          Default: 127.0.0.1. Any address but loopback needs --api_keys or tenants.
   --port          Default: 8000. 0 takes a free one.
   --api_keys      A file with one key on each line.
   --max_batch     Sequences that run at once. Default: 16.

@@ -60,25 +60,34 @@ class Admission:
             if queue:  # Now behind the other groups.
                 self._queues[sequence.group] = queue
 
-    def _has_room(self, sequence: Sequence) -> bool:
-        promised = sum(pages_for(self.longest(s)) for s in (*self.rows, sequence))
-        return len(self.rows) < len(self.table) and promised <= self._pages
+    def _to_pause_for(self, waiter: Sequence) -> list[Sequence] | None:
+        """Those whose room it needs and may take, or None if that would not be enough."""
+        running, paused = sorted(self.rows, key=lambda sequence: sequence.cached), []
+        counts = collections.Counter(sequence.group for sequence in running)
+        while len(running) == len(self.table) or self._pages < sum(
+            pages_for(self.longest(sequence)) for sequence in (*running, waiter)
+        ):
+            ((busiest, count),) = counts.most_common(1)
+            if count < counts[waiter.group] + 2:
+                return None
+            paused.append(next(sequence for sequence in running if sequence.group == busiest))
+            running.remove(paused[-1])
+            counts[busiest] -= 1
+        return paused
 
     def admit(self) -> None:
         while self._queues:
-            running = collections.Counter(sequence.group for sequence in self.rows)
-            first = self._queues[min(self._queues, key=running.__getitem__)][0]
-            if self._has_room(first):
-                self.remove(first)
-                self.rows[first] = min(set(range(len(self.table))) - set(self.rows.values()))
-                continue
-            ((busiest, count),) = running.most_common(1)
-            if count < running[first.group] + 2:
+            counts = collections.Counter(sequence.group for sequence in self.rows)
+            first = self._queues[min(self._queues, key=counts.__getitem__)][0]
+            paused = self._to_pause_for(first)
+            if paused is None:
                 return
-            paused = min((s for s in self.rows if s.group == busiest), key=lambda s: s.cached)
-            self.remove(paused)
-            paused.rewind()
-            self._queue(busiest).appendleft(paused)
+            for sequence in paused:
+                self.remove(sequence)
+                sequence.rewind()
+                self._queue(sequence.group).appendleft(sequence)
+            self.remove(first)
+            self.rows[first] = min(set(range(len(self.table))) - set(self.rows.values()))
 
     def grow(self, sequence: Sequence, end: int) -> None:
         """Gives a running sequence the pages for its tokens up to `end`."""

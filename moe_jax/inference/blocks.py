@@ -98,6 +98,8 @@ def second_half(
         return block.add(x, y), None, None
     backend, candidate_norms = block.ffn.config.backend, None
     y, norms = apply_guarded(provider, inputs, experts, gates, backend)
+    if steering.tables.penalty is not None:
+        y += jnp.where(jnp.isfinite(norms), 0, steering.tables.penalty).sum(1, y.dtype)[:, None]
     if steering.tables.candidate is not None:
         slots = jnp.where(taken > 0, 0, -1)
         more, candidate_norms = apply_guarded(

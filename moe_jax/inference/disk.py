@@ -66,6 +66,25 @@ def _open(path: Path) -> int:
         return os.open(path, os.O_RDONLY)
 
 
+def _fill(memory: np.ndarray, span: Span, held: int | None) -> None:
+    descriptor, done = _open(span.file) if held is None else held, 0
+    try:
+        while done < span.needed:
+            count = os.preadv(descriptor, [memory[done : span.room].data], span.start + done)
+            done += count
+            if done < span.needed and (not count or count % BLOCK):
+                raise OSError(errno.EIO, "it is shorter than it was", str(span.file))
+    finally:
+        if held is None:
+            os.close(descriptor)
+
+
+def _first_mark(span: Span, held: int | None) -> int:
+    memory = aligned_empty((_MARK_BYTES,), np.uint8, BLOCK)
+    _fill(memory, span._replace(needed=min(span.needed, _MARK_BYTES)), held)
+    return _mark(memory, span)
+
+
 def _hurry_this_thread() -> None:
     """Raises its I/O priority, and asks for short turns, so that it gets a busy core sooner."""
     if platform.system() != "Linux" or not _SYSTEM_CALLS:
@@ -79,26 +98,23 @@ def _hurry_this_thread() -> None:
 
 class Disk:
     def __init__(self, spans: list[Span]) -> None:
-        self._files: dict[Path, int] = {}
-        self._marks: dict[Span, int] = {}
-        self.open(spans)
+        # Held open, so that a checkpoint which is replaced meanwhile cannot mix with this one.
+        self._files = {path: _open(path) for path in {span.file for span in spans}}
+        for descriptor in self._files.values():  # Once the last thread has ended.
+            weakref.finalize(self, os.close, descriptor).atexit = False
+        # One that is overwritten in place could, so each span is known by its first bytes.
+        self._marks = {span: _first_mark(span, self._files[span.file]) for span in spans}
+        self._by_name: set[Span] = set()
         self._urgent: collections.deque[Job | None] = collections.deque()
         self._idle: collections.deque[Job] = collections.deque()
         self._changed, self._reading = threading.Condition(), 0
         for _ in range(_THREADS):
             threading.Thread(target=self._serve, daemon=True).start()
 
-    def open(self, spans: list[Span]) -> None:
-        """Makes spans ready to be read."""
-        # Held open, so that a checkpoint which is replaced meanwhile cannot mix with this one.
-        for path in {span.file for span in spans} - self._files.keys():
-            self._files[path] = descriptor = _open(path)
-            weakref.finalize(self, os.close, descriptor).atexit = False  # After the last thread.
-        # One that is overwritten in place could, so each span is known by its first bytes.
-        memory = aligned_empty((_MARK_BYTES,), np.uint8, BLOCK)
-        for span in (span for span in spans if span not in self._marks):
-            self._fill(memory, span._replace(needed=min(span.needed, _MARK_BYTES)))
-            self._marks[span] = _mark(memory, span)
+    def renew(self, spans: list[Span]) -> None:
+        """Accepts what their files now hold for some spans. Those files are not held open."""
+        self._marks |= {span: _first_mark(span, None) for span in spans}
+        self._by_name.update(spans)
 
     def add(self, jobs: list[Job], urgent: bool) -> None:
         with self._changed:
@@ -117,20 +133,10 @@ class Disk:
             self._urgent.extend([None] * _THREADS)
             self._changed.notify_all()
 
-    def _fill(self, memory: np.ndarray, span: Span) -> None:
-        done = 0
-        while done < span.needed:
-            count = os.preadv(
-                self._files[span.file], [memory[done : span.room].data], span.start + done
-            )
-            done += count
-            if done < span.needed and (not count or count % BLOCK):
-                raise OSError(errno.EIO, "it is shorter than it was", str(span.file))
-
     def _read(self, job: Job) -> None:
         memory = job.memory
         for span in job.spans:
-            self._fill(memory, span)
+            _fill(memory, span, None if span in self._by_name else self._files[span.file])
             if _mark(memory, span) != self._marks[span]:
                 raise OSError(errno.EIO, "it has been overwritten", str(span.file))
             memory = memory[span.room :]
@@ -150,6 +156,7 @@ class Disk:
             try:
                 self._read(job)
             except Exception as error:  # Whatever it is, a kernel may be waiting for the outcome.
+                self._by_name.update(job.spans)  # Their file may be restored under its name.
                 job.finished(job, error)
             else:
                 job.finished(job, None)

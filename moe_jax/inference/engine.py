@@ -194,12 +194,12 @@ class Engine:
         if trial:
             trial(self.runner, batch)
         x, routed = self.runner.run(batch)
+        failed = self._with_unread_experts(parts, routed)  # Before anything reads them again.
         self._score_prompts(x, parts)
         if self._observer:
             self._observer(parts, routed)
         for sequence, part in parts.items():
             sequence.cached += part.stop - part.start
-        failed = self._with_unread_experts(parts, routed)
         for sequence in failed:
             self.finish(sequence, "error")
         caught_up = [s for s in parts if s.cached == len(s.tokens) or s in failed]

@@ -198,17 +198,15 @@ class ExpertCache:
         self._wait_for(self._residency.slot[keys])
         return self._pool.provide(self._residency.slot[keys])
 
-    def forget(self, key: int) -> None:
-        """Has an expert read anew at its next use."""
-        self._settle_prefetches(np.zeros(0, int))
-        if (slot := self._residency.slot[key]) >= 0:
-            self._wait_for(slot)
-            self._pool.states[slot] = FAILED
-
     def move(self, key: int, layout: Layout) -> None:
-        """Gives an expert another place on disk."""
-        self._disk.open(layout.spans)
+        """Has an expert read anew at its next use, from what that place on disk now holds."""
+        self._settle_prefetches(np.zeros(0, int))
+        slot = self._residency.slot[key]
+        self._wait_for([slot] if slot >= 0 else [])
+        self._disk.renew(layout.spans)
         self._layouts[key] = layout
+        if slot >= 0:
+            self._pool.states[slot] = FAILED
 
     def overwrite(self, key: int, matrices: ExpertParams) -> None:
         self.borrow(key // self._num_experts, np.array([key % self._num_experts]))

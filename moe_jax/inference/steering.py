@@ -18,6 +18,7 @@ class Tables(NamedTuple):
     stand_ins: Any  # [L, N, E, W] who computes in an expert's place: itself, or others, then -1
     shares: Any  # [L, N, E, W] of its gate
     embeddings: Any = None  # [N, D] added to the routers' input
+    penalty: Any = None  # Added to a token whose expert's output was left out: NaN fails it.
     replaced: Any = None  # [L] the expert that has a new version, or -1
     candidate: ExpertParams | None = None  # That version, as a layer of one expert.
 

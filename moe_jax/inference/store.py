@@ -1,7 +1,6 @@
 """Single experts of a loaded model, whether it holds them or a cache does: runs one, reads it
 again, or gives it other weights. An expert's *key* is layer · E + its number."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -60,11 +59,12 @@ class ExpertStore:
     def is_resident(self, key: int) -> bool:
         return not self.loaded.cache or self.loaded.cache.has(key)
 
+    def is_unreadable(self, key: int) -> bool:
+        return self.loaded.cache is not None and key in self.loaded.cache.unreadable
+
     def outputs(self, key: int, x: np.ndarray) -> np.ndarray:
         layer, expert = divmod(key, self.shape[1])
-        if self.loaded.cache:
-            return expert_outputs(self.loaded, layer, [expert], x)[0]
-        return outputs_of(self._modules[layer].experts.params, [expert], x)[0]
+        return expert_outputs(self.loaded, layer, [expert], x)[0]
 
     def _places(self, file: Path) -> tuple[Stored, ...]:
         places = [Stored(file, 0, *matrix) for matrix in self.like]
@@ -73,12 +73,17 @@ class ExpertStore:
     def read_file(self, file: Path) -> ExpertParams:
         return read_matrices(self._places(file), self.like[0][1])
 
+    def _read(self, key: int, file: Path | None) -> ExpertParams:
+        layer, expert = divmod(key, self.shape[1])
+        return (
+            self.read_file(file)
+            if file
+            else next(self.pieces.experts(self.layers[layer], [expert]))
+        )
+
     def read(self, key: int) -> ExpertParams:
         """Its weights as they are on disk."""
-        if key in self.versions:
-            return self.read_file(self.versions[key])
-        layer, expert = divmod(key, self.shape[1])
-        return next(self.pieces.experts(self.layers[layer], [expert]))
+        return self._read(key, self.versions.get(key))
 
     def put(self, key: int, matrices: ExpertParams) -> None:
         """Overwrites the copy in memory."""
@@ -92,17 +97,15 @@ class ExpertStore:
         self.rebind(layer)
 
     def reload(self, key: int) -> None:
-        if self.loaded.cache:
-            self.loaded.cache.forget(key)
-        else:
-            self.put(key, self.read(key))
+        self.install(key, self.versions.get(key))
 
     def install(self, key: int, file: Path | None) -> None:
-        """Makes a file, or else the checkpoint, the source of an expert."""
+        """Makes a file, or else the checkpoint, the source of an expert. Or it raises."""
+        if self.loaded.cache:
+            layer, expert = divmod(key, self.shape[1])
+            places = self._places(file) if file else self.pieces.places(self.layers[layer], expert)
+            self.loaded.cache.move(key, Layout.of(places))
+        else:
+            self.put(key, self._read(key, file))
         self.versions.pop(key, None)
         self.versions |= {key: file} if file else {}
-        if self.loaded.cache:
-            original = functools.partial(self.pieces.places, self.layers[key // self.shape[1]])
-            places = self._places(file) if file else original(key % self.shape[1])
-            self.loaded.cache.move(key, Layout.of(places))
-        self.reload(key)

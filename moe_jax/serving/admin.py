@@ -84,7 +84,7 @@ def admin_routes(service: Service) -> fastapi.APIRouter:
     async def start(http: fastapi.Request) -> Response:
         source = _Start.parse(await read_json(http)).candidate
         async with starting:
-            await act(lambda o: require(not o.rollout.candidate, "a rollout is already running"))
+            await act(lambda o: require(not o.rollout.is_busy, "a rollout is already running"))
             operations: Any = service.ready_worker().operations
             try:
                 experts = await asyncio.to_thread(

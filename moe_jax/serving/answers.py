@@ -35,6 +35,8 @@ _CHARS_PER_TOKEN = 32  # A longer text cannot fit, and is refused before it is t
 
 def _sequences(service: Service, request: Request, tenant: int, deliver: Any) -> list[Sequence]:
     engine, sampling = service.ready_worker().engine, request.sampling()
+    if request.k and not engine.model.config.moe_layers:
+        raise Refusal(400, "the model is dense, so it has no k", "k")
     if (request.k or 1) > engine.model.moe.top_k:
         raise Refusal(400, f"k must be at most the model's {engine.model.moe.top_k}", "k")
     sequences: list[Sequence] = []

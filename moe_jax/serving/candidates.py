@@ -45,9 +45,10 @@ def copy_changed_experts(store: ExpertStore, source: str, folder: Path) -> list[
         Path(source).is_absolute() and Path(source).is_dir(), f"the server sees no folder {source}"
     )
     candidate: Any = open_checkpoint(source)
+    require(candidate.model.moe_layers, f"{source} is a dense model, so it has no experts")
     served, (_, count) = store.pieces, store.shape
     ours, theirs = (effective_settings(c.model, c.moe) for c in (served.checkpoint, candidate))
-    for name in ours.keys() | theirs.keys():
+    for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
             raise InputError(f"{source} has {name}={theirs.get(name)}, not {ours.get(name)}")
     new = Pieces(candidate, planned(candidate, store.like[0][1], jax.sharding.get_mesh()))

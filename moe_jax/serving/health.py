@@ -33,6 +33,7 @@ def is_sound(outputs: np.ndarray) -> bool:
 class _Breaker:
     retry_at: float
     wait: float
+    was_reloaded: bool = False
 
 
 class Health:
@@ -87,7 +88,7 @@ class Health:
         return bool(np.linalg.norm(marks - recorded) <= _TOLERANCE * np.linalg.norm(recorded))
 
     def _trip(self, key: int, cause: str) -> None:
-        if key not in self.open and self._store.is_resident(key):  # Or it was only unreadable.
+        if key not in self.open and not self._store.is_unreadable(key):
             log.warning("The breaker of %s has opened: %s", self._store.name(key), cause)
             self.open[key] = _Breaker(self._clock(), self._settings.retry_seconds)
             self.trips[cause] += 1
@@ -96,6 +97,14 @@ class Health:
         self._strikes[key] = 0
         if not self._passes(key):
             self._trip(key, cause)
+
+    def check_anew(self, key: int) -> None:
+        """For an expert that has just got another version."""
+        self.open.pop(key, None)
+        self.check(key)
+
+    def stays_out(self, key: int) -> bool:
+        return key in self.open and self.open[key].was_reloaded
 
     def observe(self, keys: np.ndarray, norms: np.ndarray) -> None:
         """Takes the output norms of one batch's assignments."""
@@ -129,7 +138,7 @@ class Health:
         except (InputError, OSError) as error:
             why = first_line(error)
         log.error("%s stays out, for %.0f s at least: %s", name.capitalize(), breaker.wait, why)
-        breaker.retry_at = self._clock() + breaker.wait
+        breaker.retry_at, breaker.was_reloaded = self._clock() + breaker.wait, True
         breaker.wait = min(2 * breaker.wait, _LONGEST_RETRY)
 
     def tick(self) -> None:

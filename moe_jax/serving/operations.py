@@ -1,5 +1,6 @@
 """Joins the policies into the tables that steer the engine. It runs on the engine's thread."""
 
+import logging
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -19,6 +20,8 @@ from moe_jax.serving.sensors import Sensors
 from moe_jax.serving.settings import Settings
 from moe_jax.serving.tenants import Tenants
 from moe_jax.serving.trials import Evidence
+
+log = logging.getLogger(__name__)
 
 
 class Operations:
@@ -43,8 +46,8 @@ class Operations:
         if folder and (settings.admin.token or (folder / STATE_FILE).exists()):
             self.rollout = Rollout(store, settings.rollout, folder, clock)
         self.health = Health(store, settings.health, clock) if settings.health.enabled else None
-        if self.rollout and self.health:
-            self.rollout.installed = self.health.check
+        if self.rollout:
+            self.rollout.health = self.health
         self._width = MAX_NEIGHBOURS if self.health and self.health.neighbours else 1
         self._no_candidate = ExpertParams._make(np.zeros((1, *s), dtype) for s, dtype in store.like)
         self.steers = bool(self.health or self.rollout or plan or settings.tenants)
@@ -73,7 +76,13 @@ class Operations:
         tenants, (layers, count), k = self._tenants, self.store.shape, self._model.moe.top_k
         broken = self.broken
         usable = tenants.allowed & ~broken[:, None]
-        self.can_serve = (usable.sum(2) >= k).all(0)
+        lacks = usable.sum(2) < k
+        for layer, tenant in np.argwhere(lacks & self.can_serve):
+            layer, name = self.store.layers[layer], tenants.names[tenant]
+            log.error(
+                "Layer %d has fewer than %d healthy experts for the tenant %s", layer, k, name
+            )
+        self.can_serve = ~lacks.any(0)
         cold = np.zeros_like(broken)
         if self._plan is not None and self.qos.uses_stand_ins:
             cold = (self._plan != np.arange(count)) & ~tenants.reserved
@@ -92,6 +101,8 @@ class Operations:
         tables = tables._replace(
             forced=np.where(may_force, tenants.forced, -1), embeddings=tenants.embeddings
         )
+        if not self.health:  # Nothing would tell of an output that was left out.
+            tables = tables._replace(penalty=np.float32(np.nan))
         if not self.rollout:
             return tables
         replaced, weights = np.full(layers, -1, np.int32), self._no_candidate
@@ -106,9 +117,13 @@ class Operations:
 
         self.store.rebind = engine.runner.bind
         engine.warm_up(trial if self.rollout else None)
+        if self.rollout:
+            self.rollout.resume()
 
     def observe(self, experts: np.ndarray, layers: list[Routed]) -> None:
         """Takes a step's routing, with the experts [L, T, K] of its real tokens."""
+        if self.rollout:
+            self.rollout.observe(layers)
         if not self.health:
             return
         count = experts.shape[1]
@@ -126,11 +141,11 @@ class Operations:
         if self.rollout:
             self.rollout.tick()
         self.qos.tick(queue_seconds)
-        state = self.rollout and self.rollout.state
+        rollout = self.rollout if self.rollout and self.rollout.candidate else None
         situation = (
             set(self.health.open) if self.health else None,
             self.qos.uses_stand_ins,
-            state and (state.status, state.experts[state.done : state.done + 1]),
+            rollout and rollout.state.experts[rollout.state.done],
         )
         if self.steers and situation != self._steered_by:
             self._steered_by = situation

@@ -1,6 +1,5 @@
 """Replaces experts under traffic, one at a time and in stages."""
 
-import contextlib
 import hashlib
 import logging
 from collections.abc import Callable
@@ -15,11 +14,11 @@ from moe_jax.config import require
 from moe_jax.errors import InputError, first_line
 from moe_jax.experts import ExpertParams
 from moe_jax.files import replacing
-from moe_jax.inference.blocks import Batch
+from moe_jax.inference.blocks import Batch, Routed
 from moe_jax.inference.runner import Runner
 from moe_jax.inference.store import ExpertStore, outputs_of
 from moe_jax.serving.candidates import EXPERT_FILES, is_whole
-from moe_jax.serving.health import is_sound, probe_inputs
+from moe_jax.serving.health import Health, is_sound, probe_inputs
 from moe_jax.serving.settings import RolloutSettings
 from moe_jax.serving.trials import Evidence
 
@@ -57,11 +56,11 @@ def _digest(store: ExpertStore) -> str:
 
 
 class Rollout:
-    """Every change is on disk before it takes effect, and it starts from what is there.
+    """A step forward is on disk before it takes effect, and it starts from what is there.
 
     Attributes:
         candidate: the key of the expert that is being replaced, and its new weights [1, ...].
-        installed: is told the key of an expert that has got another version.
+        health: if there is any. It is told of each expert that gets another version.
     """
 
     def __init__(
@@ -73,9 +72,9 @@ class Rollout:
     ) -> None:
         self._store, self._settings, self.folder, self._clock = store, settings, folder, clock
         self.candidate: tuple[int, ExpertParams] | None = None
-        self.installed: Callable[[int], None] = lambda _: None
+        self.health: Health | None = None
         self.state, self._steps, self._ticked = self._read(), 0, clock()
-        self._saved = self._ticked
+        self._saved, self._is_settled = self._ticked, True
         self._apply()
 
     def _read(self) -> State:
@@ -108,14 +107,13 @@ class Rollout:
 
     def _apply(self) -> None:
         """Makes the model what the state says."""
-        state, store = self.state, self._store
+        state, store, self.candidate = self.state, self._store, None
         wanted = {key: self.folder / name for key, name in state.files.items()}
         for key in wanted.keys() | store.versions.keys():
             if wanted.get(key) != store.versions.get(key):
-                with contextlib.suppress(InputError, OSError):  # Its probe will then fail.
-                    store.install(key, wanted.get(key))
-                self.installed(key)
-        self.candidate = None
+                store.install(key, wanted.get(key))
+                if self.health:
+                    self.health.check_anew(key)
         if state.status == "running":
             key, name = state.experts[state.done]
             self.candidate = key, self._weights(name)
@@ -123,15 +121,37 @@ class Rollout:
     def _weights(self, name: str) -> ExpertParams:
         return ExpertParams._make(w[None] for w in self._store.read_file(self.folder / name))
 
-    def _move(self, **changes: Any) -> None:
-        state = self.state.model_copy(update={"seconds": 0, "evidence": Evidence(), **changes})
-        self._save(state)
-        self.state, self._ticked = state, self._clock()
+    def _patiently(self, action: Callable[[], None]) -> None:
+        """A full or failing disk must not stop the server."""
+        try:
+            action()
+        except (OSError, InputError) as error:
+            log.error("Rollout: it will try again in %d s: %s", _SAVE_SECONDS, first_line(error))
+            self._ticked = self._clock() + _SAVE_SECONDS
+
+    def _settle(self) -> None:
         self._apply()
-        log.warning("Rollout: %s", self.summary())
+        self._save(self.state)
+        self._is_settled = True
         for file in self.folder.glob(EXPERT_FILES):
-            if file.name not in self._needed(state):
+            if file.name not in self._needed(self.state):
                 file.unlink()
+
+    def _changed(self, **changes: Any) -> State:
+        return self.state.model_copy(update={"seconds": 0, "evidence": Evidence(), **changes})
+
+    def _enter(self, state: State) -> None:
+        self.state, self._ticked, self._is_settled = state, self._clock(), False
+        self._patiently(self._settle)
+        log.warning("Rollout: %s", self.summary())
+
+    def _move(self, **changes: Any) -> None:
+        self._save(state := self._changed(**changes))
+        self._enter(state)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.state.status == "running" or not self._is_settled
 
     @property
     def share(self) -> float:
@@ -147,7 +167,10 @@ class Rollout:
         state, settings = self.state, self._settings
         if not self.candidate:
             what = f"{state.candidate} is {state.status}" if state.candidate else "none has begun"
-            return f"{what}: {state.cause}" if state.cause else what
+            what += f": {state.cause}" if state.cause else ""
+            return (
+                what if self._is_settled else f"{what}; it waits for the disk, and the log says why"
+            )
         return (
             f"{self._store.name(self.candidate[0])} ({state.done + 1} of {len(state.experts)}) "
             f"is on {self.share:.0%} of requests with α = {self.alpha:.2g}, "
@@ -170,8 +193,8 @@ class Rollout:
 
     def stop(self, status: str, cause: str = "") -> None:
         """Takes back all of the rollout, the experts that were already through included."""
-        require(self.candidate, "no rollout is running")
-        self._move(status=status, cause=cause)
+        require(self.state.status == "running", "no rollout is running")
+        self._enter(self._changed(status=status, cause=cause))  # Even if the disk is full.
 
     def trial(self, runner: Runner, batch: Batch) -> None:
         """For the engine, before each step."""
@@ -181,32 +204,37 @@ class Rollout:
             layer = self.candidate[0] // self._store.shape[1]
             self.state.evidence.add(runner, batch, layer, self.alpha)
 
-    def _judge(self, key: int) -> None:
-        state, settings = self.state, self._settings
+    def observe(self, layers: list[Routed]) -> None:
+        """Takes the routing of a real step."""
+        if self.candidate:
+            self.state.evidence.watch(layers[self.candidate[0] // self._store.shape[1]])
+
+    def _judge(self) -> None:
+        assert self.candidate
+        state, settings, key = self.state, self._settings, self.candidate[0]
+        # An expert that is out gets no tokens, so there is nothing to compare or to lose.
+        is_out = self.health is not None and self.health.stays_out(key)
         is_over = (
             state.seconds >= settings.stage_seconds and state.evidence.tokens >= settings.min_tokens
         )
         if objection := state.evidence.objection(settings, is_over):
             self.stop("rolled back", f"with the new {self._store.name(key)}, {objection}")
-        elif not is_over:
+        elif not (is_over or is_out):
             if self._clock() - self._saved >= _SAVE_SECONDS:
                 self._save(state)
-        elif state.stage + 1 < len(settings.stages):
+        elif state.stage + 1 < len(settings.stages) and not is_out:
             self._move(stage=state.stage + 1)
         elif state.done + 1 < len(state.experts):
             self._move(done=state.done + 1, stage=0)
         else:
             self._move(status="finished", installed=state.installed | dict(state.experts))
 
+    def resume(self) -> None:
+        """The time until now does not count towards a stage."""
+        self._ticked = self._clock()
+
     def tick(self) -> None:
         now = self._clock()
-        if not self.candidate or now < self._ticked:
-            return
-        self.state.seconds, self._ticked = self.state.seconds + now - self._ticked, now
-        try:
-            self._judge(self.candidate[0])
-        except (OSError, InputError) as error:  # A full disk must not stop the server.
-            log.error(
-                "Rollout: its state cannot be saved or read, so it waits: %s", first_line(error)
-            )
-            self._ticked = now + _SAVE_SECONDS
+        if self.is_busy and now >= self._ticked:
+            self.state.seconds, self._ticked = self.state.seconds + now - self._ticked, now
+            self._patiently(self._judge if self._is_settled else self._settle)

@@ -101,16 +101,14 @@ def serve(
         )
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
-        for number in (
-            signal.SIGINT,
-            signal.SIGTERM,
-        ):  # uvicorn raises it again once it has drained.
+        # uvicorn raises a signal again once it has drained.
+        for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         server.run([listener])
-    if service.worker:
-        service.worker.stop()
-    elif not failures:
-        os._exit(0)  # Loading cannot be interrupted, and has nothing to save.
-    thread.join()
+        if service.worker:
+            service.worker.stop()
+        elif not failures:
+            os._exit(0)  # Loading cannot be interrupted, and has nothing to save.
+        thread.join()
     if failures:
         raise failures[0]

@@ -1,5 +1,6 @@
 """The server's config file, in TOML. `docs/operations.md` explains each field."""
 
+import difflib
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -93,6 +94,13 @@ def first_problem(error: pydantic.ValidationError) -> tuple[list[str], Any]:
     return [str(part)[:100] for part in worst["loc"] if "[" not in str(part)], worst
 
 
+def _suggestion(name: str) -> str:
+    fields = [field for section in _Section.__subclasses__() for field in section.model_fields]
+    if name in fields:
+        return " in this table"
+    return "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, fields, 1))
+
+
 def read_settings(file: str | Path | None) -> Settings:
     """Its errors never quote a value, since that may be a key."""
     if file is None:
@@ -105,7 +113,8 @@ def read_settings(file: str | Path | None) -> Settings:
     except pydantic.ValidationError as error:
         where, problem = first_problem(error)
         known = {
-            "extra_forbidden": "no such field",
+            "extra_forbidden": f"no such field{_suggestion(where[-1])}",
+            "model_type": "must be a table of fields",
             "string_pattern_mismatch": "must be ASCII, without spaces",
         }
         cause = known.get(problem["type"], problem["msg"])

@@ -58,7 +58,10 @@ class Tenants:
         if file := settings.tenant_embeddings:
             learned, zero = read_embeddings(file, model.d_model), np.zeros(model.d_model, "f")
             unknown = ", ".join(sorted(learned.keys() - {*self.names}))
-            require(learned.keys() & {*self.names}, f"{file} fits no tenant; it has {unknown}")
+            require(
+                learned.keys() & {*self.names},
+                f"{file} has embeddings for {unknown}, and no such tenant is set",
+            )
             if unknown:
                 log.warning("%s has embeddings that no tenant uses: %s", file, unknown)
             self.embeddings = np.stack([learned.get(name, zero) for name in self.names])

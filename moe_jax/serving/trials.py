@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import pydantic
 
-from moe_jax.inference.blocks import Batch
+from moe_jax.inference.blocks import Batch, Routed
 from moe_jax.inference.runner import Runner
 from moe_jax.serving.settings import RolloutSettings
 
@@ -36,12 +36,14 @@ class Evidence(pydantic.BaseModel):
             seconds[share] = timer() - start
         (old, _), (new, routed) = results[0], results[alpha]
         kl = np.asarray(runner.divergence(old, new))
-        # A sequence that fails with the old version too says nothing of the new.
-        used = (np.asarray(routed[layer].candidate_gates)[:, 0] > 0) & np.isfinite(old[0]).all(1)
-        self.is_finite &= bool(np.isfinite(np.asarray(routed[layer].candidate_norms)[used]).all())
-        used &= np.isfinite(kl)
+        self.watch(routed[layer])
+        used = (np.asarray(routed[layer].candidate_gates)[:, 0] > 0) & np.isfinite(kl)
         self.tokens, self.kl = self.tokens + int(used.sum()), self.kl + float(kl[used].sum())
         self.seconds = [*self.seconds[1 - _KEPT_PAIRS :], (seconds[0], seconds[alpha])]
+
+    def watch(self, layer: Routed) -> None:
+        used = np.asarray(layer.candidate_gates) > 0  # Not where its input was NaN.
+        self.is_finite &= bool(np.isfinite(np.asarray(layer.candidate_norms)[used]).all())
 
     @property
     def mean_kl(self) -> float:

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from moe_jax.data import Tokenizer
-from moe_jax.errors import InputError
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.generator import new_text
 from moe_jax.inference.sequence import Sequence
@@ -83,7 +82,7 @@ class Worker:
         def order() -> None:
             try:
                 future.set_result(function())
-            except (InputError, OSError) as error:
+            except Exception as error:  # Its caller must hear of it.
                 future.set_exception(error)
 
         self._orders.put(order)

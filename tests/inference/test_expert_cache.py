@@ -89,6 +89,7 @@ def test_a_short_read_fails_only_the_sequences_that_need_it_until_it_is_mended(f
     file.write_bytes(whole[::-1])
     with pytest.raises(RunError, match="it has been overwritten"):
         list(running.run([Sequence(TEXT, Sampling(max_tokens=1), scores_prompt=True)]))
+    file.unlink()
     file.write_bytes(whole)
     np.testing.assert_array_equal(all_logits(running), expected)
 

@@ -1,5 +1,6 @@
 """The policies in one process, on a clock that the test moves."""
 
+import os
 import shutil
 import types
 
@@ -13,7 +14,7 @@ from moe_jax.checkpoints.loading import open_checkpoint, planned
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.checkpoints.stand_ins import write_plan
 from moe_jax.config import Sampling
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, RunError
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.loading import load_for_engine
 from moe_jax.inference.sequence import Sequence
@@ -25,7 +26,7 @@ from moe_jax.serving.tenants import Tenants
 from moe_jax.serving.trials import Evidence
 
 TEXT = np.random.default_rng(0).integers(0, 256, 40).tolist()
-BUDGETS = pytest.mark.parametrize("budget", [None, "200kB"])
+BUDGETS = pytest.mark.parametrize("budget", [None, "140kB"])
 ADMIN = {"admin": {"token": "t"}, "rollout": {"min_tokens": 5, "trial_every": 1, "max_kl": 9}}
 
 
@@ -140,7 +141,7 @@ def test_reserved_and_barred_experts_hold_in_a_mixed_batch_beside_open_breakers(
 
 def test_short_memory_turns_stand_ins_on_and_they_are_not_read(folder, tmp_path):
     write_plan(tmp_path, [0, 1], np.array([[0, 1, 2, 3, 4, -1, 6, 7], [0, 0, 0, 3, 4, -1, 6, 7]]))
-    rig = Rig(folder, "200kB", qos={"stand_ins": tmp_path})
+    rig = Rig(folder, "140kB", qos={"stand_ins": tmp_path})
     rig.readings = {"memory": 0.9}
     assert_close(rig.scores(), reference(with_twins(), allowed=np.arange(8) != 5), 1e-4)
     assert set(rig.routed[0][1].flat) <= {-1, 0, 3, 4, 6, 7}
@@ -211,6 +212,74 @@ def test_candidates_and_states_that_do_not_fit_are_refused(folder, tmp_path):
     next(tmp_path.glob("*.bin")).write_bytes(b"")
     with pytest.raises(InputError, match="missing or damaged"):
         Rig(folder, state=tmp_path)
+
+
+@BUDGETS
+@pytest.mark.parametrize("cure", ["a mended file", "a rollout"])
+def test_an_expert_that_is_bad_from_the_start_is_out_until_it_is_cured(
+    folder, tmp_path, budget, cure
+):
+    moe_jax.export(scaled({3: np.nan}), tmp_path / "bad")
+    rig = Rig(tmp_path / "bad", budget, state=tmp_path, **ADMIN)
+    assert list(rig.ops.health.open) == [11]
+    assert np.isfinite(rig.scores()).all()
+    if cure == "a rollout":
+        rig.start(with_twins(), tmp_path / "good")
+    else:
+        (tmp_path / "bad" / "model.safetensors").unlink()
+        shutil.copy(folder / "model.safetensors", tmp_path / "bad")
+        rig.now += 10
+    assert_close(rig.scores(), reference(with_twins()), 1e-4)
+
+
+def test_without_health_a_non_finite_output_fails_its_request(folder):
+    rig = Rig(folder, health={"enabled": False})
+    rig.damage(11, np.nan)
+    with pytest.raises(RunError, match="not finite"):
+        rig.scores()
+
+
+def test_a_failed_read_fails_its_request_even_if_a_probe_then_reads_it(folder, monkeypatch):
+    rig, read = Rig(folder, "140kB", health={"batches": 1}), os.preadv
+    rig.store.reload(11)
+    failing = [rig.store.loaded.cache._layouts[11].spans[0].start]
+    rig.store.loaded.cache.predictor = None
+    rig.ops.health._probe_at = np.inf
+
+    def read_or_fail_once(descriptor, into, at):
+        return failing.clear() or 0 if at in failing else read(descriptor, into, at)
+
+    monkeypatch.setattr(os, "preadv", read_or_fail_once)
+    with pytest.raises(RunError, match="shorter than it was"):
+        rig.scores()
+    assert_close(rig.scores(), reference(with_twins()), 1e-4)
+
+
+def test_a_failing_disk_delays_an_install_but_no_rollback(folder, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    rig = Rig(folder, state=tmp_path, **ADMIN)
+    old = rig.scores()
+    rig.start(scaled({3: 2}), tmp_path / "first")
+    rig.ops.rollout.candidate[1].down[:] = np.nan
+    with monkeypatch.context() as patch:
+        patch.setattr("moe_jax.serving.rollout.replacing", fail)
+        patch.setattr(rig.ops.rollout, "trial", None)  # Real steps are watched too.
+        rig.scores()
+        np.testing.assert_array_equal(rig.scores(), old)
+    rig.now += 5
+    rig.scores()
+    assert "not finite" in (tmp_path / "rollout.json").read_text()
+
+    rig.start(scaled({3: 2}), tmp_path / "second")
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.store, "put", fail)
+        for _ in range(6):
+            rig.scores()
+            rig.now += 3600
+        assert "waits for the disk" in rig.ops.rollout.summary()
+    assert_close(rig.scores(), reference(scaled({3: 2})), 1e-4)
 
 
 def test_latency_fails_a_stage_only_beyond_its_noise():

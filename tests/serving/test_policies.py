@@ -85,7 +85,7 @@ def test_a_rate_allows_a_minutes_worth_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("[qos]\nmin_kk = 2", "qos.min_kk in .*: no such field"),
+        ("[qos]\nmin_kk = 2", "qos.min_kk in .*: no such field; did you mean min_k"),
         ("[qos]\nmemory = 85", "less than or equal to 1"),
         ("[admin]\ntoken = secret", "as TOML"),
         ("[admin]\ntoken = 'a secret'", "without spaces"),
