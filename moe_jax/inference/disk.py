@@ -133,12 +133,20 @@ class Disk:
             self._urgent.extend([None] * _THREADS)
             self._changed.notify_all()
 
+    def _read_span(self, memory: np.ndarray, span: Span, held: int | None) -> None:
+        _fill(memory, span, held)
+        if _mark(memory, span) != self._marks[span]:
+            raise OSError(errno.EIO, "it has been overwritten", str(span.file))
+
     def _read(self, job: Job) -> None:
         memory = job.memory
         for span in job.spans:
-            _fill(memory, span, None if span in self._by_name else self._files[span.file])
-            if _mark(memory, span) != self._marks[span]:
-                raise OSError(errno.EIO, "it has been overwritten", str(span.file))
+            try:
+                self._read_span(
+                    memory, span, None if span in self._by_name else self._files[span.file]
+                )
+            except OSError:  # A damaged file may have been restored under its name.
+                self._read_span(memory, span, None)
             memory = memory[span.room :]
 
     def _serve(self) -> None:
@@ -156,7 +164,6 @@ class Disk:
             try:
                 self._read(job)
             except Exception as error:  # Whatever it is, a kernel may be waiting for the outcome.
-                self._by_name.update(job.spans)  # Their file may be restored under its name.
                 job.finished(job, error)
             else:
                 job.finished(job, None)

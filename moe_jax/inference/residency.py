@@ -36,7 +36,7 @@ def assign_tiers(load: np.ndarray, slots: int) -> Tiers:
     pinned = min(int(_PINNED_SHARE * slots), max(0, slots - 2 * experts), np.count_nonzero(load))
     reserved = int(np.isinf(load).sum())
     require(
-        slots >= min(len(order), reserved + experts),
+        not reserved or slots >= min(len(order), reserved + experts),
         f"--expert_memory holds {slots} experts, too few for a layer's {experts} "
         f"beside the {reserved} that are reserved",
     )

@@ -35,7 +35,7 @@ def token_times(server, prompt, max_tokens, leave_after=None):
 
 
 def overheads():
-    generator, prompts = Generator(GRANITE), questions(40)
+    generator, prompts = Generator(GRANITE), questions(24)
 
     def direct(prompt):
         start = time.perf_counter()
@@ -55,7 +55,7 @@ def overheads():
     row("Decoding with health", "without", f"{np.median(decoding[:, 2] / decoding[:, 1]):.3f}")
 
 
-def by_length_and_k(lengths=(32, 128, 512), ks=(4, 6, 8), repeats=8):
+def by_length_and_k(lengths=(32, 128, 512), ks=(4, 6, 8), repeats=6):
     with Server(GRANITE) as server:
         tokens = tokenizer_of(open_checkpoint(GRANITE)).encode_prompt(PROSE[:50_000])
         seconds = np.zeros((repeats, len(lengths), len(ks)))

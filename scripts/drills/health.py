@@ -55,7 +55,8 @@ def drill(subject, scale):
 
         for count, kind in enumerate(KINDS, 1):
             inject(kind=kind)
-            server.complete("The", "one", max_tokens=5)
+            for batch in range(5):
+                server.complete(passage(batch, 20), "one", max_tokens=1)
             check(
                 trips() == count and wait_for(is_healed), f"{kind}: found in 5 batches, and healed"
             )

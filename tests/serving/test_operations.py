@@ -242,14 +242,14 @@ def test_without_health_a_non_finite_output_fails_its_request(folder):
 def test_a_failed_read_fails_its_request_even_if_a_probe_then_reads_it(folder, monkeypatch):
     rig, read = Rig(folder, "140kB", health={"batches": 1}), os.preadv
     rig.store.reload(11)
-    failing = [rig.store.loaded.cache._layouts[11].spans[0].start]
+    failing = [rig.store.loaded.cache._layouts[11].spans[0].start] * 2  # It tries twice.
     rig.store.loaded.cache.predictor = None
     rig.ops.health._probe_at = np.inf
 
-    def read_or_fail_once(descriptor, into, at):
-        return failing.clear() or 0 if at in failing else read(descriptor, into, at)
+    def read_or_fail(descriptor, into, at):
+        return 0 * failing.pop() if at in failing else read(descriptor, into, at)
 
-    monkeypatch.setattr(os, "preadv", read_or_fail_once)
+    monkeypatch.setattr(os, "preadv", read_or_fail)
     with pytest.raises(RunError, match="shorter than it was"):
         rig.scores()
     assert_close(rig.scores(), reference(with_twins()), 1e-4)
