@@ -51,10 +51,11 @@ class Layer(NamedTuple):
     following: tuple[Any, Any] | None = None  # The next one's norm and router, to look ahead.
 
 
-def begin(ends: Transformer, tokens: jax.Array, places: Places) -> Any:
+def begin(ends: Transformer, tokens: jax.Array, places: Places, by_token: Any) -> Any:
+    """It hands back `places` and `by_token` on the device, faster than `device_put` would."""
     mask = places.sequences[None] >= 0
     x = jnp.where(mask[..., None], ends.embed(tokens[None]), 0)  # The CPU kernels skip zeros.
-    return x, rotation(ends.config, places.positions), places, mask
+    return x, rotation(ends.config, places.positions), places, mask, by_token
 
 
 def block(

@@ -17,6 +17,7 @@ from flax import nnx
 from moe_jax.inference import blocks
 from moe_jax.inference.blocks import Batch, Context, Layer, Routed
 from moe_jax.inference.expert_cache import ExpertCache
+from moe_jax.inference.steering import Steering
 from moe_jax.model import Transformer
 from moe_jax.model.cache import LayerCache, empty_cache
 
@@ -67,8 +68,10 @@ class Runner:
 
     def run(self, batch: Batch) -> tuple[Any, list[Routed]]:
         """The last block's output [1, T, D], and each MoE layer's routing if it is recorded."""
-        (x, *shared), records = self._begin(batch.tokens, batch.places), []
-        context = Context(*shared, *jax.device_put((batch.top_k[None], batch.steering)))
+        steering, records = batch.steering, []
+        by_token = batch.top_k[None], *(steering[1:] if steering else ())
+        x, turn, places, mask, (top_k, *own) = self._begin(batch.tokens, batch.places, by_token)
+        context = Context(turn, places, mask, top_k, steering and Steering(steering.tables, *own))
         with self._experts.step(batch) if self._experts else contextlib.nullcontext():
             for layer, block in enumerate(self._blocks):
                 x, self._caches[layer], routing = block(self._caches[layer], x, context)

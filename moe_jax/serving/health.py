@@ -110,8 +110,9 @@ class Health:
         """Takes the output norms of one batch's assignments."""
         with np.errstate(all="ignore"):
             totals = np.bincount(keys, np.log(norms))
-            used = np.unique(keys)
-            means = totals[used] / np.bincount(keys)[used]
+            counts = np.bincount(keys)
+            used = np.flatnonzero(counts)
+            means = totals[used] / counts[used]
             drift = means - self._baseline[used]
         usual = (drift >= np.log(self._settings.low)) & (drift <= np.log(self._settings.high))
         self._baseline[used[usual]] += _BASELINE_RATE * drift[usual]
