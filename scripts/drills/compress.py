@@ -26,5 +26,5 @@ def drill(subject, scale):
                 is_on == (memory < 1),
                 f"stand-ins are {'on' if is_on else 'off'}: perplexity {scores[-1]:.2f}",
             )
-            check(not server.recompiled, f"nothing was compiled {server.recompiled}")
+            check(not server.recompiled, f"compiled anew: {server.recompiled or None}")
     check(scores[0] != scores[1], "stand-ins change the answers")

@@ -1,5 +1,5 @@
 """Runs drills on real servers of a Hugging Face checkpoint, which it copies before it damages it.
-Other flags go on to `moe-jax serve`. With Granite on two cores, all take about half an hour."""
+Other flags go on to `moe-jax serve`. With Granite on two cores, all take about 40 minutes."""
 
 import argparse
 import importlib

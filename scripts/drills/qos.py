@@ -49,4 +49,4 @@ def drill(subject, _scale):
         changes = server.metric("effective_k_changes_total")
         check(changes == 2 * (top_k - floor), f"it steps back up, in {changes:.0f} changes in all")
         check("queue_seconds is" in server.log, "the log gives the cause")
-        check(not server.recompiled, f"nothing was compiled {server.recompiled}")
+        check(not server.recompiled, f"compiled anew: {server.recompiled or None}")
