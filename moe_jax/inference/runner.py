@@ -47,7 +47,7 @@ class Runner:
         self.log_probs = _bind(blocks.log_probs, ends)
         self.alternatives = _bind(blocks.alternatives, ends)
         self.divergence = _bind(blocks.divergence, ends)
-        self._model, self._steers, self._experts = model, steers, experts
+        self._model, self._experts = model, experts
         plain = blocks.recording_block if records else blocks.block
         self._blocks = [_bind(plain, block, 1) for block in model.blocks]
         for number in range(len(model.moe_layers) if steers or experts else 0):

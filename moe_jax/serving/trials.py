@@ -1,7 +1,6 @@
 """Compares an expert's new version with its old one, by running real steps both ways."""
 
 import time
-from collections.abc import Callable
 
 import numpy as np
 import pydantic
@@ -21,19 +20,19 @@ class Evidence(pydantic.BaseModel):
     is_finite: bool = True
     seconds: list[tuple[float, float]] = []  # Of steps, with the old version and with the new.
 
-    def add(
-        self, runner: Runner, batch: Batch, layer: int, alpha: float,
-        timer: Callable[[], float] = time.perf_counter,
-    ) -> None:  # fmt: skip
+    def add(self, runner: Runner, batch: Batch, layer: int, alpha: float) -> None:
         """Runs a batch without and with the candidate that MoE layer number `layer` has."""
         assert batch.steering
         results, seconds = {}, {}
         # The second run finds warmer caches, so the two take turns to go first.
         for share in (0, alpha) if np.random.default_rng().random() < 0.5 else (alpha, 0):
             steering = batch.steering._replace(alphas=np.full(len(batch.tokens), share, np.float32))
-            start, results[share] = timer(), runner.run(batch._replace(steering=steering))
+            start, results[share] = (
+                time.perf_counter(),
+                runner.run(batch._replace(steering=steering)),
+            )
             results[share][0].block_until_ready()
-            seconds[share] = timer() - start
+            seconds[share] = time.perf_counter() - start
         (old, _), (new, routed) = results[0], results[alpha]
         kl = np.asarray(runner.divergence(old, new))
         self.watch(routed[layer])
