@@ -13,6 +13,12 @@ from moe_jax.errors import InputError
 RUN_LOCK = ".moe-jax.lock"  # Also marks a folder as a run, which is never read as a corpus.
 
 
+def cache_root() -> Path:
+    """Where to keep what can be made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-jax"
+    return Path(os.environ.get("MOE_JAX_CACHE") or default)
+
+
 @contextlib.contextmanager
 def locked(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
     """Holds a lock that ends with the process. If it is taken, calls `when_busy` and waits."""

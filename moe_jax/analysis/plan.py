@@ -14,6 +14,7 @@ from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder, SavedStep
 from moe_jax.config import Config, flatten
 from moe_jax.inference.residency import assign_tiers, count_slots
 from moe_jax.model import Transformer, count_parameters
+from moe_jax.model.counts import expert_bytes
 from moe_jax.parallel.exchange import rooms
 from moe_jax.parallel.memory import bytes_per_device
 from moe_jax.parallel.mesh import AXES, check_model_fits
@@ -111,12 +112,12 @@ def _traffic(config: Config, gradients: Any, gathers: int) -> dict[str, int]:
     return {name: round(value * config.optimizer.microbatches) for name, value in parts.items()}
 
 
-def _tiers(config: Config, load: np.ndarray, budget: int, expert_bytes: int) -> dict[str, Any]:
+def _tiers(config: Config, load: np.ndarray, budget: int, one_expert: int) -> dict[str, Any]:
     layers, moe = config.model.moe_layers, config.moe
-    tiers = assign_tiers(load, count_slots(budget, expert_bytes, *load.shape))
+    tiers = assign_tiers(load, count_slots(budget, one_expert, *load.shape))
     return {
         name: {
-            "bytes": len(keys) * expert_bytes,
+            "bytes": len(keys) * one_expert,
             "share_of_use": float(load.ravel()[keys].sum() / max(load.sum(), 1)),
             "experts": [
                 [layers[key // moe.num_experts], key % moe.num_experts]
@@ -177,7 +178,10 @@ def plan(
     mesh, model, moe = AbstractMesh(config.mesh.shape, AXES), config.model, config.moe
     state = state_shapes(config, mesh)
     served = held_in(state.model, dtype)
-    (total, active), flops = count_parameters(served), flops_per_token(served, config.data.seq_len)
+    (total, active), flops = (
+        count_parameters(state.model),
+        flops_per_token(state.model, config.data.seq_len),
+    )
     training = {
         "weights": bytes_per_device(state.model),
         "gradients": bytes_per_device(state.moments.mu),
@@ -185,9 +189,9 @@ def plan(
         "activations": _activation_bytes(config),
     }
     kv_values = 2 * model.num_layers * model.kv_heads * model.head_size
-    kv_bytes = kv_values * (2 if dtype == "bfloat16" else 4)
+    kv_bytes = kv_values * (2 if dtype in ("bfloat16", "int8") else 4)
     experts = [layer.experts for layer in served.moe_layers.values()]
-    expert_bytes = _bytes(experts[:1]) // moe.num_experts
+    one_expert = expert_bytes(served)
     figures: dict[str, Any] = {
         "total_params": total,
         "active_params": active,
@@ -211,9 +215,9 @@ def plan(
         "kv_bytes_per_token_on_cpu": 4 * kv_values,
         "kv_bytes_per_context": model.context and model.context * kv_bytes,
         "bytes_outside_experts": _bytes(served) - _bytes(experts),
-        "expert_bytes": expert_bytes,
-        "expert_load_seconds": expert_bytes / disk_speed,
+        "expert_bytes": one_expert,
+        "expert_load_seconds": one_expert / disk_speed,
     }
     if load is not None and expert_memory is not None:
-        figures["tiers"] = _tiers(config, load, expert_memory, expert_bytes)
+        figures["tiers"] = _tiers(config, load, expert_memory, one_expert)
     return figures

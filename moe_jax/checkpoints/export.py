@@ -18,6 +18,7 @@ from moe_jax.checkpoints.loading import (
     find_tokenizer,
     open_checkpoint,
     read_model,
+    require_floats,
 )
 from moe_jax.checkpoints.published import GENERATION_FILE
 from moe_jax.checkpoints.tensors import INDEX_FILE, WEIGHTS_FILE
@@ -163,6 +164,7 @@ def export(
     """
     with new_folder(out) as folder:
         checkpoint = open_checkpoint(source, step)
+        require_floats(checkpoint, dtype, "export")
         choose_family(checkpoint.model, checkpoint.moe)  # Before the weights are read.
         words = find_tokenizer(checkpoint, tokenizer)
         if words is None:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -16,12 +15,13 @@ from moe_jax.checkpoints.tensors import read_json
 from moe_jax.config import require
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
 from moe_jax.errors import InputError
+from moe_jax.int8 import converted, held_as
 from moe_jax.model import Transformer, model_shapes
 from moe_jax.parallel.memory import check_fits
 from moe_jax.parallel.sharding import placed
 from moe_jax.trees import path_names, with_leaves
 
-_DTYPES = ("float32", "bfloat16", "float16")
+_DTYPES = ("float32", "bfloat16", "float16", "int8")
 
 
 class InMemory:
@@ -36,7 +36,9 @@ class InMemory:
 
     def read(self, like: Transformer) -> Transformer:
         pairs = zip(jax.tree.leaves(self._loaded), jax.tree.leaves(like), strict=True)
-        return with_leaves(like, (jax.device_put(a.astype(b.dtype), b.sharding) for a, b in pairs))
+        return with_leaves(
+            like, (jax.device_put(converted(a, b.dtype), b.sharding) for a, b in pairs)
+        )
 
 
 Checkpoint = Published | SavedStep | InMemory
@@ -110,20 +112,31 @@ def held_in(shapes: Transformer, dtype: str) -> Transformer:
 
     def held(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         stays = leaf.ndim == 1 or "router" in path_names(path)
-        return jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype if stays else dtype))
+        return held_as(leaf, leaf.dtype if stays else dtype)
 
     return jax.tree.map_with_path(held, shapes)
 
 
-def planned(checkpoint: Checkpoint, dtype: Any, mesh: Mesh, over_data: bool = False) -> Transformer:
-    """The model that `load` would give, as shapes with their dtypes and shardings."""
-    name = (
+def _dtype_name(checkpoint: Checkpoint, dtype: Any) -> str:
+    return (
         (dtype if isinstance(dtype, str) else np.dtype(dtype).name) if dtype else checkpoint.dtype
     )
-    # A CPU gains little from narrow activations, and they change which experts are chosen.
-    narrow = (
-        "bfloat16" in (name, dtype or checkpoint.model.dtype) and jax.default_backend() != "cpu"
+
+
+def require_floats(checkpoint: Checkpoint, dtype: Any, job: str) -> None:
+    require(
+        _dtype_name(checkpoint, dtype) != "int8",
+        f"{job} needs float weights; choose int8 where the model is run",
     )
+
+
+def planned(checkpoint: Checkpoint, dtype: Any, mesh: Mesh, over_data: bool = False) -> Transformer:
+    """The model that `load` would give, as shapes with their dtypes and shardings."""
+    name = _dtype_name(checkpoint, dtype)
+    require(name != "int8" or mesh.size <= 1, "int8 works on one device, not a mesh")
+    # A CPU gains little from narrow activations, and they change which experts are chosen.
+    narrow = name in ("bfloat16", "int8") or (not dtype and checkpoint.model.dtype == "bfloat16")
+    narrow &= jax.default_backend() != "cpu"
     settings = dataclasses.replace(checkpoint.model, dtype="bfloat16" if narrow else "float32")
     shapes = model_shapes(settings, dataclasses.replace(checkpoint.moe, backend="auto"))
 
@@ -144,8 +157,9 @@ def load(source: str | Path, dtype: Any = None, *, step: int | None = None) -> T
 
     Args:
         source: the folder or name.
-        dtype: "float32", "bfloat16" or "float16", to hold the weights in. By default, the
-            checkpoint's. Routers, norms and biases are float32, and on CPU so are activations.
+        dtype: "float32", "bfloat16", "float16" or, for inference on one device, "int8", to hold
+            the weights in. By default, the checkpoint's. Routers, norms and biases are float32,
+            and on CPU so are activations.
         step: which of a run's checkpoints to read. By default, the newest.
     """
     return read_model(open_checkpoint(source, step), dtype)

@@ -1,14 +1,17 @@
-"""Reads one weight or one expert of a checkpoint, and leaves the rest on disk."""
+"""Reads some weights or one expert of a checkpoint, and leaves the rest on disk."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from moe_jax.checkpoints.loading import planned
 from moe_jax.checkpoints.published import Published
-from moe_jax.checkpoints.run_folder import SavedStep
 from moe_jax.checkpoints.tensors import Stored, read_into
 from moe_jax.experts import ExpertParams
-from moe_jax.model import Transformer
+from moe_jax.int8 import held_as
 from moe_jax.trees import named_leaves
 
 
@@ -16,24 +19,43 @@ def expert_names(layer: int) -> list[str]:
     return [f"blocks.{layer}.ffn.experts.{name}" for name in ExpertParams._fields]
 
 
+def one_after_another(file: Path, like: list[tuple], offset: int = 0) -> tuple[Stored, ...]:
+    """The places of arrays of the shapes and dtypes in `like`."""
+    places = []
+    for shape, dtype in like:
+        places.append(Stored(file, offset, shape, dtype))
+        offset = places[-1].end
+    return tuple(places)
+
+
 def read_matrices(places: Any, dtype: Any) -> Any:
-    matrices = [np.empty(stored.shape, dtype) for stored in places]
+    matrices = [np.empty(held_as(stored, dtype).shape, dtype) for stored in places]
     for matrix, stored in zip(matrices, places, strict=True):
         read_into(matrix, stored)
     return ExpertParams._make(matrices)
 
 
 class Pieces:
-    """`like` is the planned model, whose dtypes the pieces get."""
+    """Of a run or a published checkpoint, as `load` would hold them for that `dtype`.
 
-    def __init__(self, checkpoint: Published | SavedStep, like: Transformer) -> None:
-        self.checkpoint, self.shapes = checkpoint, named_leaves(like)
-        self._places = checkpoint.locate(like) if isinstance(checkpoint, Published) else None
+    Attributes:
+        like: the whole model, as shapes.
+    """
 
-    def weight(self, name: str) -> np.ndarray:
-        read: Any = self.checkpoint.read
-        like = {name: self.shapes[name]}
-        return np.asarray((read(like, self._places) if self._places else read(like))[name])
+    def __init__(self, checkpoint: Any, dtype: Any = None) -> None:
+        self.checkpoint, self.like = checkpoint, planned(checkpoint, dtype, jax.sharding.get_mesh())
+        self.shapes, self.dtype = named_leaves(self.like), self.like.embedding.dtype
+        self._places = checkpoint.locate(self.like) if isinstance(checkpoint, Published) else None
+
+    @property
+    def expert_like(self) -> list[tuple]:
+        """The shape and dtype of an expert's gate, up and down."""
+        names = expert_names(self.checkpoint.model.moe_layers[0])
+        return [(self.shapes[name].shape[1:], self.dtype) for name in names]
+
+    def weights(self, names: Iterable[str]) -> dict[str, jax.Array]:
+        read, like = self.checkpoint.read, {name: self.shapes[name] for name in names}
+        return read(like, self._places) if self._places else read(like)
 
     def places(self, layer: int, expert: int) -> tuple[Stored, ...]:
         """Of a published checkpoint's expert."""
@@ -42,9 +64,8 @@ class Pieces:
 
     def experts(self, layer: int, numbers: Any) -> Any:
         """Yields each of those experts' matrices. A run's are read a layer at a time."""
-        names = expert_names(layer)
         if self._places:
-            dtype = self.shapes[names[0]].dtype
-            return (read_matrices(self.places(layer, expert), dtype) for expert in numbers)
-        stacks = list(map(self.weight, names))
-        return (ExpertParams._make(stack[expert] for stack in stacks) for expert in numbers)
+            return (read_matrices(self.places(layer, expert), self.dtype) for expert in numbers)
+        names = expert_names(layer)
+        stacks = jax.device_get(self.weights(names))
+        return (ExpertParams._make(stacks[name][expert] for name in names) for expert in numbers)

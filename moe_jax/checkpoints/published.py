@@ -21,6 +21,7 @@ from moe_jax.checkpoints.tensors import (
     weight_files,
 )
 from moe_jax.errors import InputError
+from moe_jax.int8 import held_as
 from moe_jax.model import Transformer
 from moe_jax.trees import named_leaves, with_leaves
 
@@ -54,7 +55,8 @@ class Published:
             self.family, self.model, self.moe = from_transformers(values)
         except InputError as error:
             raise InputError(f"cannot load {source}: {error}") from None
-        hub.fetch(source, folder, weight_files(folder))
+        self.files = [folder / name for name in weight_files(folder)]
+        hub.fetch(source, folder, [file.name for file in self.files])
         tensors = find_tensors(folder)
         # Old checkpoints hold RoPE's frequencies, which transformers too computes anew.
         self._tensors = {k: v for k, v in tensors.items() if not k.endswith("rotary_emb.inv_freq")}
@@ -105,7 +107,8 @@ class Published:
             fused = take(name, (experts, halves * rows, columns))
             return [fused.row(e).rows(first, first + rows) for e in range(experts)]
 
-        places = {name: find(name, leaf.shape) for name, leaf in named_leaves(shapes).items()}
+        leaves = named_leaves(shapes).items()
+        places = {name: find(name, held_as(leaf, np.float32).shape) for name, leaf in leaves}
         if unused:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise InputError(f"{self.name} has the unused tensor {min(unused)}{more}")

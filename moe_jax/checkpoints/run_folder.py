@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from moe_jax.checkpoints.arrays import Checkpoints
 from moe_jax.config import Config, flatten
 from moe_jax.errors import Busy, InputError, first_line
 from moe_jax.files import RUN_LOCK, locked, replacing
+from moe_jax.int8 import converted, held_as, is_int8
 from moe_jax.model import Transformer
 
 RUN_VERSION = 1
@@ -128,6 +131,7 @@ class SavedStep:
             which = "yet" if step is None else f"of step {step!r}; it has {steps}"
             raise InputError(f"{path} has no checkpoint {which}")
         self.name, self.step = str(path), step or steps[-1]
+        self.folder, self.files = path, [self.run.checkpoints.folder / str(self.step)]
         self.model, self.moe = config.model, config.moe
         self.tokenizer_folder = None if config.data.tokenizer == "bytes" else self.run.tokenizer
         self.tokenizer_name = str(self.run.tokenizer)
@@ -136,4 +140,6 @@ class SavedStep:
 
     def read(self, like: Transformer) -> Transformer:
         """The weights, with the dtypes and shardings of `like`."""
-        return self.run.checkpoints.restore(self.step, {"model": like})["model"]
+        floats = jax.tree.map(lambda w: held_as(w, "float32") if is_int8(w) else w, like)
+        read = self.run.checkpoints.restore(self.step, {"model": floats})["model"]
+        return jax.tree.map(lambda array, wanted: converted(array, wanted.dtype), read, like)

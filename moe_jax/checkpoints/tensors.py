@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.errors import InputError, first_line
+from moe_jax.int8 import converted
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -33,6 +34,10 @@ class Stored(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.nbytes
 
     def rows(self, start: int, stop: int) -> "Stored":
         offset = self.offset + start * self.nbytes // self.shape[0]
@@ -144,4 +149,4 @@ def read_into(out: np.ndarray, stored: Stored, index: tuple[slice, ...] = (slice
         part = stored.rows(start, min(start + step, len(out)))
         piece = np.empty(part.shape, part.dtype)
         read_into(piece, part)
-        out[start : start + step] = piece[:, *index[1:]]
+        out[start : start + step] = converted(piece[:, *index[1:]], out.dtype)

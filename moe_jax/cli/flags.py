@@ -11,7 +11,8 @@ from moe_jax.errors import InputError
 MODEL_FLAGS = {"model": str, "dtype": str, "step": int, "tokenizer": str}
 MODEL_HELP = """\
   --model         A run folder, a Hugging Face folder, or a hub name such as OWNER/MODEL.
-  --dtype         float32, bfloat16 or float16, to hold the weights in. Default: the checkpoint's.
+  --dtype         Of the weights: float32, bfloat16, float16, or int8, which is fastest and only for
+                  inference. Default: the checkpoint's.
   --step          Which of a run's checkpoints to read. Default: the newest.
   --tokenizer     bytes, a hub name or a folder. Default: the model's own."""
 

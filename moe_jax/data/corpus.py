@@ -19,7 +19,7 @@ from moe_jax.data.readers import Document
 from moe_jax.data.sources import Source, find_source
 from moe_jax.data.tokenizers import Tokenizer
 from moe_jax.errors import InputError, RunError
-from moe_jax.files import locked, replacing
+from moe_jax.files import cache_root, locked, replacing
 
 log = logging.getLogger(__name__)
 
@@ -145,11 +145,6 @@ def _tokenise(source: Source, tokenizer: Tokenizer, fraction: float, path: Path)
 
 def _hash(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-jax"
-    return Path(os.environ.get("MOE_JAX_CACHE") or default)
 
 
 def _read_index(folder: Path, stamp: str) -> dict | None:

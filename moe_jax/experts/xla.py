@@ -12,6 +12,7 @@ from jax import lax
 
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.experts.rows import as_bits, sort_by_expert, swiglu_backward, take_rows
+from moe_jax.int8 import converted
 from moe_jax.kernels.varying import vary_like
 
 _MAX_TILE = 1024
@@ -60,7 +61,7 @@ def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _weights(bits: ExpertParams, tile: _Tiles, like: Inputs) -> list[jax.Array]:
-    return [w[tile.expert].view(like.params.gate.dtype).astype(like.x.dtype) for w in bits]
+    return [converted(w[tile.expert].view(like.params.gate.dtype), like.x.dtype) for w in bits]
 
 
 def forward(rows: int, inputs: Inputs, experts: jax.Array, save: bool) -> tuple[jax.Array, Any]:

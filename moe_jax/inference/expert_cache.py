@@ -58,7 +58,7 @@ class ExpertCache:
         self, layouts: list[Layout], like: ExpertParams, slots: int, load: np.ndarray,
         backend: str = "auto",
     ) -> None:  # fmt: skip
-        self._layouts, self._num_experts = layouts, load.shape[1]
+        self._homes, self._layouts, self._num_experts = layouts, list(layouts), load.shape[1]
         self.predictor: Predictor | None = Lookahead()
         self.guesses, self.shunned, self.unreadable = 1.0, np.zeros(load.shape, bool), set[int]()
         kind = HostPool if choose_backend(backend, np.float32) == "cpu" else DevicePool
@@ -198,8 +198,10 @@ class ExpertCache:
         self._wait_for(self._residency.slot[keys])
         return self._pool.provide(self._residency.slot[keys])
 
-    def move(self, key: int, layout: Layout) -> None:
-        """Has an expert read anew at its next use, from what that place on disk now holds."""
+    def move(self, key: int, layout: Layout | None) -> None:
+        """Has an expert read anew at its next use, from what that place on disk now holds. None
+        is the place that it had at the start."""
+        layout = layout or self._homes[key]
         self._settle_prefetches(np.zeros(0, int))
         slot = self._residency.slot[key]
         self._wait_for([slot] if slot >= 0 else [])

@@ -18,6 +18,7 @@ from moe_jax.config import require
 from moe_jax.errors import InputError, first_line
 from moe_jax.files import replacing
 from moe_jax.inference.blocks import Batch
+from moe_jax.int8 import converted
 from moe_jax.model import Transformer
 from moe_jax.trees import named_leaves, with_leaves
 
@@ -117,7 +118,7 @@ class History:
             log.error("Cannot save the history predictor: %s", first_line(error))
 
     def _inputs(self, tokens: np.ndarray, before: np.ndarray) -> np.ndarray:
-        words = self._embedding[tokens].astype(np.float32)
+        words = np.array(converted(self._embedding[tokens], np.float32))
         words /= np.sqrt(np.mean(words**2, -1, keepdims=True)) + 1e-9
         return np.concatenate([words, before.reshape(*tokens.shape, -1)], -1, dtype=np.float32)
 

@@ -6,18 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from moe_jax.checkpoints.loading import Checkpoint, planned, read_model
-from moe_jax.checkpoints.pieces import expert_names
-from moe_jax.checkpoints.published import Published
+from moe_jax.checkpoints.expert_files import expert_places, fill_places
+from moe_jax.checkpoints.loading import Checkpoint, InMemory, read_model
+from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.checkpoints.usage import read_usage
 from moe_jax.config import require
-from moe_jax.errors import InputError
 from moe_jax.inference.expert_cache import ExpertCache
 from moe_jax.inference.pools import Layout
 from moe_jax.inference.residency import count_slots
 from moe_jax.model import Transformer
 from moe_jax.parallel.memory import check_fits
-from moe_jax.trees import named_leaves, with_leaves
+from moe_jax.trees import with_leaves
 from moe_jax.units import parse_size
 
 
@@ -37,38 +36,26 @@ def load_for_engine(
         return Loaded(read_model(checkpoint, dtype))
     budget, layers = parse_size(str(expert_memory), "--expert_memory"), checkpoint.model.moe_layers
     require(layers, f"{checkpoint.name} is a dense model, so --expert_memory does not apply")
-    if not isinstance(checkpoint, Published):
-        raise InputError(
-            "--expert_memory reads safetensors files; write them with `moe-jax export`"
-        )
+    require(not isinstance(checkpoint, InMemory), "expert_memory needs a model's folder or name")
     require(jax.sharding.get_mesh().size <= 1, "--expert_memory works on one device, not a mesh")
 
-    whole, count = planned(checkpoint, dtype, jax.sharding.get_mesh()), checkpoint.moe.num_experts
-    places = checkpoint.locate(whole)
-    matrices = [
-        expert
-        for layer in layers
-        for expert in zip(*(places[name] for name in expert_names(layer)), strict=True)
-    ]
-    stored = {matrix.dtype.name for expert in matrices for matrix in expert}
-    require(
-        stored == {whole.embedding.dtype.name},
-        f"--expert_memory keeps experts as they are stored, in {min(stored)}; leave out --dtype",
-    )
-    layouts = [Layout.of(expert) for expert in matrices]
-    room = max(layout.room for layout in layouts)
-    slots = count_slots(budget, room, len(layers), count)
+    pieces, count = Pieces(checkpoint, dtype), checkpoint.moe.num_experts
     load = read_usage(profile, layers, count) if profile else np.zeros((len(layers), count))
     load = load if reserved is None else np.where(reserved, np.inf, load)
+    places = expert_places(pieces)
+    layouts = [Layout.of(matrices) for matrices in places]
+    room = max(layout.room for layout in layouts)
+    slots = count_slots(budget, room, len(layers), count)
 
-    shapes = named_leaves(whole)
-    emptied = (
-        leaf.update(shape=(0, *leaf.shape[1:])) if ".experts." in name else leaf
-        for name, leaf in shapes.items()
+    dense = {name: leaf for name, leaf in pieces.shapes.items() if ".experts." not in name}
+    pool = dense["embedding"].update(shape=(slots, room), dtype=np.dtype(np.uint8))
+    check_fits((dense, pool), "for its dense weights and --expert_memory")
+    fill_places(pieces, places)
+    weights = pieces.weights(dense)
+    leaves = (
+        weights[name] if name in dense else jax.device_put(np.empty((0, *w.shape[1:]), w.dtype))
+        for name, w in pieces.shapes.items()
     )
-    like = with_leaves(whole, emptied)
-    pool = shapes["embedding"].update(shape=(slots, room), dtype=np.dtype(np.uint8))
-    check_fits((like, pool), "for its dense weights and --expert_memory")
-    model = checkpoint.read(like, places)
+    model = with_leaves(pieces.like, leaves)
     params = model.moe_layers[layers[0]].experts.params
     return Loaded(model, ExpertCache(layouts, params, slots, load, model.moe.backend))

@@ -6,27 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.checkpoints.pieces import Pieces, read_matrices
-from moe_jax.checkpoints.tensors import Stored
-from moe_jax.experts import ExpertParams, apply_experts
-from moe_jax.experts.provider import InPlace
+from moe_jax.checkpoints.pieces import Pieces, one_after_another, read_matrices
+from moe_jax.experts import ExpertParams
+from moe_jax.experts.provider import apply_provided
 from moe_jax.inference.loading import Loaded
 from moe_jax.inference.pools import Layout, put_expert
 
-
-@jax.jit
-def _apply(provider: Any, x: jax.Array, experts: jax.Array) -> jax.Array:
-    apply = InPlace.apply if isinstance(provider, InPlace) else apply_experts
-    return apply(provider, x, experts, jnp.ones(experts.shape, jnp.float32))
+_apply = jax.jit(apply_provided)
 
 
 def outputs_of(provider: Any, numbers: Any, x: np.ndarray) -> np.ndarray:
     """[M, N, D] of M of a provider's experts, each for all of x [N, D]."""
     experts = np.repeat(np.asarray(numbers, np.int32), len(x))[:, None]
-    y = _apply(provider, np.tile(x, (len(numbers), 1)), experts)
+    y = _apply(provider, np.tile(x, (len(numbers), 1)), experts, np.ones(experts.shape, "f"))
     return np.asarray(y, np.float32).reshape(len(numbers), *x.shape)
 
 
@@ -50,7 +44,7 @@ class ExpertStore:
         self.loaded, self.pieces, self.versions = loaded, pieces, dict[int, Path]()
         self.layers, self._modules = zip(*loaded.model.moe_layers.items(), strict=True)
         self.shape = len(self.layers), loaded.model.moe.num_experts
-        self.like = [(w.shape[1:], w.dtype) for w in self._modules[0].experts.params]
+        self.like = pieces.expert_like
         self.rebind: Callable[[int], None] = lambda _: None
 
     def name(self, key: int) -> str:
@@ -66,12 +60,8 @@ class ExpertStore:
         layer, expert = divmod(key, self.shape[1])
         return expert_outputs(self.loaded, layer, [expert], x)[0]
 
-    def _places(self, file: Path) -> tuple[Stored, ...]:
-        places = [Stored(file, 0, *matrix) for matrix in self.like]
-        return tuple(p._replace(offset=i * p.nbytes) for i, p in enumerate(places))
-
     def read_file(self, file: Path) -> ExpertParams:
-        return read_matrices(self._places(file), self.like[0][1])
+        return read_matrices(one_after_another(file, self.like), self.pieces.dtype)
 
     def _read(self, key: int, file: Path | None) -> ExpertParams:
         layer, expert = divmod(key, self.shape[1])
@@ -102,9 +92,8 @@ class ExpertStore:
     def install(self, key: int, file: Path | None) -> None:
         """Makes a file, or else the checkpoint, the source of an expert. Or it raises."""
         if self.loaded.cache:
-            layer, expert = divmod(key, self.shape[1])
-            places = self._places(file) if file else self.pieces.places(self.layers[layer], expert)
-            self.loaded.cache.move(key, Layout.of(places))
+            layout = Layout.of(one_after_another(file, self.like)) if file else None
+            self.loaded.cache.move(key, layout)
         else:
             self.put(key, self._read(key, file))
         self.versions.pop(key, None)

@@ -1,4 +1,4 @@
-"""Dense products that read 16-bit or float32 weights in place, for float32 inputs."""
+"""Dense products that read weights of any type in place, for float32 inputs."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def _products(call: Any) -> None:
 
 def products(x: jax.Array, weights: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     """x [T, in] times up to three weights [out, in] of one dtype."""
-    empty = jnp.zeros((0, x.shape[1]), weights[0].dtype)
+    empty = jnp.zeros((0, weights[0].shape[1]), weights[0].dtype)
     padded = (*weights, *[empty] * (_PRODUCTS - len(weights)))
     results = tuple(jax.ShapeDtypeStruct((len(x), len(weight)), x.dtype) for weight in padded)
     threads = threads_for((len(x) + 16) * sum(weight.size for weight in weights))

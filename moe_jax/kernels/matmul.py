@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numba
 import numpy as np
 
+from moe_jax.int8 import SCALE_BYTES
 from moe_jax.kernels import simd
 from moe_jax.kernels.host import padded
-from moe_jax.kernels.runtime import CACHE_LINE, address, ceil_divide, helper, intrinsic
-from moe_jax.kernels.scalar import narrow, widen
+from moe_jax.kernels.runtime import CACHE_LINE, address, array_at, ceil_divide, helper, intrinsic
+from moe_jax.kernels.scalar import float_at, narrow, widen
 from moe_jax.kernels.simd import DOT_COLUMNS, DOT_ROWS, LANES, TILE_COLUMNS, TILE_ROWS
 
 # The right operand is copied one block at a time to where it stays in L2.
@@ -100,14 +101,10 @@ def _multiply_few(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool) -> Non
 
 
 @helper
-def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
+def _multiply_many(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
     packed, pairs = work
     per_word = 4 // a.itemsize
     (m, depth), n = a.shape, b.shape[1]
-    along_depth = a.strides[1] == a.itemsize and b.strides[0] == b.itemsize
-    if m <= _FEW_ROWS and along_depth and depth % LANES == 0:
-        _multiply_few(c, a, b, add)
-        return
     unit = LANES * per_word
     step = unit * ceil_divide(depth, unit * ceil_divide(depth, _BLOCK_WORDS * per_word))
     for k in range(0, depth, step):
@@ -143,12 +140,39 @@ def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Work
                     tile += 1
 
 
+@helper
+def _scale_columns(c: np.ndarray, b: np.ndarray, scales: np.ndarray) -> None:
+    """By the scale that ends each column of an int8 b. `scales` is scratch."""
+    first_scale = address(b) + len(b) - SCALE_BYTES
+    for first in range(0, b.shape[1], len(scales)):
+        count = min(len(scales), b.shape[1] - first)
+        for j in range(count):
+            scales[j] = float_at(first_scale + (first + j) * b.strides[1])
+        for i in range(len(c)):
+            row = array_at(address(c) + i * c.strides[0] + 4 * first, (count,), scales)
+            for j in range(count):
+                row[j] *= scales[j]
+
+
+@helper
+def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
+    m, depth = a.shape
+    along_depth = a.strides[1] == a.itemsize and b.strides[0] == b.itemsize
+    if m <= _FEW_ROWS and along_depth and depth % LANES == 0:
+        _multiply_few(c, a, b, add)
+    else:
+        _multiply_many(c, a, b[:depth], add, work)
+    if b.itemsize == 1:
+        _scale_columns(c[:m], b, work[0][0])
+
+
 @intrinsic
 def matmul(typing: Any, c: Any, a: Any, b: Any, add: Any, work: Any) -> Any:
     """c [M, N] (+)= a [M, K] @ b [K, N], with K > 0.
 
     c is float32 and stored by rows. a and b are stored by rows or by columns. A bfloat16 `a` that
-    is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b` stored by columns.
+    is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b` stored by columns,
+    or without `add` the transpose of a matrix of `moe_jax.int8`.
     """
     # Strided views all have one type, so the product is compiled once whatever the layouts.
     kinds = *(array.copy(layout="A") for array in (c, a, b)), numba.boolean, work

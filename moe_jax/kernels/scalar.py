@@ -27,6 +27,8 @@ def emit_widen(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.
         is_vector = isinstance(value.type, ir.VectorType)
         return ir.VectorType(kind, value.type.count) if is_vector else kind
 
+    if dtype == types.int8:
+        return builder.sitofp(value, like(_F32))
     if dtype == types.int16:
         return builder.fpext(builder.bitcast(value, like(ir.HalfType())), like(_F32))
     if dtype == types.uint16:
@@ -58,6 +60,16 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
         return builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), ir.IntType(16))
 
     return like.dtype(types.float32, like), emit
+
+
+@intrinsic
+def float_at(_: Any, at: Any) -> Any:
+    """The float32 at an address, which need not be aligned."""
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        return builder.load(builder.inttoptr(args[0], _F32.as_pointer()), align=1)
+
+    return types.float32(types.int64), emit
 
 
 @intrinsic

@@ -66,8 +66,8 @@ def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 
 def _load_floats(builder: ir.IRBuilder, address: ir.Value, dtype: types.Type) -> ir.Value:
     """LANES values of `dtype`, as float32."""
-    kind = _FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(16), LANES)
-    return emit_widen(builder, builder.load(_pointer(builder, address, kind), align=2), dtype)
+    kind = _FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(dtype.bitwidth), LANES)
+    return emit_widen(builder, builder.load(_pointer(builder, address, kind), align=1), dtype)
 
 
 def _at(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from numba.extending import overload
 
+from moe_jax.int8 import SCALE_BYTES
 from moe_jax.kernels.host import host_call, padded, prefer_huge_pages, unpack
 from moe_jax.kernels.matmul import matmul, slice_width, workspace
 from moe_jax.kernels.runtime import OPTIONS, address, array_at, ceil_divide, helper
@@ -80,7 +81,9 @@ def _from_arrays(weights: Any, expert: int) -> Any:
 
 def _in_place(weights: Any, expert: int) -> Any:
     like, row = weights[0], address(weights[1][expert])
-    wide, tall, state = like.shape[1:], (like.shape[2], like.shape[1]), read(row + 24)
+    (_, width, length), state = like.shape, read(row + 24)
+    extra = SCALE_BYTES if like.itemsize == 1 else 0
+    wide, tall = (width, length), (length - extra, width + extra)
     wait_for(state, READY)
     gate, up = array_at(read(row), wide, like), array_at(read(row + 8), wide, like)
     sound = ONE if read(state) == READY else np.float32(np.nan)
@@ -101,7 +104,7 @@ def _forward(call: Any) -> None:
         call
     )
     inputs, gate, up, own_hidden, total, work = own
-    _, width, d_model = weights[0].shape
+    width, d_model = weights[0].shape[1], x.shape[1]
     top_k, scales = experts.shape[1], gates.reshape(gates.size)
     prefer_huge_pages(saved)
     prefer_huge_pages(outputs)
@@ -220,10 +223,10 @@ def forward(
     """y [T, D]; with rows only if `save`, the pre-activations [rows, 2, F]; and only with `guard`,
     the norm of each slot's output [T, K]. Those that are not finite are then left out of y.
 
-    At most `rows` slots are not skipped. A float32 x may meet 16-bit weights. The weights are
+    At most `rows` slots are not skipped. A float32 x may meet narrower weights. The weights are
     three arrays, or the two of `moe_jax.experts.provider.InPlace`.
     """
-    num_experts, (_, width, d_model) = len(weights[1]), weights[0].shape
+    num_experts, width, d_model = len(weights[1]), weights[0].shape[1], x.shape[1]
     threads, chunk = _threads(num_experts, width, d_model, rows), min(rows, _CHUNK_ROWS)
     sliced = threads > 1 and rows < _SLICED_ROWS_PER_THREAD * threads
     results = (

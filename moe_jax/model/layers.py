@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe_jax.experts.apply import choose_backend
+from moe_jax.int8 import converted
 from moe_jax.parallel.sharding import current_mesh
 
 _FEW_ROWS = 64  # Up to here a product is bound by memory, which XLA's CPU product reads slowly.
@@ -19,7 +20,7 @@ def random_param(rngs: nnx.Rngs, *shape: int, std: float | None = None) -> nnx.P
 
 
 def _products(x: jax.Array, weights: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    return tuple(jnp.inner(x, weight.astype(x.dtype)) for weight in weights)
+    return tuple(jnp.inner(x, converted(weight, x.dtype)) for weight in weights)
 
 
 @jax.custom_jvp
@@ -35,9 +36,9 @@ _products_on_host.defjvp(lambda primals, tangents: jax.jvp(_products, primals, t
 
 
 def reads_in_place(x: jax.Array, weight: jax.Array, backend: str) -> bool:
-    """Whether the host kernel serves a product. XLA would first widen all of a 16-bit weight."""
+    """Whether the host kernel serves a product. XLA would first widen all of a narrow weight."""
     fits = x.dtype == jnp.float32 and x.size > 0 and weight.itemsize <= 4 and current_mesh() is None
-    gains = weight.itemsize == 2 or x.size <= _FEW_ROWS * x.shape[-1]
+    gains = weight.itemsize < 4 or x.size <= _FEW_ROWS * x.shape[-1]
     return fits and gains and choose_backend(backend, x.dtype) == "cpu"
 
 

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from moe_jax.config import MoEConfig
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.apply import for_inputs
-from moe_jax.experts.provider import InPlace, Provider
+from moe_jax.experts.provider import InPlace, Provider, apply_provided
+from moe_jax.int8 import is_int8
 from moe_jax.model.layers import SwiGLU, linear, random_param
 from moe_jax.parallel import apply_experts_sharded
 from moe_jax.parallel.sharding import with_auto_axes
@@ -105,8 +106,8 @@ class MoE(nnx.Module):
         config = self.config
         rows = x.reshape(-1, config.d_model)
         experts, gates = (array.reshape(len(rows), config.top_k) for array in (experts, gates))
-        if isinstance(provider, InPlace):
-            y = provider.apply(rows, experts, gates)
+        if isinstance(provider, InPlace) or is_int8(provider.gate):
+            y = apply_provided(provider, rows, experts, gates, config.backend)
         else:
             y = apply_experts_sharded(
                 for_inputs(provider, x.dtype), rows, experts, gates, config.backend

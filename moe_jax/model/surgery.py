@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe_jax.config import MoEConfig, require
+from moe_jax.int8 import is_int8
 from moe_jax.model.transformer import Transformer, model_shapes
 from moe_jax.trees import named_leaves, with_leaves
 
@@ -41,6 +42,7 @@ def upcycle(dense: Transformer, num_experts: int = 8, top_k: int = 2, seed: int 
     Its experts are copies and its gates sum to 1, so its new, random routers change nothing yet.
     """
     require(not dense.moe_layers, "only a dense model can be upcycled")
+    require(not is_int8(dense.embedding), "an int8 model cannot be upcycled; load it in floats")
     config = dataclasses.replace(dense.config, dense_layers=())
     moe = MoEConfig(
         d_expert=config.d_dense, num_experts=num_experts, top_k=top_k, normalize_gates=True

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.experts.rows import as_bits
+from moe_jax.int8 import converted
 from moe_jax.model.attention import Attention
 from moe_jax.model.cache import LayerCache, Places
 from moe_jax.model.layers import RMSNorm, SwiGLU, linear, random_param, reads_in_place
@@ -143,7 +144,7 @@ class Transformer(nnx.Module):
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[B, S] -> [B, S, D], the first block's input."""
         table = gathered({"embedding": self.embedding})["embedding"][...]
-        x = _rows(table, tokens).astype(self.config.dtype)
+        x = converted(_rows(table, tokens), self.config.dtype)
         return split_by_token(x * self.config.embedding_scale)
 
     def unembed(self, x: jax.Array) -> jax.Array:
@@ -153,7 +154,7 @@ class Transformer(nnx.Module):
         if reads_in_place(x, head[...], self.moe.backend):
             (logits,) = linear(x, head, backend=self.moe.backend)
         else:
-            logits = jnp.inner(x, head[...].astype(x.dtype), preferred_element_type=jnp.float32)
+            logits = jnp.inner(x, converted(head[...], x.dtype), preferred_element_type=jnp.float32)
         return logits / self.config.logit_divisor
 
 

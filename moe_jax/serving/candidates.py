@@ -4,11 +4,10 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from moe_jax.checkpoints.hf_config import effective_settings
-from moe_jax.checkpoints.loading import open_checkpoint, planned
+from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.config import require
 from moe_jax.errors import InputError
@@ -34,7 +33,7 @@ def _check_the_rest(served: Pieces, new: Pieces) -> None:
     for name in served.shapes:
         if ".experts." not in name and not name.endswith("log_noise"):
             require(
-                np.array_equal(_bits(served.weight(name)), _bits(new.weight(name))),
+                np.array_equal(*(_bits(p.weights([name])[name]) for p in (served, new))),
                 f"a rollout changes only experts, and {new.checkpoint.name} has another {name}",
             )
 
@@ -51,7 +50,7 @@ def copy_changed_experts(store: ExpertStore, source: str, folder: Path) -> list[
     for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
             raise InputError(f"{source} has {name}={theirs.get(name)}, not {ours.get(name)}")
-    new = Pieces(candidate, planned(candidate, store.like[0][1], jax.sharding.get_mesh()))
+    new = Pieces(candidate, served.dtype)
     _check_the_rest(served, new)
     changed = []
     for number, layer in enumerate(store.layers):

@@ -4,11 +4,9 @@ import logging
 import time
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.checkpoints.loading import planned
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.config import ModelConfig, require
 from moe_jax.inference.blocks import Routed
@@ -53,10 +51,7 @@ def make_worker(
     _choose_predictor(loaded, settings)
     operations = None
     if config.moe_layers:
-        pieces = Pieces(
-            checkpoint, planned(checkpoint, loading.get("dtype"), jax.sharding.get_mesh())
-        )
-        store = ExpertStore(loaded, pieces)
+        store = ExpertStore(loaded, Pieces(checkpoint, loading.get("dtype")))
         operations = Operations(store, settings, tenants, default_sensors(), time.monotonic)
 
     def observe(parts: Parts, layers: list[Routed]) -> None:

@@ -9,7 +9,13 @@ import numpy as np
 from moe_jax.analysis import compression
 from moe_jax.analysis.measures import output_similarity
 from moe_jax.checkpoints.export import choose_family, copy_generation_settings, write_model
-from moe_jax.checkpoints.loading import Source, open_checkpoint, read_model, tokenizer_of
+from moe_jax.checkpoints.loading import (
+    Source,
+    open_checkpoint,
+    read_model,
+    require_floats,
+    tokenizer_of,
+)
 from moe_jax.checkpoints.stand_ins import write_plan
 from moe_jax.config import DataConfig, require
 from moe_jax.errors import import_extra
@@ -76,6 +82,7 @@ def compress(
         moe.top_k <= keep_experts < moe.num_experts,
         f"keep_experts must be from k = {moe.top_k} to under the model's {moe.num_experts}",
     )
+    require_floats(checkpoint, dtype, "compress")
     choose_family(checkpoint.model, moe)
     words, length = (
         tokenizer_of(checkpoint, tokenizer),

@@ -29,6 +29,7 @@ from moe_jax.inference import evaluation
 from moe_jax.inference.evaluation import Evaluation, Window, read_windows, window_length
 from moe_jax.inference.loading import Loaded, load_for_engine
 from moe_jax.model import Transformer, count_parameters
+from moe_jax.model.counts import expert_bytes
 
 log = logging.getLogger(__name__)
 
@@ -101,9 +102,6 @@ def profile(
         load, inputs = domain_load.sum(0), sample.inputs.swapaxes(0, 1)
         slots = sorted({max(trace.num_experts, round(load.size * n / 8)) for n in range(1, 9)})
         similarity = [measures.output_similarity(loaded, i, x) for i, x in enumerate(inputs)]
-        expert_bytes = (
-            3 * shapes.moe.d_expert * shapes.moe.d_model * shapes.embedding.dtype.itemsize
-        )
         del loaded  # A run's other checkpoints take its place.
         result = Profile(
             name=checkpoint.name,
@@ -118,7 +116,7 @@ def profile(
             locality=measures.locality(trace),
             similarity=np.array(similarity),
             by_k=by_k,
-            expert_bytes=expert_bytes,
+            expert_bytes=expert_bytes(shapes),
             hit_rates=dict(zip(slots, measures.hit_rates(trace, load, slots), strict=True)),
             settling=_settling(checkpoint, dtype, short),
         )

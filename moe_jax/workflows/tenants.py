@@ -10,7 +10,13 @@ import numpy as np
 import optax
 
 from moe_jax.checkpoints.embeddings import write_embeddings
-from moe_jax.checkpoints.loading import Source, open_checkpoint, read_model, tokenizer_of
+from moe_jax.checkpoints.loading import (
+    Source,
+    open_checkpoint,
+    read_model,
+    require_floats,
+    tokenizer_of,
+)
 from moe_jax.config import DataConfig, require
 from moe_jax.data.sources import find_source
 from moe_jax.inference.evaluation import Window, read_windows, split, window_length
@@ -88,6 +94,7 @@ def train_tenants(
     require(
         checkpoint.model.moe_layers, f"{checkpoint.name} is a dense model, so it has no routing"
     )
+    require_floats(checkpoint, dtype, "training an embedding")
     length = seq_len or min(window_length(checkpoint, None), _WINDOW)
     text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
     names = list(find_source(text).domains)

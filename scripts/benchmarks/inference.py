@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from moe_jax import Generator
 from moe_jax.config import Sampling
-from moe_jax.data.corpus import cache_root
+from moe_jax.files import cache_root
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
 

@@ -3,11 +3,10 @@
 import shutil
 from pathlib import Path
 
-import jax
 import numpy as np
 from harness import passage
 
-from moe_jax.checkpoints.loading import open_checkpoint, planned, read_model, tokenizer_of
+from moe_jax.checkpoints.loading import open_checkpoint, read_model, tokenizer_of
 from moe_jax.checkpoints.pieces import Pieces, read_matrices
 
 
@@ -33,9 +32,7 @@ class Subject:
         """Sets the first expert's down matrix in a copy to a multiple of the original's."""
 
         def place(folder):
-            checkpoint = open_checkpoint(folder)
-            pieces = Pieces(checkpoint, planned(checkpoint, None, jax.sharding.get_mesh()))
-            return pieces.places(self.layer, self.experts[0])
+            return Pieces(open_checkpoint(folder)).places(self.layer, self.experts[0])
 
         source, (*_, target) = place(self.folder), place(folder)
         down = read_matrices(source, np.float32).down * factor

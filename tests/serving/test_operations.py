@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_close, random_model
 
 import moe_jax
-from moe_jax.checkpoints.loading import open_checkpoint, planned
+from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.checkpoints.stand_ins import write_plan
 from moe_jax.config import Sampling
@@ -52,7 +52,7 @@ class Rig:
         settings, checkpoint = Settings(**settings), open_checkpoint(folder)
         tenants = Tenants(settings, [], checkpoint.model, checkpoint.moe, lambda: self.now)
         loaded = load_for_engine(checkpoint, None, budget, reserved=tenants.reserved)
-        pieces = Pieces(checkpoint, planned(checkpoint, None, jax.sharding.get_mesh()))
+        pieces = Pieces(checkpoint)
         self.store = ExpertStore(loaded, pieces)
         self.ops = Operations(
             self.store, settings, tenants, lambda: self.readings, lambda: self.now
