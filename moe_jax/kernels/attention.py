@@ -100,7 +100,7 @@ def _backward(call: Any) -> None:
 
 
 def forward(q: jax.Array, k: jax.Array, v: jax.Array, window: int) -> jax.Array:
-    scratch = padded(_BLOCK_QUERIES, q.shape[2]), workspace(1, q.dtype)
+    scratch = padded(_BLOCK_QUERIES, q.shape[2]), workspace(q.dtype)
     threads = threads_for(q.size * q.shape[2])
     return host_call(_forward, threads, (q,), scratch, q, k, v, jnp.int32([window]))[0]
 
@@ -108,7 +108,7 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, window: int) -> jax.Array:
 def backward(
     q: jax.Array, k: jax.Array, v: jax.Array, window: int, dy: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    scratch = *[padded(_BLOCK_QUERIES, q.shape[2])] * 2, workspace(1, q.dtype)
+    scratch = *[padded(_BLOCK_QUERIES, q.shape[2])] * 2, workspace(q.dtype)
     threads = threads_for(q.size * q.shape[2])
     dq, *by_query = host_call(
         _backward, threads, (q,) * 3, scratch, q, k, v, jnp.int32([window]), dy

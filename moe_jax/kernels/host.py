@@ -23,7 +23,9 @@ from numba.extending import models, register_model
 
 from moe_jax.kernels import team
 from moe_jax.kernels.runtime import (
+    BFLOAT16,
     CACHE_LINE,
+    FLOAT16,
     address,
     call_c,
     compile_to_c,
@@ -49,8 +51,7 @@ _MAX_KERNELS = 1024
 _REGISTERING = threading.Lock()
 _HUGE_PAGE, _PAGE, _ADVICE = 2 << 20, mmap.PAGESIZE, getattr(mmap, "MADV_HUGEPAGE", 0)
 
-# Numba has no 16-bit floats, so their bits go by two integer types.
-_BITS = {"bfloat16": "uint16", "float16": "int16"}
+_BITS = {"bfloat16": BFLOAT16, "float16": FLOAT16}
 _I64 = ir.IntType(64)
 
 
@@ -131,7 +132,7 @@ def _numba_type(tree: Any) -> types.Type:
     if isinstance(tree, tuple):
         return types.Tuple([_numba_type(item) for item in tree])
     name = jnp.dtype(tree.dtype).name
-    return types.Array(numba.from_dtype(np.dtype(_BITS.get(name, name))), len(tree.shape), "C")
+    return types.Array(_BITS.get(name) or numba.from_dtype(np.dtype(name)), len(tree.shape), "C")
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from moe_jax.int8 import is_int8
 from moe_jax.kernels.host import host_call, unpack
 from moe_jax.kernels.matmul import matmul, slice_width, workspace
 from moe_jax.kernels.runtime import ceil_divide, helper
@@ -53,5 +54,6 @@ def products(x: jax.Array, weights: tuple[jax.Array, ...]) -> tuple[jax.Array, .
     padded = (*weights, *[empty] * (_PRODUCTS - len(weights)))
     results = tuple(jax.ShapeDtypeStruct((len(x), len(weight)), x.dtype) for weight in padded)
     threads = threads_for((len(x) + 16) * sum(weight.size for weight in weights))
-    ys = host_call(_products, threads, results, (workspace(1, x.dtype),), x, padded)
+    rounded = min(len(x), _CHUNK_ROWS) * is_int8(empty), x.shape[1]
+    ys = host_call(_products, threads, results, (workspace(x.dtype, int8_left=rounded),), x, padded)
     return ys[: len(weights)]

@@ -1,4 +1,4 @@
-"""A single-threaded matrix product for float32 and bfloat16, summed in float32.
+"""A single-threaded matrix product for float32, 16-bit and int8 weights.
 
 It stands in for BLAS because NumPy's has no bfloat16, and because an expert's weights meet few
 rows: the next block of them has to arrive from memory while this one is multiplied.
@@ -10,27 +10,38 @@ import jax.numpy as jnp
 import numba
 import numpy as np
 
-from moe_jax.int8 import SCALE_BYTES
 from moe_jax.kernels import simd
 from moe_jax.kernels.host import padded
 from moe_jax.kernels.runtime import CACHE_LINE, address, array_at, ceil_divide, helper, intrinsic
-from moe_jax.kernels.scalar import float_at, narrow, widen
+from moe_jax.kernels.scalar import add_in_any_order, float_at, maximum, narrow, widen
 from moe_jax.kernels.simd import DOT_COLUMNS, DOT_ROWS, LANES, TILE_COLUMNS, TILE_ROWS
 
 # The right operand is copied one block at a time to where it stays in L2.
 _BLOCK_WORDS = 384
 _BLOCK_COLUMNS = 128
 _FEW_ROWS = 16  # So few do not repay that copy.
-_AHEAD_BYTES = 4096  # How far ahead of its use a weight that is read in place is asked for.
 _SLICE_VALUES = 1 << 17
 
-Workspace = tuple[np.ndarray, np.ndarray]
+# Beside int8, a row of the left operand is rounded to whole numbers up to this. An int32 then holds
+# the sum of _MOST_PRODUCTS products, and a block has fewer.
+_MOST_WHOLE, _MOST_PRODUCTS = np.float32(2**14 - 1), 1024
+_TINY = np.float32(1e-30)
+
+Workspace = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
-def workspace(max_rows: int, dtype: Any) -> tuple:
-    """The scratch for one thread's products, whose results have up to `max_rows` rows."""
-    paired_rows = max_rows if dtype == jnp.bfloat16 else 1
-    return padded(_BLOCK_WORDS, _BLOCK_COLUMNS), padded(_BLOCK_WORDS, paired_rows)
+def workspace(dtype: Any, max_rows: int = 1, int8_left: tuple[int, int] = (0, 0)) -> tuple:
+    """The scratch for one thread's products, whose left operands have `dtype`.
+
+    `max_rows` bounds the rows of those that are stored by columns, and `int8_left` the shape of
+    those that meet int8.
+    """
+    return (
+        padded(_BLOCK_WORDS, _BLOCK_COLUMNS),
+        padded(_BLOCK_WORDS, max_rows if dtype == jnp.bfloat16 else 1),
+        padded(int8_left[0], int8_left[1] + 1, dtype=jnp.int16),
+        padded(int8_left[0]),
+    )
 
 
 @helper
@@ -81,28 +92,26 @@ def _prefetch_plan(block: np.ndarray, tiles: int, words: int) -> tuple[int, int,
 
 
 @helper
-def _multiply_few(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool) -> None:
-    """For a stored by rows and b by columns. It streams b from memory once, front to back."""
-    (m, depth), n = a.shape, b.shape[1]
-    rate = DOT_COLUMNS * LANES * b.itemsize // ceil_divide(m, DOT_ROWS)
-    for j in range(0, n, DOT_COLUMNS):
-        start = address(b) + j * b.strides[1]
-        ahead = start + max(_AHEAD_BYTES, DOT_COLUMNS * b.strides[1])
+def _multiply_few(c: np.ndarray, a: np.ndarray, b: np.ndarray, steps: int, add: bool) -> None:
+    """For a stored by rows and b by columns. It reads b once, as a few separate streams, which the
+    processor fetches ahead a third faster than one."""
+    m, n = len(a), b.shape[1]
+    gap = ceil_divide(n, DOT_COLUMNS)
+    for j in range(gap):
         for i in range(0, m, DOT_ROWS):
             simd.dot_tile(
                 (a, b),
-                (address(c) + i * c.strides[0] + 4 * j, c.strides[0]),
+                (address(c) + i * c.strides[0] + 4 * j, c.strides[0], 4 * gap),
                 (address(a) + i * a.strides[0], a.strides[0]),
-                (start, b.strides[1]),
-                (m - i, n - j, depth // LANES),
-                (ahead + i // DOT_ROWS * rate * (depth // LANES), rate),
+                (address(b) + j * b.strides[1], gap * b.strides[1]),
+                (m - i, ceil_divide(n - j, gap), steps),
                 add,
             )
 
 
 @helper
 def _multiply_many(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
-    packed, pairs = work
+    packed, pairs, _, _ = work
     per_word = 4 // a.itemsize
     (m, depth), n = a.shape, b.shape[1]
     unit = LANES * per_word
@@ -141,29 +150,45 @@ def _multiply_many(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work:
 
 
 @helper
-def _scale_columns(c: np.ndarray, b: np.ndarray, scales: np.ndarray) -> None:
-    """By the scale that ends each column of an int8 b. `scales` is scratch."""
-    first_scale = address(b) + len(b) - SCALE_BYTES
-    for first in range(0, b.shape[1], len(scales)):
-        count = min(len(scales), b.shape[1] - first)
-        for j in range(count):
-            scales[j] = float_at(first_scale + (first + j) * b.strides[1])
-        for i in range(len(c)):
-            row = array_at(address(c) + i * c.strides[0] + 4 * first, (count,), scales)
-            for j in range(count):
-                row[j] *= scales[j]
+def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
+    m, depth = a.shape
+    step = 2 * LANES if b.itemsize == 1 else LANES
+    along_depth = a.strides[1] == a.itemsize and b.strides[0] == b.itemsize
+    overflows = b.itemsize == 1 and depth > _MOST_PRODUCTS * LANES
+    if m <= _FEW_ROWS and along_depth and depth % step == 0 and not overflows:
+        _multiply_few(c, a, b, depth // step, add)
+    else:
+        _multiply_many(c, a, b, add, work)
 
 
 @helper
-def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
-    m, depth = a.shape
-    along_depth = a.strides[1] == a.itemsize and b.strides[0] == b.itemsize
-    if m <= _FEW_ROWS and along_depth and depth % LANES == 0:
-        _multiply_few(c, a, b, add)
-    else:
-        _multiply_many(c, a, b[:depth], add, work)
-    if b.itemsize == 1:
-        _scale_columns(c[:m], b, work[0][0])
+def _round_row(whole: np.ndarray, row: np.ndarray) -> Any:
+    """Fills `whole`, and returns the scale that takes it back to `row`; NaN if that has none."""
+    top, spoiled = _TINY, np.float32(0)
+    for j in range(len(row)):
+        top, spoiled = maximum(top, abs(row[j])), add_in_any_order(spoiled, row[j] - row[j])
+    for j in range(len(row)):
+        whole[j] = narrow(row[j] * (_MOST_WHOLE / top), whole)
+    return top / _MOST_WHOLE + spoiled
+
+
+@helper
+def _multiply_int8(c: np.ndarray, a: np.ndarray, b: np.ndarray, _: bool, work: Workspace) -> None:
+    """In whole numbers, which the processor multiplies twice as fast and need no converting."""
+    (m, depth), (packed, _pairs, whole, row_scales) = a.shape, work
+    for i in range(m):
+        row = array_at(address(a) + i * a.strides[0], (depth,), row_scales)
+        row_scales[i] = _round_row(whole[i], row)
+    _multiply(c, whole[:m, :depth], b[:depth], False, work)
+    scales = packed[0]
+    for first in range(0, b.shape[1], len(scales)):
+        count = min(len(scales), b.shape[1] - first)
+        for j in range(count):
+            scales[j] = float_at(address(b) + (first + j) * b.strides[1] + depth)
+        for i in range(m):
+            row = array_at(address(c) + i * c.strides[0] + 4 * first, (count,), scales)
+            for j in range(count):
+                row[j] *= row_scales[i] * scales[j]
 
 
 @intrinsic
@@ -172,11 +197,11 @@ def matmul(typing: Any, c: Any, a: Any, b: Any, add: Any, work: Any) -> Any:
 
     c is float32 and stored by rows. a and b are stored by rows or by columns. A bfloat16 `a` that
     is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b` stored by columns,
-    or without `add` the transpose of a matrix of `moe_jax.int8`.
+    or, if it is stored by rows and without `add`, the transpose of a matrix of `moe_jax.int8`.
     """
     # Strided views all have one type, so the product is compiled once whatever the layouts.
     kinds = *(array.copy(layout="A") for array in (c, a, b)), numba.boolean, work
-    function = numba.typeof(_multiply)
+    function = numba.typeof(_multiply_int8 if b.dtype == numba.int8 else _multiply)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.get_function(function, signature)(builder, args)

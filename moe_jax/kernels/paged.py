@@ -65,7 +65,7 @@ def attend(
     _, tokens, group, _ = q.shape
     # Few tokens are of as many sequences, and then each is a task.
     rows = group * (max(1, _BLOCK_QUERIES // group) if tokens > 32 else 1)
-    scratch = padded(rows, keys.shape[2]), padded(rows), padded(rows), workspace(1, q.dtype)
+    scratch = padded(rows, keys.shape[2]), padded(rows), padded(rows), workspace(q.dtype)
     threads = threads_for(q.size * 16384)  # The length is not known yet, and may be great.
     return host_call(_attend, threads, (q,), scratch, q, keys, values, places, jnp.int32([window]))[
         0

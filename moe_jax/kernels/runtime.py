@@ -16,6 +16,8 @@ from numba.core.registry import cpu_target
 from numba.np.arrayobj import populate_array
 
 CACHE_LINE = 64
+# Numba has no 16-bit floats, so their bits go by integer types. bfloat16 is one that NumPy knows.
+BFLOAT16, FLOAT16 = numba.uint16, numba.types.Integer("float16_bits", bitwidth=16, signed=False)
 PROCESSOR: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from moe_jax.kernels.runtime import helper, intrinsic
+from moe_jax.kernels.runtime import BFLOAT16, FLOAT16, helper, intrinsic
 
 _I32, _F32 = ir.IntType(32), ir.FloatType()
 ONE = np.float32(1)
@@ -21,17 +21,17 @@ _TAYLOR = tuple(np.float32(1 / math.factorial(n)) for n in range(7, -1, -1))
 
 
 def emit_widen(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
-    """One value or a vector as float32. uint16 holds the bits of a bfloat16, int16 of a float16."""
+    """One value or a vector as float32."""
 
     def like(kind: ir.Type) -> ir.Type:
         is_vector = isinstance(value.type, ir.VectorType)
         return ir.VectorType(kind, value.type.count) if is_vector else kind
 
-    if dtype == types.int8:
+    if dtype in (types.int8, types.int16):
         return builder.sitofp(value, like(_F32))
-    if dtype == types.int16:
+    if dtype == FLOAT16:
         return builder.fpext(builder.bitcast(value, like(ir.HalfType())), like(_F32))
-    if dtype == types.uint16:
+    if dtype == BFLOAT16:
         return builder.bitcast(
             builder.shl(builder.zext(value, like(_I32)), like(_I32)(16)), like(_F32)
         )
@@ -48,11 +48,14 @@ def widen(_: Any, value: Any) -> Any:
 
 @intrinsic
 def narrow(_: Any, value: Any, like: Any) -> Any:
-    """A float32 in the type of the array `like`, rounded to nearest even. NaN stays NaN."""
+    """A float32 in the type of the array `like`, rounded to nearest even. A float keeps NaN."""
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         if like.dtype == types.float32:
             return args[0]
+        if like.dtype == types.int16:  # This sum leaves the nearest whole number in the low bits.
+            shifted = builder.bitcast(builder.fadd(args[0], _F32(1.5 * 2**23)), _I32)
+            return builder.trunc(shifted, ir.IntType(16))
         bits = builder.bitcast(args[0], _I32)
         odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
         rounded = builder.lshr(builder.add(builder.add(bits, _I32(0x7FFF)), odd), _I32(16))

@@ -1,7 +1,8 @@
 """The vector instructions that Numba cannot express, as LLVM IR sized for this CPU.
 
-A *word* is 32 bits: one float32, or two bfloat16 values that are neighbours along the summed
-axis. Counting in words lets one matrix product serve both types. Addresses and strides are bytes.
+A *word* is 32 bits: one float32, or two bfloat16 or int16 values that are neighbours along the
+summed axis. Counting in words lets one matrix product serve all three. Addresses and strides are
+bytes.
 """
 
 import functools
@@ -12,12 +13,18 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from moe_jax.kernels.runtime import CACHE_LINE, PROCESSOR, intrinsic
+from moe_jax.kernels.runtime import BFLOAT16, PROCESSOR, intrinsic
 from moe_jax.kernels.scalar import emit_widen
 
 _FEATURES = PROCESSOR[2].split(",")
 HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+# The instruction that multiplies int16 values and adds neighbours, where LLVM has a name for it.
+_PAIRED_SUM = None
+if "+avx512bw" in _FEATURES:
+    _PAIRED_SUM = "llvm.x86.avx512.pmaddw.d.512"
+elif "+avx2" in _FEATURES and LANES == 8:
+    _PAIRED_SUM = "llvm.x86.avx2.pmadd.wd"
 
 # A tile's sums, one row of its right operand and a broadcast word must fit in the registers.
 _TILE_VECTORS = 4 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 2
@@ -27,6 +34,7 @@ DOT_ROWS, DOT_COLUMNS = _TILE_VECTORS, 4
 
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS = ir.VectorType(_F32, LANES)
+_INTEGERS = ir.VectorType(_I32, LANES)
 _ZIPPED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # a0 b0 a1 b1 ...
 
 
@@ -49,13 +57,31 @@ def _broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
 
 
 def _multiply_add(
-    builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value, paired: bool
+    builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value, dtype: types.Type
 ) -> ir.Value:
-    if not paired:
+    """Adds the products of words of `dtype`. Those of int16 are summed as int32."""
+    if dtype == types.float32:
         return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, total)
-    # llvmlite has no bfloat type; LLVM upgrades this older, integer form of the intrinsic.
-    a, b = (builder.bitcast(words, ir.VectorType(_I32, LANES)) for words in (a, b))
-    return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, a, b)
+    if dtype == BFLOAT16:
+        # llvmlite has no bfloat type; LLVM upgrades this older, integer form of the intrinsic.
+        a, b = (builder.bitcast(words, _INTEGERS) for words in (a, b))
+        return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, a, b)
+    a, b = (builder.bitcast(words, ir.VectorType(ir.IntType(16), 2 * LANES)) for words in (a, b))
+    if _PAIRED_SUM:
+        pairs = _call(builder, _PAIRED_SUM, _INTEGERS, a, b)
+    else:
+        each = builder.mul(*(builder.sext(v, ir.VectorType(_I32, 2 * LANES)) for v in (a, b)))
+        pairs = builder.add(*(_shuffle(builder, each, each, range(i, 2 * LANES, 2)) for i in (0, 1)))
+    return builder.add(total, pairs)
+
+
+def _new_sum(builder: ir.IRBuilder, dtype: types.Type) -> ir.Value:
+    return cgutils.alloca_once_value(builder, (_INTEGERS if dtype == types.int16 else _FLOATS)(None))
+
+
+def _read_sum(builder: ir.IRBuilder, place: ir.Value) -> ir.Value:
+    total = builder.load(place)
+    return total if total.type == _FLOATS else builder.sitofp(total, _FLOATS)
 
 
 def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
@@ -64,10 +90,16 @@ def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, into_l2, data)
 
 
-def _load_floats(builder: ir.IRBuilder, address: ir.Value, dtype: types.Type) -> ir.Value:
-    """LANES values of `dtype`, as float32."""
-    kind = _FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(dtype.bitwidth), LANES)
-    return emit_widen(builder, builder.load(_pointer(builder, address, kind), align=1), dtype)
+def _load_words(builder: ir.IRBuilder, address: ir.Value, stored: Any, wanted: Any) -> ir.Value:
+    """LANES words of the `wanted` type, from values of that type or a narrower one."""
+    if stored == wanted:
+        return builder.load(_pointer(builder, address, _FLOATS), align=2)
+    count = LANES * 32 // wanted.bitwidth
+    kind = ir.VectorType(ir.IntType(stored.bitwidth), count)
+    values = builder.load(_pointer(builder, address, kind), align=1)
+    if wanted == types.int16:
+        return builder.bitcast(builder.sext(values, ir.VectorType(ir.IntType(16), count)), _FLOATS)
+    return emit_widen(builder, values, stored)
 
 
 def _at(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
@@ -123,7 +155,6 @@ def multiply_tile(
         ahead: (address, stride, rate). Step k prefetches address + stride · ⌊k · rate / 256⌋.
         add: whether to add to c or overwrite it.
     """
-    paired = like.dtype == types.uint16
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
         (c, c_row), (a, a_row, a_step), (b, b_row), (rows, columns, depth), ahead = (
@@ -134,11 +165,8 @@ def multiply_tile(
         def tile(masks: list[ir.Value]) -> None:
             vectors = range(len(masks))
             cells = [(i, j) for i in range(TILE_ROWS) for j in vectors]
-            sums = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in cells}
+            sums = {cell: _new_sum(builder, like.dtype) for cell in cells}
             out = {(i, j): _pointer(builder, at(c, row[i], c_row), _FLOATS, j) for i, j in cells}
-            with builder.if_then(args[6]):
-                for i, j in cells:
-                    builder.store(_load_lanes(builder, out[i, j], masks[j]), sums[i, j])
             with cgutils.for_range(builder, depth) as loop:
                 k = loop.index
                 line = builder.lshr(builder.mul(k, ahead[2]), _I64(8))
@@ -150,10 +178,18 @@ def multiply_tile(
                     left = _broadcast(builder, builder.load(word, align=2))
                     for j in vectors:
                         total = builder.load(sums[i, j])
-                        total = _multiply_add(builder, total, left, right[j], paired)
+                        total = _multiply_add(builder, total, left, right[j], like.dtype)
                         builder.store(total, sums[i, j])
-            for i, j in cells:
-                _store_lanes(builder, builder.load(sums[i, j]), out[i, j], masks[j])
+            results = {cell: _read_sum(builder, sums[cell]) for cell in cells}
+            with builder.if_else(args[6]) as (adds, overwrites):
+                with adds:  # All are read first, since a short tile repeats its last row.
+                    old = {(i, j): _load_lanes(builder, out[i, j], masks[j]) for i, j in cells}
+                    for i, j in cells:
+                        total = builder.fadd(old[i, j], results[i, j])
+                        _store_lanes(builder, total, out[i, j], masks[j])
+                with overwrites:
+                    for i, j in cells:
+                        _store_lanes(builder, results[i, j], out[i, j], masks[j])
 
         _for_width(builder, columns, tile)
 
@@ -173,69 +209,65 @@ def _sum_each(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
 
 
 @intrinsic
-def dot_tile(_: Any, like: Any, c: Any, a: Any, b: Any, size: Any, ahead: Any, add: Any) -> Any:
+def dot_tile(_: Any, like: Any, c: Any, a: Any, b: Any, size: Any, add: Any) -> Any:
     """c[rows, columns] (+)= a[rows, depth] @ b[columns, depth]ᵀ, reading b where it lies.
 
     Args:
         like: arrays of the types of a and b.
-        c: (address, row stride) of float32 values.
+        c: (address, row stride, column stride) of float32 values.
         a: (address, row stride).
         b: (address, stride from one column's values to the next one's).
-        size: (rows, columns, depth in vectors). At most DOT_ROWS by DOT_COLUMNS are computed.
-        ahead: (address, rate). Step k prefetches from address + k · rate.
+        size: (rows, columns, depth in steps). A step is LANES values, or twice as many of int16.
+            At most DOT_ROWS by DOT_COLUMNS are computed.
         add: whether to add to c or overwrite it.
     """
     a_type, b_type = like[0].dtype, like[1].dtype
+    word = a_type if a_type == types.int16 else types.float32
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
-        (c, c_row), a, b, (rows, columns, depth), ahead = (
-            cgutils.unpack_tuple(builder, values) for values in args[1:6]
-        )
-        at, width = (
-            functools.partial(_at, builder),
-            _broadcast(builder, builder.trunc(columns, _I32)),
-        )
-        lane = width.type([i if i < DOT_COLUMNS else 2**31 - 1 for i in range(LANES)])
-        mask = builder.icmp_signed("<", lane, width)
+        c, a, b, (rows, columns, depth) = (cgutils.unpack_tuple(builder, v) for v in args[1:5])
+        at = functools.partial(_at, builder)
 
         def load(operand: list, dtype: Any, index: ir.Value, k: ir.Value) -> ir.Value:
-            start = at(at(operand[0], index, operand[1]), k, _I64(LANES * dtype.bitwidth // 8))
-            return _load_floats(builder, start, dtype)
+            step = _I64(4 * LANES * dtype.bitwidth // word.bitwidth)
+            return _load_words(builder, at(at(operand[0], index, operand[1]), k, step), dtype, word)
 
         def tile(height: int) -> None:
             row, column = _clamped(builder, rows, height), _clamped(builder, columns, DOT_COLUMNS)
             sums = [
-                [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in column] for _ in row
+                [_new_sum(builder, word) for _ in column] for _ in row
             ]
             with cgutils.for_range(builder, depth) as loop:
-                for offset in range(0, DOT_COLUMNS * LANES * b_type.bitwidth // 8, CACHE_LINE):
-                    _prefetch(
-                        builder, builder.add(at(ahead[0], loop.index, ahead[1]), _I64(offset))
-                    )
                 right = [load(b, b_type, j, loop.index) for j in column]
                 for i, totals in zip(row, sums, strict=True):
                     left = load(a, a_type, i, loop.index)
                     for values, total in zip(right, totals, strict=True):
-                        product = _multiply_add(builder, builder.load(total), left, values, False)
+                        product = _multiply_add(builder, builder.load(total), left, values, word)
                         builder.store(product, total)
+            results = []  # All are read before any is written, as a short tile repeats its edge.
             for i, totals in zip(row, sums, strict=True):
-                out = _pointer(builder, at(c, i, c_row), _FLOATS)
-                # A repeated row must not be added twice.
-                with builder.if_then(builder.icmp_signed(">", rows, _I64(row.index(i)))):
-                    before = _load_lanes(
-                        builder, out, builder.and_(mask, _broadcast(builder, args[6]))
-                    )
-                    result = _sum_each(builder, [builder.load(total) for total in totals])
-                    _store_lanes(builder, builder.fadd(before, result), out, mask)
+                lanes = _sum_each(builder, [_read_sum(builder, total) for total in totals])
+                for lane, j in enumerate(column):
+                    out = _pointer(builder, at(at(c[0], i, c[1]), j, c[2]), _F32)
+                    before = builder.select(args[5], builder.load(out), _F32(0))
+                    value = builder.extract_element(lanes, _I32(lane))
+                    results.append((builder.fadd(before, value), out))
+            for value, out in results:
+                builder.store(value, out)
 
-        with builder.if_else(builder.icmp_signed(">", rows, _I64(1))) as (several, one):
-            with several:
-                tile(DOT_ROWS)
-            with one:
-                tile(1)
+        def lowest_that_fits(height: int) -> None:
+            if height == DOT_ROWS:
+                return tile(height)
+            with builder.if_else(builder.icmp_signed(">", rows, _I64(height))) as (more, fits):
+                with more:
+                    lowest_that_fits(2 * height)
+                with fits:
+                    tile(height)
+
+        lowest_that_fits(1)
 
     two, three = (types.UniTuple(types.int64, n) for n in (2, 3))
-    return types.void(like, two, two, two, three, two, types.boolean), emit
+    return types.void(like, three, two, two, three, types.boolean), emit
 
 
 @intrinsic
@@ -244,7 +276,7 @@ def transpose_square(_: Any, like: Any, target: Any, source: Any) -> Any:
 
     `like` holds arrays of the target's and the source's type. If they differ, values are widened.
     """
-    stored = types.float32 if like[0].dtype == like[1].dtype else like[1].dtype
+    wanted, stored = like[0].dtype, like[1].dtype
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
         def row(place: ir.Value, index: int) -> ir.Value:
@@ -252,7 +284,7 @@ def transpose_square(_: Any, like: Any, target: Any, source: Any) -> Any:
             return _at(builder, base, _I64(index), stride)
 
         half = LANES // 2
-        rows = [_load_floats(builder, row(args[2], i), stored) for i in range(LANES)]
+        rows = [_load_words(builder, row(args[2], i), stored, wanted) for i in range(LANES)]
         for _ in range(half.bit_length()):  # log2(LANES) perfect shuffles are a transpose.
             rows = [
                 _shuffle(builder, rows[i], rows[i + half], lanes)
@@ -268,7 +300,7 @@ def transpose_square(_: Any, like: Any, target: Any, source: Any) -> Any:
 @intrinsic
 def copy_words(_: Any, like: Any, target: Any, source: Any, source_row: Any) -> Any:
     """Writes LANES words: from one row of float32, or zipped from two rows of bfloat16."""
-    paired = like.dtype == types.uint16
+    paired = like.dtype == BFLOAT16
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
         _, target, source, source_row = args

@@ -11,7 +11,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from numba.extending import overload
 
-from moe_jax.int8 import SCALE_BYTES
+from moe_jax.int8 import SCALE_BYTES, is_int8
 from moe_jax.kernels.host import host_call, padded, prefer_huge_pages, unpack
 from moe_jax.kernels.matmul import matmul, slice_width, workspace
 from moe_jax.kernels.runtime import OPTIONS, address, array_at, ceil_divide, helper
@@ -229,6 +229,7 @@ def forward(
     num_experts, width, d_model = len(weights[1]), weights[0].shape[1], x.shape[1]
     threads, chunk = _threads(num_experts, width, d_model, rows), min(rows, _CHUNK_ROWS)
     sliced = threads > 1 and rows < _SLICED_ROWS_PER_THREAD * threads
+    rounded = (rows if sliced else chunk) * is_int8(weights[0])
     results = (
         x,
         ShapeDtypeStruct((rows if save else 0, 2, width), x.dtype),
@@ -242,7 +243,7 @@ def forward(
         *[padded(chunk, width)] * 2,
         padded(chunk, width, dtype=x.dtype),
         padded(d_model),
-        workspace(1, x.dtype),
+        workspace(x.dtype, int8_left=(rounded, max(d_model, width))),
     )
     return host_call(_forward, threads, results, scratch, weights, x, experts, gates)[:3]
 
@@ -266,7 +267,7 @@ def backward(
         *[padded(chunk, width, dtype=x.dtype)] * 3,
         ShapeDtypeStruct((3, 0 if x.itemsize == 4 else width * d_model), jnp.float32),
         padded(d_model),
-        workspace(max(d_model, width), x.dtype),
+        workspace(x.dtype, max(d_model, width)),
     )
     arguments = weights, x, experts, gates, saved, dy
     return host_call(_backward, threads, results, scratch, *arguments)[:3]

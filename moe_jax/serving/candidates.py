@@ -32,8 +32,9 @@ def is_whole(file: Path) -> bool:
 def _check_the_rest(served: Pieces, new: Pieces) -> None:
     for name in served.shapes:
         if ".experts." not in name and not name.endswith("log_noise"):
+            ours, theirs = (_bits(pieces.weights([name])[name]) for pieces in (served, new))
             require(
-                np.array_equal(*(_bits(p.weights([name])[name]) for p in (served, new))),
+                np.array_equal(ours, theirs),
                 f"a rollout changes only experts, and {new.checkpoint.name} has another {name}",
             )
 
