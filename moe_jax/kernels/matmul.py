@@ -20,7 +20,7 @@ from moe_jax.kernels.simd import DOT_COLUMNS, DOT_ROWS, LANES, TILE_COLUMNS, TIL
 _BLOCK_WORDS = 384
 _BLOCK_COLUMNS = 128
 _FEW_ROWS = 16  # So few do not repay that copy.
-_SLICE_VALUES = 1 << 17
+_SLICE_VALUES = 1 << 18
 
 # Beside int8, a row of the left operand is rounded to whole numbers up to this. An int32 then holds
 # the sum of _MOST_PRODUCTS products, and a block has fewer.
