@@ -1,22 +1,40 @@
-"""Locks and all-or-nothing writes, for files that must survive a kill at any moment."""
+"""Our own files: versioned JSON, locks, and writes that survive a kill at any moment."""
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, first_line
 
+MAX_JSON_BYTES = 100_000_000  # Also safetensors' own limit for a header.
 RUN_LOCK = ".moe-jax.lock"  # Also marks a folder as a run, which is never read as a corpus.
 
 
-def cache_root() -> Path:
-    """Where to keep what can be made again."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-jax"
-    return Path(os.environ.get("MOE_JAX_CACHE") or default)
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {first_line(error)}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return values
+
+
+def read_versioned(path: Path, key: str, version: int, command: str) -> dict[str, Any]:
+    """One of our own JSON files, which has its format's version under `key`."""
+    values = read_json(path)
+    if key not in values:
+        raise InputError(f"{path} is not what `moe-jax {command}` writes")
+    if values[key] != version:
+        raise InputError(f"{path} needs a newer moe-jax")
+    return values
 
 
 @contextlib.contextmanager

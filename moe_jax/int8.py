@@ -27,7 +27,8 @@ def held_as(matrices: Any, dtype: Any) -> jax.ShapeDtypeStruct:
 @jax.jit
 def _quantised(weight: jax.Array) -> jax.Array:
     wide = weight.astype(jnp.float32)
-    scale = jnp.abs(wide).max(-1, keepdims=True) / 127  # A NaN or an infinity spoils its row.
+    # A damaged row must stay damaged, and on CPU a long maximum skips NaN.
+    scale = jnp.where(jnp.isnan(wide), jnp.inf, jnp.abs(wide)).max(-1, keepdims=True) / 127
     values = jnp.rint(wide / jnp.where(scale > 0, scale, 1))
     return jnp.concatenate([values.astype(jnp.int8), scale.view(jnp.int8)], -1)
 

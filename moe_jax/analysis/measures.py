@@ -10,7 +10,7 @@ from moe_jax import routing
 from moe_jax.analysis.trace import Trace
 from moe_jax.inference.loading import Loaded
 from moe_jax.inference.residency import Residency, assign_tiers
-from moe_jax.inference.store import expert_outputs
+from moe_jax.inference.store import expert_outputs, mean_cosines
 
 DISTANCES = (1, 2, 4, 8, 16, 32)
 _COMMON_TOKENS, _MIN_OCCURRENCES = 500, 8
@@ -147,9 +147,7 @@ def output_similarity(loaded: Loaded, number: int, inputs: np.ndarray) -> np.nda
     count, probes = loaded.model.moe.num_experts, inputs[:_PROBES].astype(np.float32)
     step, total = max(1, _PROBE_VALUES // (count * inputs.shape[1])), np.zeros((count, count))
     for x in np.array_split(probes, -(-len(probes) // step)):
-        y = expert_outputs(loaded, number, range(count), x)
-        unit = (y / np.maximum(np.linalg.norm(y, axis=-1, keepdims=True), 1e-30)).reshape(count, -1)
-        total += unit @ unit.T
+        total += len(x) * mean_cosines(expert_outputs(loaded, number, range(count), x))
     return total / len(probes)
 
 

@@ -9,11 +9,12 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from moe_jax.checkpoints.hf_config import from_transformers
-from moe_jax.checkpoints.loading import held_in, read_config
+from moe_jax.checkpoints.loading import NARROW_DTYPES, held_in, read_config
 from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder, SavedStep
-from moe_jax.config import Config, flatten
+from moe_jax.config import Config, flatten, require
 from moe_jax.inference.residency import assign_tiers, count_slots
 from moe_jax.model import Transformer, count_parameters
+from moe_jax.model.cache import kv_values
 from moe_jax.model.counts import expert_bytes
 from moe_jax.parallel.exchange import rooms
 from moe_jax.parallel.memory import bytes_per_device
@@ -176,6 +177,7 @@ def plan(
     """
     check_model_fits(config)
     mesh, model, moe = AbstractMesh(config.mesh.shape, AXES), config.model, config.moe
+    require(dtype != "int8" or mesh.size == 1, "int8 works on one device, not a mesh")
     state = state_shapes(config, mesh)
     served = held_in(state.model, dtype)
     (total, active), flops = (
@@ -188,8 +190,7 @@ def plan(
         "moments": bytes_per_device((state.moments.mu, state.moments.nu)),
         "activations": _activation_bytes(config),
     }
-    kv_values = 2 * model.num_layers * model.kv_heads * model.head_size
-    kv_bytes = kv_values * (2 if dtype in ("bfloat16", "int8") else 4)
+    kv_bytes = kv_values(model) * (2 if dtype in NARROW_DTYPES else 4)
     experts = [layer.experts for layer in served.moe_layers.values()]
     one_expert = expert_bytes(served)
     figures: dict[str, Any] = {
@@ -212,7 +213,7 @@ def plan(
             placed(served, mesh, config.mesh.shard_over_data)
         ),
         "kv_bytes_per_token": kv_bytes,
-        "kv_bytes_per_token_on_cpu": 4 * kv_values,
+        "kv_bytes_per_token_on_cpu": 4 * kv_values(model),
         "kv_bytes_per_context": model.context and model.context * kv_bytes,
         "bytes_outside_experts": _bytes(served) - _bytes(experts),
         "expert_bytes": one_expert,

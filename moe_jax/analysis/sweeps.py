@@ -11,10 +11,9 @@ import numpy as np
 import scipy.stats
 
 from moe_jax.checkpoints.run_folder import RunFolder, changed_settings
-from moe_jax.checkpoints.tensors import read_json
 from moe_jax.config import Config, flatten, require
 from moe_jax.errors import import_extra
-from moe_jax.files import replacing
+from moe_jax.files import read_versioned, replacing
 
 pd = import_extra("pandas", "analysis")
 
@@ -105,10 +104,7 @@ def write_index(root: Path, cells: list[tuple[str, dict[str, str], int, dict[str
 
 
 def _read_index(root: Path) -> list:
-    index = read_json(root / _INDEX_FILE)
-    require(_VERSION_KEY in index, f"{root / _INDEX_FILE} is not a moe-jax sweep's")
-    require(index[_VERSION_KEY] == SWEEP_VERSION, f"{root} is a sweep that needs a newer moe-jax")
-    return index["cells"]
+    return read_versioned(root / _INDEX_FILE, _VERSION_KEY, SWEEP_VERSION, "sweep")["cells"]
 
 
 def _records(run: RunFolder) -> list[dict[str, Any]]:

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_jax.checkpoints.tensors import read_versioned
 from moe_jax.config import require
 from moe_jax.errors import InputError
-from moe_jax.files import replacing
+from moe_jax.files import read_versioned, replacing
 
 EMBEDDINGS_VERSION = 1
 _KEY = "moe_jax_tenants_version"

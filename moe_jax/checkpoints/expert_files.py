@@ -1,17 +1,20 @@
-"""Finds or makes files in which experts lie just as they are used, so that a cache can read them
-straight into its pool."""
+"""Files in which experts lie just as they are used, so that a cache can read them straight into
+its pool: the checkpoint's own, or a copy."""
 
-import hashlib
+import contextlib
+import fcntl
 import logging
+import os
 import shutil
-from pathlib import Path
+import weakref
 
 from moe_jax.checkpoints.pieces import Pieces, one_after_another
 from moe_jax.checkpoints.published import Published
 from moe_jax.checkpoints.tensors import Stored
 from moe_jax.config import require
-from moe_jax.errors import RunError, first_line
-from moe_jax.files import cache_root, locked, replacing
+from moe_jax.derived import cache_root, deriving, name_for, stamps
+from moe_jax.errors import InputError
+from moe_jax.files import replacing
 from moe_jax.units import size_text
 
 log = logging.getLogger(__name__)
@@ -19,58 +22,66 @@ log = logging.getLogger(__name__)
 COPY_VERSION = 1
 
 
-def _hash(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:24]
+class ExpertFiles:
+    """An expert's *key* is its MoE layer's number · E + its own.
 
+    Attributes:
+        places: by key, of each expert's gate, up and down. Call `fill` before reading them.
+    """
 
-def _copy_file(pieces: Pieces) -> Path:
-    """It has a folder for each checkpoint and dtype, and another name once the checkpoint has
-    changed."""
-    files = [path.resolve() for path in pieces.checkpoint.files]
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    folder = _hash(pieces.checkpoint.folder.resolve(), pieces.dtype.name)
-    return cache_root() / "experts" / folder / f"{_hash(COPY_VERSION, stamps)}.bin"
+    def __init__(self, pieces: Pieces) -> None:
+        checkpoint = pieces.checkpoint
+        self._pieces, self._layers = pieces, checkpoint.model.moe_layers
+        self._experts = range(checkpoint.moe.num_experts)
+        self.places: list[tuple[Stored, ...]] = []
+        if isinstance(checkpoint, Published):
+            self.places = [pieces.places(i, e) for i in self._layers for e in self._experts]
+        dtypes = {matrix.dtype for expert in self.places for matrix in expert}
+        self._is_copy = dtypes != {pieces.dtype}
+        if self._is_copy:
+            folder = name_for(checkpoint.folder.resolve(), pieces.dtype.name)
+            name = name_for(COPY_VERSION, stamps(file.resolve() for file in checkpoint.files))
+            file, shapes = cache_root() / "experts" / folder / f"{name}.bin", pieces.expert_shapes
+            size, count = (
+                one_after_another(file, shapes)[-1].end,
+                len(self._layers) * len(self._experts),
+            )
+            self.places = [one_after_another(file, shapes, key * size) for key in range(count)]
 
+    def fill(self) -> None:
+        """Writes the copy, if one is needed and is not there. It is kept while this object is."""
+        if not self._is_copy:
+            return
+        last = self.places[-1][-1]
+        with deriving(last.file.parent, "the copy of the experts"):
+            if not last.file.exists() or last.file.stat().st_size != last.end:
+                self._write(last)
+            held = os.open(last.file, os.O_RDONLY)
+            weakref.finalize(self, os.close, held)
+            fcntl.flock(held, fcntl.LOCK_SH)
 
-def expert_places(pieces: Pieces) -> list[tuple[Stored, ...]]:
-    """Each expert's gate, up and down, layer by layer: in the checkpoint if it has them in the
-    planned dtype, and otherwise in the copy that `fill_places` makes."""
-    checkpoint, like = pieces.checkpoint, pieces.expert_like
-    layers, count = checkpoint.model.moe_layers, checkpoint.moe.num_experts
-    if isinstance(checkpoint, Published):
-        places = [pieces.places(layer, expert) for layer in layers for expert in range(count)]
-        if all(matrix.dtype == pieces.dtype for expert in places for matrix in expert):
-            return places
-    file = _copy_file(pieces)
-    size = one_after_another(file, like)[-1].end
-    return [one_after_another(file, like, key * size) for key in range(len(layers) * count)]
+    def _write(self, last: Stored) -> None:
+        folder, size = last.file.parent, size_text(last.end)
+        for outdated in folder.glob("*.bin*"):
+            with outdated.open("r+b") as file, contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Fails while one is in use.
+                outdated.unlink()
+        require(
+            shutil.disk_usage(folder).free > last.end,
+            f"{folder} has no room for {size} of experts; MOE_JAX_CACHE moves it",
+        )
+        log.info("Writing %s of %s experts to %s", size, last.dtype, folder)
+        with replacing(last.file) as file:
+            for layer in self._layers:
+                for matrices in self._pieces.experts(layer, self._experts):
+                    file.writelines(matrix.tobytes() for matrix in matrices)
 
-
-def _write(pieces: Pieces, file: Path, size: int) -> None:
-    for outdated in file.parent.glob("*.bin*"):
-        outdated.unlink()
-    require(
-        shutil.disk_usage(file.parent).free > size,
-        f"{file.parent} has no room for {size_text(size)} of experts; set MOE_JAX_CACHE",
-    )
-    log.info("Writing %s of %s experts to %s", size_text(size), pieces.dtype, file.parent)
-    with replacing(file) as out:
-        for layer in pieces.checkpoint.model.moe_layers:
-            for matrices in pieces.experts(layer, range(pieces.checkpoint.moe.num_experts)):
-                out.writelines(matrix.tobytes() for matrix in matrices)
-
-
-def fill_places(pieces: Pieces, places: list[tuple[Stored, ...]]) -> None:
-    """Writes the copy, if `places` are in one that is not there yet."""
-    file, size = places[-1][-1].file, places[-1][-1].end
-    if file in pieces.checkpoint.files:
-        return
-    try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # The model may be private.
-        with locked(file.parent / "lock", lambda: log.info("Waiting for a copy of the experts")):
-            if not file.exists() or file.stat().st_size != size:
-                _write(pieces, file, size)
-    except OSError as error:
-        raise RunError(
-            f"cannot copy the experts to {file.parent} (MOE_JAX_CACHE): {first_line(error)}"
-        ) from None
+    def mend(self, key: int) -> None:
+        """Copies one expert again. If the checkpoint is gone, the copy may still be sound."""
+        if not self._is_copy:
+            return
+        (layer, expert), first = divmod(key, len(self._experts)), self.places[key][0]
+        with contextlib.suppress(InputError, OSError), first.file.open("r+b") as file:
+            (matrices,) = self._pieces.experts(self._layers[layer], [expert])
+            file.seek(first.offset)
+            file.writelines(matrix.tobytes() for matrix in matrices)

@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 from moe_jax.checkpoints import hub
 from moe_jax.checkpoints.published import Published
 from moe_jax.checkpoints.run_folder import VERSION_KEY, SavedStep
-from moe_jax.checkpoints.tensors import read_json
 from moe_jax.config import require
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
 from moe_jax.errors import InputError
+from moe_jax.files import read_json
 from moe_jax.int8 import converted, held_as
 from moe_jax.model import Transformer, model_shapes
 from moe_jax.parallel.memory import check_fits
@@ -22,6 +22,7 @@ from moe_jax.parallel.sharding import placed
 from moe_jax.trees import path_names, with_leaves
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
+NARROW_DTYPES = ("bfloat16", "int8")  # Off the CPU, these weights meet bfloat16 activations.
 
 
 class InMemory:
@@ -135,7 +136,7 @@ def planned(checkpoint: Checkpoint, dtype: Any, mesh: Mesh, over_data: bool = Fa
     name = _dtype_name(checkpoint, dtype)
     require(name != "int8" or mesh.size <= 1, "int8 works on one device, not a mesh")
     # A CPU gains little from narrow activations, and they change which experts are chosen.
-    narrow = name in ("bfloat16", "int8") or (not dtype and checkpoint.model.dtype == "bfloat16")
+    narrow = name in NARROW_DTYPES or (not dtype and checkpoint.model.dtype == "bfloat16")
     narrow &= jax.default_backend() != "cpu"
     settings = dataclasses.replace(checkpoint.model, dtype="bfloat16" if narrow else "float32")
     shapes = model_shapes(settings, dataclasses.replace(checkpoint.moe, backend="auto"))

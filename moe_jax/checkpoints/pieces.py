@@ -19,10 +19,10 @@ def expert_names(layer: int) -> list[str]:
     return [f"blocks.{layer}.ffn.experts.{name}" for name in ExpertParams._fields]
 
 
-def one_after_another(file: Path, like: list[tuple], offset: int = 0) -> tuple[Stored, ...]:
-    """The places of arrays of the shapes and dtypes in `like`."""
+def one_after_another(file: Path, shapes: list[tuple], offset: int = 0) -> tuple[Stored, ...]:
+    """The places of arrays with these shapes and dtypes."""
     places = []
-    for shape, dtype in like:
+    for shape, dtype in shapes:
         places.append(Stored(file, offset, shape, dtype))
         offset = places[-1].end
     return tuple(places)
@@ -39,16 +39,20 @@ class Pieces:
     """Of a run or a published checkpoint, as `load` would hold them for that `dtype`.
 
     Attributes:
-        like: the whole model, as shapes.
+        model: the whole of it, as shapes.
+        shapes: the same, by name.
     """
 
     def __init__(self, checkpoint: Any, dtype: Any = None) -> None:
-        self.checkpoint, self.like = checkpoint, planned(checkpoint, dtype, jax.sharding.get_mesh())
-        self.shapes, self.dtype = named_leaves(self.like), self.like.embedding.dtype
-        self._places = checkpoint.locate(self.like) if isinstance(checkpoint, Published) else None
+        self.checkpoint, self.model = (
+            checkpoint,
+            planned(checkpoint, dtype, jax.sharding.get_mesh()),
+        )
+        self.shapes, self.dtype = named_leaves(self.model), self.model.embedding.dtype
+        self._places = checkpoint.locate(self.model) if isinstance(checkpoint, Published) else None
 
     @property
-    def expert_like(self) -> list[tuple]:
+    def expert_shapes(self) -> list[tuple]:
         """The shape and dtype of an expert's gate, up and down."""
         names = expert_names(self.checkpoint.model.moe_layers[0])
         return [(self.shapes[name].shape[1:], self.dtype) for name in names]

@@ -17,10 +17,10 @@ from moe_jax.checkpoints.tensors import (
     aligned_empty,
     find_tensors,
     read_into,
-    read_json,
     weight_files,
 )
 from moe_jax.errors import InputError
+from moe_jax.files import read_json
 from moe_jax.int8 import held_as
 from moe_jax.model import Transformer
 from moe_jax.trees import named_leaves, with_leaves

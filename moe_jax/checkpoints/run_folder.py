@@ -2,12 +2,11 @@
 
 import contextlib
 import fnmatch
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import jax
 
 from moe_jax.checkpoints.arrays import Checkpoints
 from moe_jax.config import Config, flatten
@@ -15,6 +14,7 @@ from moe_jax.errors import Busy, InputError, first_line
 from moe_jax.files import RUN_LOCK, locked, replacing
 from moe_jax.int8 import converted, held_as, is_int8
 from moe_jax.model import Transformer
+from moe_jax.trees import named_leaves, with_leaves
 
 RUN_VERSION = 1
 VERSION_KEY = "moe_jax_run_version"
@@ -140,6 +140,14 @@ class SavedStep:
 
     def read(self, like: Transformer) -> Transformer:
         """The weights, with the dtypes and shardings of `like`."""
-        floats = jax.tree.map(lambda w: held_as(w, "float32") if is_int8(w) else w, like)
-        read = self.run.checkpoints.restore(self.step, {"model": floats})["model"]
-        return jax.tree.map(lambda array, wanted: converted(array, wanted.dtype), read, like)
+        wanted, found = named_leaves(like), dict[str, object]()
+        # Floats that are to be int8 are read a block at a time, as all of them may not fit.
+        groups = itertools.groupby(wanted, lambda name: name.split(".")[:2])
+        in_parts = any(map(is_int8, wanted.values()))
+        for names in (list(group) for _, group in groups) if in_parts else [list(wanted)]:
+            floats = {
+                n: held_as(wanted[n], "f") if is_int8(wanted[n]) else wanted[n] for n in names
+            }
+            read = self.run.checkpoints.restore(self.step, {"model": floats})["model"]
+            found |= {name: converted(read[name], wanted[name].dtype) for name in names}
+        return with_leaves(like, found.values())

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from moe_jax.checkpoints.tensors import read_versioned
 from moe_jax.config import MoEConfig, require
+from moe_jax.files import read_versioned
 
 PLAN_FILE, PLAN_VERSION = "compression.json", 1
 _KEY = "moe_jax_compression_version"

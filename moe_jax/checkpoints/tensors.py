@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.errors import InputError, first_line
+from moe_jax.files import MAX_JSON_BYTES, read_json
 from moe_jax.int8 import converted
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_MAX_JSON_BYTES = 100_000_000  # The format's own limit for a header.
 _PIECE_BYTES = 1 << 23  # How much is held on the side while it is converted or cut.
 _DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
@@ -47,28 +47,6 @@ class Stored(NamedTuple):
         return self.rows(index, index + 1)._replace(shape=self.shape[1:])
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _MAX_JSON_BYTES:
-            raise ValueError(f"it is over the limit of {_MAX_JSON_BYTES:,} bytes")
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read {path}: {first_line(error)}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold a JSON object")
-    return values
-
-
-def read_versioned(path: Path, key: str, version: int, command: str) -> dict[str, Any]:
-    """One of our own JSON files, which has its format's version under `key`."""
-    values = read_json(path)
-    if key not in values:
-        raise InputError(f"{path} is not what `moe-jax {command}` writes")
-    if values[key] != version:
-        raise InputError(f"{path} needs a newer moe-jax")
-    return values
-
-
 def weight_files(folder: Path) -> list[str]:
     """The names of a checkpoint's weight files. As in transformers, a single file comes first."""
     if (folder / WEIGHTS_FILE).exists() or not (folder / INDEX_FILE).exists():
@@ -86,7 +64,7 @@ def _header(path: Path) -> dict[str, Stored]:
         length = int.from_bytes(first, "little")
         if first == b"version ":
             raise InputError(f"{path} is a Git LFS pointer; fetch the weights with `git lfs pull`")
-        if length > min(size - 8, _MAX_JSON_BYTES):
+        if length > min(size - 8, MAX_JSON_BYTES):
             raise InputError(f"{path} is truncated, or is no safetensors file")
         entries = json.loads(file.read(length))
     entries.pop("__metadata__", None)

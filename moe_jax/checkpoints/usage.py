@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_jax.checkpoints.tensors import read_versioned
 from moe_jax.config import require
 from moe_jax.errors import InputError
+from moe_jax.files import read_versioned
 
 USAGE_FILE, USAGE_VERSION = "usage.json", 1
 _KEY = "moe_jax_usage_version"

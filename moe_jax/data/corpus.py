@@ -18,8 +18,9 @@ from moe_jax.config import DataConfig
 from moe_jax.data.readers import Document
 from moe_jax.data.sources import Source, find_source
 from moe_jax.data.tokenizers import Tokenizer
-from moe_jax.errors import InputError, RunError
-from moe_jax.files import cache_root, locked, replacing
+from moe_jax.derived import cache_root, deriving, name_for
+from moe_jax.errors import InputError
+from moe_jax.files import replacing
 
 log = logging.getLogger(__name__)
 
@@ -143,10 +144,6 @@ def _tokenise(source: Source, tokenizer: Tokenizer, fraction: float, path: Path)
         return {"domains": domains, "digest": digest.hexdigest(), "bytes": file.tell()}
 
 
-def _hash(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
-
-
 def _read_index(folder: Path, stamp: str) -> dict | None:
     try:
         index = json.loads((folder / "index.json").read_bytes())
@@ -160,20 +157,14 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
     """The corpus's tokens. They are made again only if its files or these settings have changed."""
     source, fraction = find_source(config), config.validation_fraction
     settings = tokenizer.fingerprint, config.text_field, config.exclude, fraction
-    folder = cache_root() / "tokens" / _hash(source.name, *settings)
-    stamp = _hash(CACHE_VERSION, source.stamp)
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # The text may be private.
-        with locked(folder / "lock", lambda: log.info("Waiting for another process to tokenise")):
-            index = _read_index(folder, stamp)
-            if index is None:
-                (folder / "index.json").unlink(missing_ok=True)
-                index = _tokenise(source, tokenizer, fraction, folder / "tokens.bin")
-                with replacing(folder / "index.json") as file:
-                    file.write(json.dumps({"stamp": stamp, **index}).encode())
-            tokens = np.memmap(folder / "tokens.bin", _token_dtype(tokenizer), "r")
-    except OSError as error:
-        raise RunError(
-            f"cannot write the token cache {folder}: {error.strerror}; MOE_JAX_CACHE moves it"
-        ) from None
+    folder = cache_root() / "tokens" / name_for(source.name, *settings)
+    stamp = name_for(CACHE_VERSION, source.stamp)
+    with deriving(folder, "the token cache"):
+        index = _read_index(folder, stamp)
+        if index is None:
+            (folder / "index.json").unlink(missing_ok=True)
+            index = _tokenise(source, tokenizer, fraction, folder / "tokens.bin")
+            with replacing(folder / "index.json") as file:
+                file.write(json.dumps({"stamp": stamp, **index}).encode())
+        tokens = np.memmap(folder / "tokens.bin", _token_dtype(tokenizer), "r")
     return Corpus(tokens, [Domain(*domain) for domain in index["domains"]], index["digest"])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from moe_jax.config import DataConfig
 from moe_jax.data.readers import Document, as_document, find_field, read_documents
+from moe_jax.derived import stamps
 from moe_jax.errors import InputError, first_line, import_extra
 from moe_jax.files import RUN_LOCK
 
@@ -69,10 +70,6 @@ def _walk(root: Path, exclude: tuple[str, ...], must_match: bool) -> Iterator[Pa
         raise InputError(f"data.exclude {min(unused)!r} matches no name or path within {root}")
 
 
-def _stamp(files: Iterable[Path]) -> list:
-    return [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
-
-
 def _documents(files: list[Path], field: str, alone: bool = False) -> Iterator[Document]:
     for file in files:
         yield from read_documents(file, field, alone)
@@ -90,7 +87,7 @@ def _folder(root: Path, config: DataConfig) -> Source:
     if skipped:
         log.info("Left out %d files that are not text, such as %s", len(skipped), skipped[0])
     domains: dict = {name: _documents(group, config.text_field) for name, group in files.items()}
-    return Source(str(root), [_stamp(group) for group in files.values()], domains)
+    return Source(str(root), [stamps(group) for group in files.values()], domains)
 
 
 def _standard_library(config: DataConfig) -> Source:
@@ -101,7 +98,7 @@ def _standard_library(config: DataConfig) -> Source:
     exclude = (*_NOT_LIBRARY, "config-*", "_sysconfigdata*", *config.exclude)
     files = [file for file in _walk(root, exclude, must_match=False) if file.suffix == ".py"]
     domains: dict = {"code": _documents(files, ""), "prose": ([topics[t]] for t in sorted(topics))}
-    return Source(f"python:{root}", (sys.version, _stamp(files)), domains)
+    return Source(f"python:{root}", (sys.version, stamps(files)), domains)
 
 
 def _hugging_face(config: DataConfig) -> Source:
@@ -142,7 +139,7 @@ def find_source(config: DataConfig) -> Source:
             return _folder(path, config)
         if path.is_file():
             documents = _documents([path], config.text_field, alone=True)
-            return Source(str(path), _stamp([path]), {_printable(path.stem): documents})
+            return Source(str(path), stamps([path]), {_printable(path.stem): documents})
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     raise InputError(

@@ -36,6 +36,7 @@ class ExpertParams(NamedTuple):
 
     def to_weights(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The arguments of `from_weights`."""
+        self.check()
         return self.gate.mT, self.up.mT, self.down.mT
 
     def check(self) -> None:

@@ -10,8 +10,6 @@ from moe_jax.experts.apply import apply_experts, choose_backend, for_inputs
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.int8 import is_int8
 
-LOADING, READY, FAILED = 0, 1, 2
-
 
 class InPlace(NamedTuple):
     """E experts anywhere in this process's memory, for float32 tokens and the `cpu` kernel only.

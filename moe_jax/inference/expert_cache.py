@@ -11,15 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from moe_jax.checkpoints.expert_files import ExpertFiles
+from moe_jax.checkpoints.tensors import Stored
 from moe_jax.errors import RunError, first_line
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.apply import choose_backend
-from moe_jax.experts.provider import FAILED, LOADING, READY, Provider
+from moe_jax.experts.provider import Provider
 from moe_jax.inference.blocks import Batch
 from moe_jax.inference.disk import Disk, Job
 from moe_jax.inference.pools import DevicePool, HostPool, Layout
 from moe_jax.inference.prefetch import Lookahead, Predictor, best_first
 from moe_jax.inference.residency import Residency, assign_tiers
+from moe_jax.kernels import FAILED, LOADING, READY
 
 _WARM_BATCH = 16
 
@@ -41,27 +44,25 @@ class ExpertCache:
     """Use it within a `step`. A layer's experts are valid until it is asked for another's.
 
     Args:
-        layouts: by key, how each expert is read.
+        files: where the experts are.
         like: arrays [0, ...] of a layer's experts.
         slots: how many experts the pool holds.
         load: [L, E] from a usage profile, or zeros. The pool starts with the most used.
-        backend: of the experts.
 
     Attributes:
         predictor: what to prefetch by, if anything.
-        guesses: how many of the next layer's experts to prefetch for a token, as a multiple of k.
         shunned: [L, E] the experts that no token gets for now.
         unreadable: the keys whose last read failed.
     """
 
     def __init__(
-        self, layouts: list[Layout], like: ExpertParams, slots: int, load: np.ndarray,
-        backend: str = "auto",
-    ) -> None:  # fmt: skip
-        self._homes, self._layouts, self._num_experts = layouts, list(layouts), load.shape[1]
+        self, files: ExpertFiles, like: ExpertParams, slots: int, load: np.ndarray
+    ) -> None:
+        self.files, self._num_experts = files, load.shape[1]
+        self._layouts = layouts = [Layout.of(matrices) for matrices in files.places]
         self.predictor: Predictor | None = Lookahead()
-        self.guesses, self.shunned, self.unreadable = 1.0, np.zeros(load.shape, bool), set[int]()
-        kind = HostPool if choose_backend(backend, np.float32) == "cpu" else DevicePool
+        self.shunned, self.unreadable = np.zeros(load.shape, bool), set[int]()
+        kind = HostPool if choose_backend("auto", np.float32) == "cpu" else DevicePool
         self._pool = kind(slots, max(layout.room for layout in layouts), like, load.shape[1])
         self._disk = Disk([span for layout in layouts for span in layout.spans])
         weakref.finalize(self, self._disk.close).atexit = False
@@ -139,7 +140,7 @@ class ExpertCache:
         """One pass through the model, which asks for each MoE layer's experts in turn."""
         with self._stepping:
             self._residency.next_step()
-            self._wanted = np.rint(self.guesses * batch.top_k).astype(int)  # 0 for padding.
+            self._wanted = batch.top_k  # 0 for padding.
             self._chosen: list[np.ndarray] = []
             if self.predictor:
                 self.predictor.begin(batch)
@@ -198,10 +199,9 @@ class ExpertCache:
         self._wait_for(self._residency.slot[keys])
         return self._pool.provide(self._residency.slot[keys])
 
-    def move(self, key: int, layout: Layout | None) -> None:
-        """Has an expert read anew at its next use, from what that place on disk now holds. None
-        is the place that it had at the start."""
-        layout = layout or self._homes[key]
+    def move(self, key: int, places: tuple[Stored, ...]) -> None:
+        """Has an expert read anew at its next use, from what those places on disk now hold."""
+        layout = Layout.of(places)
         self._settle_prefetches(np.zeros(0, int))
         slot = self._residency.slot[key]
         self._wait_for([slot] if slot >= 0 else [])

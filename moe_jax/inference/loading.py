@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from moe_jax.checkpoints.expert_files import expert_places, fill_places
+from moe_jax.checkpoints.expert_files import ExpertFiles
 from moe_jax.checkpoints.loading import Checkpoint, InMemory, read_model
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.checkpoints.usage import read_usage
@@ -42,20 +42,19 @@ def load_for_engine(
     pieces, count = Pieces(checkpoint, dtype), checkpoint.moe.num_experts
     load = read_usage(profile, layers, count) if profile else np.zeros((len(layers), count))
     load = load if reserved is None else np.where(reserved, np.inf, load)
-    places = expert_places(pieces)
-    layouts = [Layout.of(matrices) for matrices in places]
-    room = max(layout.room for layout in layouts)
+    files = ExpertFiles(pieces)
+    room = max(Layout.of(matrices).room for matrices in files.places)
     slots = count_slots(budget, room, len(layers), count)
 
     dense = {name: leaf for name, leaf in pieces.shapes.items() if ".experts." not in name}
     pool = dense["embedding"].update(shape=(slots, room), dtype=np.dtype(np.uint8))
     check_fits((dense, pool), "for its dense weights and --expert_memory")
-    fill_places(pieces, places)
+    files.fill()
     weights = pieces.weights(dense)
     leaves = (
         weights[name] if name in dense else jax.device_put(np.empty((0, *w.shape[1:]), w.dtype))
         for name, w in pieces.shapes.items()
     )
-    model = with_leaves(pieces.like, leaves)
+    model = with_leaves(pieces.model, leaves)
     params = model.moe_layers[layers[0]].experts.params
-    return Loaded(model, ExpertCache(layouts, params, slots, load, model.moe.backend))
+    return Loaded(model, ExpertCache(files, params, slots, load))

@@ -10,9 +10,10 @@ import numpy as np
 
 from moe_jax.checkpoints.tensors import Stored, aligned_empty
 from moe_jax.experts import ExpertParams
-from moe_jax.experts.provider import FAILED, LOADING, InPlace
+from moe_jax.experts.provider import InPlace
 from moe_jax.experts.rows import as_bits
 from moe_jax.inference.disk import BLOCK, Span
+from moe_jax.kernels import FAILED, LOADING
 
 
 class Layout(NamedTuple):

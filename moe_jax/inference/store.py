@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from moe_jax.checkpoints.pieces import Pieces, one_after_another, read_matrices
+from moe_jax.checkpoints.tensors import Stored
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.provider import apply_provided
 from moe_jax.inference.loading import Loaded
-from moe_jax.inference.pools import Layout, put_expert
+from moe_jax.inference.pools import put_expert
 
 _apply = jax.jit(apply_provided)
 
@@ -22,6 +23,14 @@ def outputs_of(provider: Any, numbers: Any, x: np.ndarray) -> np.ndarray:
     experts = np.repeat(np.asarray(numbers, np.int32), len(x))[:, None]
     y = _apply(provider, np.tile(x, (len(numbers), 1)), experts, np.ones(experts.shape, "f"))
     return np.asarray(y, np.float32).reshape(len(numbers), *x.shape)
+
+
+def mean_cosines(outputs: np.ndarray) -> np.ndarray:
+    """[M, M] between each two experts' outputs [M, N, D] for the same inputs."""
+    with np.errstate(all="ignore"):
+        unit = outputs / np.maximum(np.linalg.norm(outputs, axis=-1, keepdims=True), 1e-30)
+        flat = unit.reshape(len(outputs), -1)
+        return flat @ flat.T / outputs.shape[1]
 
 
 def expert_outputs(loaded: Loaded, layer: int, experts: Any, x: np.ndarray) -> np.ndarray:
@@ -44,7 +53,6 @@ class ExpertStore:
         self.loaded, self.pieces, self.versions = loaded, pieces, dict[int, Path]()
         self.layers, self._modules = zip(*loaded.model.moe_layers.items(), strict=True)
         self.shape = len(self.layers), loaded.model.moe.num_experts
-        self.like = pieces.expert_like
         self.rebind: Callable[[int], None] = lambda _: None
 
     def name(self, key: int) -> str:
@@ -60,8 +68,11 @@ class ExpertStore:
         layer, expert = divmod(key, self.shape[1])
         return expert_outputs(self.loaded, layer, [expert], x)[0]
 
+    def _places(self, file: Path) -> tuple[Stored, ...]:
+        return one_after_another(file, self.pieces.expert_shapes)
+
     def read_file(self, file: Path) -> ExpertParams:
-        return read_matrices(one_after_another(file, self.like), self.pieces.dtype)
+        return read_matrices(self._places(file), self.pieces.dtype)
 
     def _read(self, key: int, file: Path | None) -> ExpertParams:
         layer, expert = divmod(key, self.shape[1])
@@ -87,13 +98,14 @@ class ExpertStore:
         self.rebind(layer)
 
     def reload(self, key: int) -> None:
+        if self.loaded.cache and key not in self.versions:
+            self.loaded.cache.files.mend(key)
         self.install(key, self.versions.get(key))
 
     def install(self, key: int, file: Path | None) -> None:
         """Makes a file, or else the checkpoint, the source of an expert. Or it raises."""
-        if self.loaded.cache:
-            layout = Layout.of(one_after_another(file, self.like)) if file else None
-            self.loaded.cache.move(key, layout)
+        if cache := self.loaded.cache:
+            cache.move(key, self._places(file) if file else cache.files.places[key])
         else:
             self.put(key, self._read(key, file))
         self.versions.pop(key, None)

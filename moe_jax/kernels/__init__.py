@@ -1,4 +1,4 @@
-"""Numba kernels for the CPU, grouped products for Hopper, and what joins any kernel to JAX.
+"""Numba kernels for the CPU, grouped products for Hopper, and what joins any kernel to JAX."""
 
-The Numba kernels take NumPy arrays, and bfloat16 as its uint16 view, since Numba has no such type.
-"""
+# The states of an expert that is being read into memory. A kernel waits until it is past LOADING.
+LOADING, READY, FAILED = 0, 1, 2

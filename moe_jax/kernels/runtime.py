@@ -20,7 +20,10 @@ CACHE_LINE = 64
 BFLOAT16, FLOAT16 = numba.uint16, numba.types.Integer("float16_bits", bitwidth=16, signed=False)
 PROCESSOR: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_FOLDER = Path(__file__).parent
+_SOURCES = b"".join(
+    path.read_bytes() for path in [*sorted(_FOLDER.glob("*.py")), _FOLDER.parent / "int8.py"]
+)
 
 # Kernels never allocate. Without reference counts they compile faster and slicing is free.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}

@@ -71,12 +71,16 @@ def _multiply_add(
         pairs = _call(builder, _PAIRED_SUM, _INTEGERS, a, b)
     else:
         each = builder.mul(*(builder.sext(v, ir.VectorType(_I32, 2 * LANES)) for v in (a, b)))
-        pairs = builder.add(*(_shuffle(builder, each, each, range(i, 2 * LANES, 2)) for i in (0, 1)))
+        pairs = builder.add(
+            *(_shuffle(builder, each, each, range(i, 2 * LANES, 2)) for i in (0, 1))
+        )
     return builder.add(total, pairs)
 
 
 def _new_sum(builder: ir.IRBuilder, dtype: types.Type) -> ir.Value:
-    return cgutils.alloca_once_value(builder, (_INTEGERS if dtype == types.int16 else _FLOATS)(None))
+    return cgutils.alloca_once_value(
+        builder, (_INTEGERS if dtype == types.int16 else _FLOATS)(None)
+    )
 
 
 def _read_sum(builder: ir.IRBuilder, place: ir.Value) -> ir.Value:
@@ -234,9 +238,7 @@ def dot_tile(_: Any, like: Any, c: Any, a: Any, b: Any, size: Any, add: Any) -> 
 
         def tile(height: int) -> None:
             row, column = _clamped(builder, rows, height), _clamped(builder, columns, DOT_COLUMNS)
-            sums = [
-                [_new_sum(builder, word) for _ in column] for _ in row
-            ]
+            sums = [[_new_sum(builder, word) for _ in column] for _ in row]
             with cgutils.for_range(builder, depth) as loop:
                 right = [load(b, b_type, j, loop.index) for j in column]
                 for i, totals in zip(row, sums, strict=True):

@@ -12,6 +12,7 @@ from jax import ShapeDtypeStruct
 from numba.extending import overload
 
 from moe_jax.int8 import SCALE_BYTES, is_int8
+from moe_jax.kernels import READY
 from moe_jax.kernels.host import host_call, padded, prefer_huge_pages, unpack
 from moe_jax.kernels.matmul import matmul, slice_width, workspace
 from moe_jax.kernels.runtime import OPTIONS, address, array_at, ceil_divide, helper
@@ -28,7 +29,6 @@ from moe_jax.kernels.team import TASK, claim, read, threads_for, wait_for
 
 _CHUNK_ROWS = 512  # Rows taken at a time, so that their activations stay in cache.
 _SLICED_ROWS_PER_THREAD = 128  # With fewer, whole experts would not share out evenly.
-READY = 1  # The state of an expert that can be used. Before it comes 0, and after it failure.
 
 Array = np.ndarray
 Weights = tuple[jax.Array, jax.Array, jax.Array]  # gate [E, F, D], up [E, F, D], down [E, D, F]

@@ -32,6 +32,11 @@ class LayerCache(NamedTuple):
     values: jax.Array
 
 
+def kv_values(config: ModelConfig) -> int:
+    """How many values the cache holds for one token."""
+    return 2 * config.num_layers * config.kv_heads * config.head_size
+
+
 def _on_host(backend: str, dtype: Any) -> bool:
     return (
         jnp.dtype(dtype) == jnp.float32

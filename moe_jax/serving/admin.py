@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from moe_jax.config import require
 from moe_jax.errors import first_line
+from moe_jax.int8 import converted
 from moe_jax.serving.candidates import copy_changed_experts
 from moe_jax.serving.guards import check_admin, read_json
 from moe_jax.serving.operations import Operations
@@ -37,7 +38,8 @@ def _inject(operations: Operations, fault: _Fault) -> None:
     key = store.layers.index(fault.layer) * count + fault.expert
     weights = store.read(key)
     with np.errstate(all="ignore"):
-        down = (weights.down.astype(np.float32) * _FACTORS[fault.kind]).astype(weights.down.dtype)
+        down = converted(weights.down, np.float32) * _FACTORS[fault.kind]
+        down = converted(down, weights.down.dtype)
     store.put(key, weights._replace(down=down))
 
 

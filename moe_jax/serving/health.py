@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from moe_jax.errors import InputError, first_line
-from moe_jax.inference.store import ExpertStore
+from moe_jax.inference.store import ExpertStore, mean_cosines
 from moe_jax.serving.settings import HealthSettings
 
 log = logging.getLogger(__name__)
@@ -67,9 +67,7 @@ class Health:
             self._find_neighbours(first, outputs)
 
     def _find_neighbours(self, first: int, outputs: np.ndarray) -> None:
-        with np.errstate(all="ignore"):
-            unit = outputs / np.linalg.norm(outputs, axis=-1, keepdims=True)
-            similarity = np.einsum("ind,jnd->ij", unit, unit) / _PROBES
+        similarity = mean_cosines(outputs)
         np.fill_diagonal(similarity, 0)
         for expert, row in enumerate(similarity):
             alike = np.flatnonzero(row > self._settings.blend_similarity)

@@ -49,7 +49,8 @@ class Operations:
         if self.rollout:
             self.rollout.health = self.health
         self._width = MAX_NEIGHBOURS if self.health and self.health.neighbours else 1
-        self._no_candidate = ExpertParams._make(np.zeros((1, *s), dtype) for s, dtype in store.like)
+        shapes = store.pieces.expert_shapes
+        self._no_candidate = ExpertParams._make(np.zeros((1, *s), dtype) for s, dtype in shapes)
         self.steers = bool(self.health or self.rollout or plan or settings.tenants)
         self._steered_by: tuple = ()
         self.can_serve = np.ones(len(tenants.names), bool)

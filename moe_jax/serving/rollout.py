@@ -9,11 +9,10 @@ from typing import Any, Literal
 import numpy as np
 import pydantic
 
-from moe_jax.checkpoints.tensors import read_versioned
 from moe_jax.config import require
 from moe_jax.errors import InputError, first_line
 from moe_jax.experts import ExpertParams
-from moe_jax.files import replacing
+from moe_jax.files import read_versioned, replacing
 from moe_jax.inference.blocks import Batch, Routed
 from moe_jax.inference.runner import Runner
 from moe_jax.inference.store import ExpertStore, outputs_of
@@ -51,7 +50,9 @@ class State(pydantic.BaseModel):
 
 def _digest(store: ExpertStore) -> str:
     routers = (np.asarray(m.router.weight[...]) for m in store.loaded.model.moe_layers.values())
-    content = b"".join(weight.tobytes() for weight in routers) + repr(store.like).encode()
+    content = (
+        b"".join(weight.tobytes() for weight in routers) + repr(store.pieces.expert_shapes).encode()
+    )
     return hashlib.sha256(content).hexdigest()
 
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.checkpoints.pieces import Pieces
-from moe_jax.config import ModelConfig, require
+from moe_jax.config import require
 from moe_jax.inference.blocks import Routed
 from moe_jax.inference.engine import Engine, Parts
 from moe_jax.inference.history import History
 from moe_jax.inference.loading import Loaded, load_for_engine
 from moe_jax.inference.store import ExpertStore
-from moe_jax.model.cache import PAGE_SIZE
+from moe_jax.model.cache import PAGE_SIZE, kv_values
 from moe_jax.serving.operations import Operations
 from moe_jax.serving.sensors import default_sensors
 from moe_jax.serving.service import Service
@@ -25,11 +25,6 @@ from moe_jax.units import size_text
 log = logging.getLogger(__name__)
 
 _SHARED_CHUNK, _MAX_LENGTH = 32, 1 << 17
-
-
-def _page_bytes(config: ModelConfig) -> int:
-    values = 2 * config.num_layers * config.kv_heads * config.head_size * PAGE_SIZE
-    return values * jnp.dtype(config.dtype).itemsize
 
 
 def _choose_predictor(loaded: Loaded, settings: Settings) -> None:
@@ -45,7 +40,8 @@ def make_worker(
 ) -> Worker:
     settings, tenants = service.settings, service.tenants
     loaded = load_for_engine(checkpoint, **loading, reserved=tenants.reserved)
-    config, page = loaded.model.config, _page_bytes(loaded.model.config)
+    config = loaded.model.config
+    page = PAGE_SIZE * kv_values(config) * jnp.dtype(config.dtype).itemsize
     require(kv_bytes >= page, f"--kv_memory must be at least {page} bytes, for {PAGE_SIZE} tokens")
     pages = min(kv_bytes // page, max_batch * ((config.context or _MAX_LENGTH) // PAGE_SIZE + 1))
     _choose_predictor(loaded, settings)

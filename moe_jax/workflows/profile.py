@@ -118,7 +118,8 @@ def profile(
             by_k=by_k,
             expert_bytes=expert_bytes(shapes),
             hit_rates=dict(zip(slots, measures.hit_rates(trace, load, slots), strict=True)),
-            settling=_settling(checkpoint, dtype, short),
+            # It loads each checkpoint whole, which a budget forbids.
+            settling=None if expert_memory else _settling(checkpoint, dtype, short),
         )
         write_usage(folder, checkpoint.name, trace.layers, load)
         write_profile_report(result, folder / "report.html")

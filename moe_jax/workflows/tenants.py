@@ -18,10 +18,12 @@ from moe_jax.checkpoints.loading import (
     tokenizer_of,
 )
 from moe_jax.config import DataConfig, require
+from moe_jax.data.batches import Batch
 from moe_jax.data.sources import find_source
 from moe_jax.inference.evaluation import Window, read_windows, split, window_length
 from moe_jax.model import Transformer
 from moe_jax.routing import Controls
+from moe_jax.training.step import row_losses
 
 log = logging.getLogger(__name__)
 
@@ -35,22 +37,18 @@ class Tenant(NamedTuple):
 
 
 @jax.jit
-def _summed_loss(
-    embedding: jax.Array, model: Transformer, rows: jax.Array, lengths: jax.Array
-) -> Any:
-    logits = model(rows[:, :-1], lengths=lengths, controls=Controls(tenant=embedding)).logits
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:])
-    return losses.sum(where=jnp.arange(losses.shape[1])[None] < lengths[:, None])
+def _summed_loss(embedding: jax.Array, model: Transformer, batch: Batch) -> jax.Array:
+    return row_losses(model, batch, controls=Controls(tenant=embedding))[0].sum()
 
 
 _gradient = jax.jit(jax.value_and_grad(_summed_loss))
 
 
-def _batch(windows: list[Window], length: int) -> tuple[np.ndarray, np.ndarray]:
+def _batch(windows: list[Window], length: int) -> Batch:
     rows, lengths = np.zeros((_ROWS, length + 1), np.int32), np.zeros(_ROWS, np.int32)
     for row, window in enumerate(windows):
         rows[row, : len(window.tokens)], lengths[row] = window.tokens, len(window.tokens) - 1
-    return rows, lengths
+    return Batch(rows, lengths)
 
 
 def _train(
@@ -59,19 +57,23 @@ def _train(
 ) -> Tenant:  # fmt: skip
     def held_out_loss(embedding: Any) -> float:
         batches = [_batch(held_out[i : i + _ROWS], length) for i in range(0, len(held_out), _ROWS)]
-        total = sum(float(_summed_loss(embedding, model, *batch)) for batch in batches)
-        return total / sum(int(lengths.sum()) for _, lengths in batches)
+        total = sum(float(_summed_loss(embedding, model, batch)) for batch in batches)
+        return total / sum(int(batch.lengths.sum()) for batch in batches)
 
     embedding = zero = jnp.zeros(model.config.d_model, jnp.float32)
     optimizer = optax.adam(optax.linear_schedule(rate, 0, steps))
     moments, order = optimizer.init(zero), np.random.default_rng(0).permutation(len(fitted))
     for step, picks in enumerate(np.resize(order, (steps, _ROWS)), 1):
-        rows, lengths = _batch([fitted[pick] for pick in picks], length)
-        loss, gradient = _gradient(embedding, model, rows, lengths)
+        batch = _batch([fitted[pick] for pick in picks], length)
+        loss, gradient = _gradient(embedding, model, batch)
         update, moments = optimizer.update(gradient, moments)
         embedding += update
         log.info(
-            "%s: step %d of %d, loss %.3f", fitted[0].domain, step, steps, loss / lengths.sum()
+            "%s: step %d of %d, loss %.3f",
+            fitted[0].domain,
+            step,
+            steps,
+            loss / batch.lengths.sum(),
         )
     before, after = held_out_loss(zero), held_out_loss(embedding)
     return Tenant(np.asarray(embedding if after < before else zero), before, after)

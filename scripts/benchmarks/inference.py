@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from moe_jax import Generator, load
 from moe_jax.config import Sampling
-from moe_jax.files import cache_root
+from moe_jax.derived import cache_root
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
 

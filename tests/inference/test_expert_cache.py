@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import assert_close, random_model
+from helpers import TINY, assert_close, random_model
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +17,7 @@ from moe_jax.inference.loading import load_for_engine
 from moe_jax.inference.residency import Residency, assign_tiers
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.steering import Tables
+from moe_jax.training import train
 
 TEXT = np.random.default_rng(0).integers(0, 256, 99).tolist()
 WIDE = {"model.d_model": 64, "moe.d_expert": 128, "model.num_layers": 4, "model.dense_layers": 1}
@@ -134,8 +135,16 @@ def test_the_commands_take_a_budget_and_a_profile(model_folder, corpus_folder, t
         2,
         0,
     )
-    with pytest.raises(InputError, match="as they are stored, in float32"):
-        moe_jax.Generator(model_folder, "bfloat16", expert_memory="1MB")
+
+
+@pytest.mark.parametrize("dtype", [None, "int8"])
+def test_a_run_needs_no_export(tmp_path, dtype):
+    train(TINY | {"steps": 1}, tmp_path)
+    scores = [
+        moe_jax.evaluate(tmp_path, __file__, max_tokens=50, dtype=dtype, expert_memory=budget)
+        for budget in (None, "70kB")
+    ]
+    assert scores[0] == scores[1]
 
 
 @given(st.lists(st.sets(st.integers(0, 23), min_size=1, max_size=3), max_size=40))

@@ -91,12 +91,16 @@ def test_five_cores_with_avx2_and_no_bfloat16():
     program = """
 from helpers import *
 from moe_jax import apply_experts
-from moe_jax.kernels import simd
+from moe_jax.int8 import converted
+from moe_jax.kernels import linear, simd
 assert (simd.LANES, simd.HAS_BFLOAT16) == (8, False)
 for dtype, tolerance in [("float32", 1e-5), ("bfloat16", 2e-2)]:
     for tokens, d_model, width in [(901, 44, 70), (7, 528, 272)]:
         case = layer_case(random_choices(tokens, 2, 3), d_model, width, 3, dtype)
         assert_close(with_gradients(apply_experts)(*case), reference(*case), tolerance)
+for rows in (2, 40):
+    x, weight = np.random.default_rng(0).normal(size=(2, rows, 96)).astype("f")
+    assert_close(linear.products(x, (converted(weight, "int8"),)), [x @ weight.T], 2e-2)
 """
     environment = os.environ | older | {"NUMBA_NUM_THREADS": "5"}
     result = run([sys.executable, "-c", program], env=environment, cwd=ROOT / "tests")

@@ -47,13 +47,12 @@ def folder(tmp_path_factory):
 
 
 class Rig:
-    def __init__(self, folder, budget=None, **settings):
+    def __init__(self, folder, budget=None, dtype=None, **settings):
         self.now, self.readings, self.routed = 0.0, {}, []
         settings, checkpoint = Settings(**settings), open_checkpoint(folder)
         tenants = Tenants(settings, [], checkpoint.model, checkpoint.moe, lambda: self.now)
-        loaded = load_for_engine(checkpoint, None, budget, reserved=tenants.reserved)
-        pieces = Pieces(checkpoint)
-        self.store = ExpertStore(loaded, pieces)
+        loaded = load_for_engine(checkpoint, dtype, budget, reserved=tenants.reserved)
+        self.store = ExpertStore(loaded, Pieces(checkpoint, dtype))
         self.ops = Operations(
             self.store, settings, tenants, lambda: self.readings, lambda: self.now
         )
@@ -193,6 +192,28 @@ def test_a_bad_second_expert_takes_the_first_back_too(folder, tmp_path, budget):
     np.testing.assert_array_equal(rig.scores(), old)
     rig.start(scaled({3: np.nan}), tmp_path / "nan")
     assert (rig.ops.rollout.state.status, list(tmp_path.glob("*.bin"))) == ("rolled back", [])
+
+
+@BUDGETS
+def test_int8_experts_are_mended_and_rolled_out(folder, tmp_path, budget):
+    def halve(experts):
+        experts.down[...] = experts.down[...].at[3].multiply(0.5)
+
+    rig = Rig(folder, budget, "int8", state=tmp_path, **ADMIN)
+    before = rig.scores()
+    rig.store.put(4, rig.store.read(5))
+    rig.ops.health.check(4)
+    np.testing.assert_array_equal(rig.scores(), before)
+    assert rig.ops.health.reloads == 1
+
+    rig.start(with_twins(halve), tmp_path / "new")
+    assert [key for key, _ in rig.ops.rollout.state.experts] == [11]
+    for _ in range(20):
+        rig.now += 1000
+        after = rig.scores()
+    assert rig.ops.rollout.state.status == "finished"
+    np.testing.assert_array_equal(after, Rig(tmp_path / "new", None, "int8").scores())
+    assert not np.allclose(after, before)
 
 
 def test_candidates_and_states_that_do_not_fit_are_refused(folder, tmp_path):
