@@ -23,6 +23,9 @@ hypothesis.settings.load_profile("seeded")
 def private_caches(tmp_path_factory):
     os.environ["MOE_JAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+    # Only the processes that tests start read these. Many of them compile the same programs.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("programs"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from moe_jax.kernels.simd import DOT_COLUMNS, DOT_ROWS, LANES, TILE_COLUMNS, TIL
 _BLOCK_WORDS = 384
 _BLOCK_COLUMNS = 128
 _FEW_ROWS = 16  # So few do not repay that copy.
+_AHEAD_ROWS = 16
 _SLICE_VALUES = 1 << 18
 
 # Beside int8, a row of the left operand is rounded to whole numbers up to this. An int32 then holds
@@ -110,6 +111,22 @@ def _multiply_few(c: np.ndarray, a: np.ndarray, b: np.ndarray, steps: int, add: 
 
 
 @helper
+def _multiply_unpacked(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool) -> None:
+    """For a narrow float32 b that is stored by rows, which is the packed form already."""
+    for i in range(0, len(a), TILE_ROWS):
+        for j in range(0, b.shape[1], TILE_COLUMNS):
+            simd.multiply_tile(
+                a,
+                (address(c) + i * c.strides[0] + 4 * j, c.strides[0]),
+                (address(a) + i * a.strides[0], a.strides[0], a.strides[1]),
+                (address(b) + 4 * j, b.strides[0]),
+                (len(a) - i, b.shape[1] - j, len(b)),
+                (address(b) + 4 * j + _AHEAD_ROWS * b.strides[0], b.strides[0], 256),
+                add,
+            )
+
+
+@helper
 def _multiply_many(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
     packed, pairs, _, _ = work
     per_word = 4 // a.itemsize
@@ -151,12 +168,15 @@ def _multiply_many(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work:
 
 @helper
 def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
-    m, depth = a.shape
+    (m, depth), n = a.shape, b.shape[1]
+    is_packed = b.strides[1] == b.itemsize == 4 and n <= _BLOCK_COLUMNS
     step = 2 * LANES if b.itemsize == 1 else LANES
     along_depth = a.strides[1] == a.itemsize and b.strides[0] == b.itemsize
     overflows = b.itemsize == 1 and depth > _MOST_PRODUCTS * LANES
     if m <= _FEW_ROWS and along_depth and depth % step == 0 and not overflows:
         _multiply_few(c, a, b, depth // step, add)
+    elif m <= _FEW_ROWS and is_packed and n % (TILE_COLUMNS // 2) == 0:
+        _multiply_unpacked(c, a, b, add)
     else:
         _multiply_many(c, a, b, add, work)
 

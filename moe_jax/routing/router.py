@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from moe_jax.config import MoEConfig
 from moe_jax.routing import losses
 from moe_jax.routing.record import Controls, Routing
-from moe_jax.routing.selection import apply_capacity, limit_groups, one_hot, top_experts
+from moe_jax.routing.selection import apply_capacity, is_chosen, limit_groups, one_hot, top_experts
 
 
 class RouterParams(NamedTuple):
@@ -94,15 +94,15 @@ def _choose(
 
 
 def _gates(
-    config: MoEConfig, logits: jax.Array, choice_logits: jax.Array, chosen: jax.Array
+    config: MoEConfig, logits: jax.Array, choice_logits: jax.Array, experts: jax.Array
 ) -> jax.Array:
     def pick(values: jax.Array) -> jax.Array:
-        return jnp.where(chosen, values[..., None, :], 0).sum(-1)
+        return jnp.where(experts >= 0, jnp.take_along_axis(values, experts, -1, mode="clip"), 0)
 
     if config.renormalizes:
         # A softmax's denominator cancels here, so it is never computed.
         picked = pick(logits) if config.scores == "softmax" else jax.nn.log_sigmoid(pick(logits))
-        gates = jax.nn.softmax(jnp.where(chosen.any(-1), picked, jnp.finfo(jnp.float32).min))
+        gates = jax.nn.softmax(jnp.where(experts >= 0, picked, jnp.finfo(jnp.float32).min))
     else:
         gates = jnp.exp(pick(_log_scores(config, logits)))
     if config.estimator == "gates":
@@ -157,8 +157,8 @@ def route(
 
     experts = _choose(config, choice_logits, params.bias, controls)
     experts = jnp.where(mask[..., None], experts, -1)
-    chosen = one_hot(experts, config.num_experts)
-    gates = _gates(config, logits, choice_logits, chosen)
+    chosen = is_chosen(experts, config.num_experts)
+    gates = _gates(config, logits, choice_logits, experts)
     load = chosen.sum(tuple(range(chosen.ndim - 1)), dtype=jnp.int32)
 
     if key is not None and config.capacity_factor:
@@ -172,6 +172,6 @@ def route(
         gates=jnp.where(experts >= 0, gates, 0),
         load=load,
         dropped=load.sum() - jnp.sum(experts >= 0),
-        balance_loss=losses.balance_loss(config.balance_loss, chosen.any(-2), probs, mask),
+        balance_loss=losses.balance_loss(config.balance_loss, chosen, probs, mask),
         z_loss=losses.z_loss(clean, mask),
     )

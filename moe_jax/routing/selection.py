@@ -1,5 +1,7 @@
 """The discrete part of routing: which experts a token gets. Nothing here has a gradient."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -14,14 +16,25 @@ def one_hot(experts: jax.Array, num_experts: int) -> jax.Array:
     return experts[..., None] == jax.lax.broadcast(jnp.arange(num_experts), (1,) * experts.ndim)
 
 
+def is_chosen(experts: jax.Array, num_experts: int) -> jax.Array:
+    """[..., K] indices as [..., E] booleans. Slot by slot, so that no [..., K, E] array is made."""
+    slots = (one_hot(slot, num_experts) for slot in jnp.unstack(experts, axis=-1))
+    return functools.reduce(jnp.logical_or, slots)
+
+
 def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """As `lax.top_k`, for which XLA would gather all shards' tokens onto every device."""
+    """As `lax.top_k`, for which XLA would gather all shards' tokens onto every device.
+
+    NaN comes first, so that it shows in the output; on CPU a large maximum would skip it.
+    """
+    values, count = jnp.where(jnp.isnan(values), jnp.inf, values), values.shape[-1]
+    places = jax.lax.broadcasted_iota(jnp.float32, values.shape, values.ndim - 1)
     best, indices = [], []
-    for _ in range(k):
-        best.append(values.max(-1))
-        indices.append(values.argmax(-1).astype(jnp.int32))
-        values = jnp.where(one_hot(indices[-1], values.shape[-1]), -jnp.inf, values)
-    return jnp.stack(best, -1), jnp.stack(indices, -1)
+    for _ in range(k):  # Two plain reductions are faster than one `argmax`.
+        best.append(values.max(-1, keepdims=True))
+        indices.append(jnp.where(values == best[-1], places, count).min(-1, keepdims=True))
+        values = jnp.where(places == indices[-1], -jnp.inf, values)
+    return jnp.concatenate(best, -1), jnp.concatenate(indices, -1).astype(jnp.int32)
 
 
 def top_experts(preference: jax.Array, k: int) -> jax.Array:
@@ -38,7 +51,7 @@ def limit_groups(scores: jax.Array, num_groups: int, top_groups: int, k: int) ->
     grouped = scores.reshape(*scores.shape[:-1], num_groups, scores.shape[-1] // num_groups)
     best = _top_k(grouped, max(1, k // top_groups))[0]
     worth = jnp.where(best[..., 0] == -jnp.inf, -jnp.inf, best.sum(-1, where=best != -jnp.inf))
-    kept = one_hot(_top_k(worth, top_groups)[1], num_groups).any(-2)
+    kept = is_chosen(_top_k(worth, top_groups)[1], num_groups)
     return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
 
 
