@@ -6,78 +6,31 @@ This module imports no JAX, so that the command line can refuse a bad config at 
 import dataclasses
 import difflib
 import math
-import numbers
-import os
-import types
 import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
-from moe_jax.errors import InputError
-
-
-class _Range(NamedTuple):
-    text: str
-    holds: typing.Callable[[float], bool]
-
-
-Count = Annotated[int, _Range("between 1 and 2³¹ - 1", lambda v: 1 <= v < 2**31)]
-Index = Annotated[int, _Range("between 0 and 2³¹ - 1", lambda v: 0 <= v < 2**31)]
-Positive = Annotated[float, _Range("finite and above 0", lambda v: 0 < v < math.inf)]
-Weight = Annotated[float, _Range("finite and at least 0", lambda v: 0 <= v < math.inf)]
-Share = Annotated[float, _Range("at least 0 and below 1", lambda v: 0 <= v < 1)]
-Fraction = Annotated[float, _Range("between 0 and 1", lambda v: 0 <= v <= 1)]
+from moe_jax.errors import InputError, require
+from moe_jax.schema import (
+    Count,
+    Fraction,
+    Index,
+    Positive,
+    Range,
+    Section,
+    Share,
+    Weight,
+    build_section,
+    flatten,
+)
 
 Backend = Literal["auto", "xla", "cpu", "mosaic"]
 BACKENDS: tuple[str, ...] = typing.get_args(Backend)
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InputError(message)
-
-
-def _checked(name: str, value: Any, kind: Any) -> Any:
-    """`value` as a plain Python value of the type and range that the annotation `kind` gives."""
-    origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return None if value is None else _checked(name, value, args[0])
-    if origin is Annotated:
-        value = _checked(name, value, args[0])
-        require(args[1].holds(value), f"{name} must be {args[1].text}, got {value}")
-        return value
-    if origin is Literal:
-        require(value in args, f"{name} must be one of {', '.join(args)}, got {value!r}")
-        return value
-    if origin is tuple:
-        values = value if isinstance(value, list | tuple) else [value]
-        return tuple(_checked(name, item, args[0]) for item in values)
-    if kind is bool and isinstance(value, str):  # As a flag spells it.
-        value = {"true": True, "false": False}.get(value.lower(), value)
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
-    fits = isinstance(value, accepted) and isinstance(value, bool) == (kind is bool)
-    require(fits, f"{name} must be of type {kind.__name__}, got {value!r}")
-    return kind(value) if kind in (int, float) else value
-
-
-@dataclass(frozen=True)
-class _Section:
-    _prefix: ClassVar[str] = ""
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = _checked(self._prefix + field.name, getattr(self, field.name), field.type)
-            object.__setattr__(self, field.name, value)
-        self._check_together()
-
-    def _check_together(self) -> None:
-        """Checks the rules that span several fields."""
-
-
 @dataclass(frozen=True, kw_only=True)
-class MoEConfig(_Section):
+class MoEConfig(Section):
     """One Mixture-of-Experts block."""
 
     _prefix = "moe."
@@ -132,7 +85,7 @@ class MoEConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RopeScaling(_Section):
+class RopeScaling(Section):
     """How rotary positions are stretched over a longer context than they were trained on."""
 
     _prefix = "model.rope_scaling."
@@ -156,7 +109,7 @@ class RopeScaling(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(_Section):
+class ModelConfig(Section):
     """The transformer around the MoE blocks."""
 
     _prefix = "model."
@@ -241,7 +194,7 @@ class ModelConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig(_Section):
+class DataConfig(Section):
     """The corpus and how it is cut into batches."""
 
     _prefix = "data."
@@ -279,7 +232,7 @@ class DataConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupConfig(_Section):
+class GroupConfig(Section):
     """One parameter group's own rate and clipping norm. None takes the optimizer's."""
 
     learning_rate: Weight | None = None
@@ -287,7 +240,7 @@ class GroupConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerConfig(_Section):
+class OptimizerConfig(Section):
     """AdamW, for three parameter groups: router, experts and the rest."""
 
     _prefix = "optimizer."
@@ -313,7 +266,7 @@ class OptimizerConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneConfig(_Section):
+class FinetuneConfig(Section):
     """Which parameters are trained. No layers or no experts means all of them."""
 
     _prefix = "finetune."
@@ -333,7 +286,7 @@ class FinetuneConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshConfig(_Section):
+class MeshConfig(Section):
     """How many devices each axis of the mesh spans."""
 
     _prefix = "mesh."
@@ -348,7 +301,7 @@ class MeshConfig(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(_Section):
+class Config(Section):
     """A training run."""
 
     steps: Count = 1000
@@ -412,7 +365,7 @@ class Config(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling(_Section):
+class Sampling(Section):
     """How a prompt is continued.
 
     Attributes:
@@ -427,7 +380,7 @@ class Sampling(_Section):
     max_tokens: Index = 128
     temperature: Weight = 0.0
     top_p: Fraction = 1.0
-    seed: Annotated[int, _Range("at least 0", lambda v: v >= 0)] | None = None
+    seed: Annotated[int, Range("at least 0", lambda v: v >= 0)] | None = None
     stop: tuple[str, ...] = ()
     k: Count | None = None
 
@@ -436,27 +389,6 @@ class Sampling(_Section):
             len(self.stop) <= 16 and all(0 < len(stop) <= 1000 for stop in self.stop),
             "stop takes up to 16 strings, of 1 to 1,000 characters each",
         )
-
-
-def build_section(section: Any, flat: Mapping[str, Any], prefix: str) -> Any:
-    """A section from those dotted names that begin with `prefix`."""
-    values = {}
-    for field in dataclasses.fields(section):
-        name = prefix + field.name
-        if dataclasses.is_dataclass(field.type):
-            values[field.name] = build_section(field.type, flat, f"{name}.")
-        elif name in flat:
-            values[field.name] = _checked(name, flat[name], field.type)
-    return section(**values)
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested values by dotted name, such as `moe.top_k`."""
-    flat = {}
-    for key, value in values.items():
-        nested = hasattr(value, "items")  # A ConfigDict is no Mapping.
-        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
-    return flat
 
 
 def check_field_names(names: Iterable[str]) -> None:

@@ -4,7 +4,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from moe_jax.config import Config, flatten
+from moe_jax.config import Config
+from moe_jax.schema import flatten
 
 
 class _Defaults(ConfigDict):

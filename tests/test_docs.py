@@ -11,7 +11,8 @@ import pytest
 from helpers import ROOT, TINY, random_model, run, start
 
 import moe_jax
-from moe_jax.config import Config, flatten
+from moe_jax.config import Config
+from moe_jax.schema import flatten
 from moe_jax.training import train
 
 PAGES = {

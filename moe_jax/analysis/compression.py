@@ -135,8 +135,6 @@ def compressed(
 def refit(layer: MoE, original: MoE, x: np.ndarray) -> None:
     """Corrects each expert's down matrix in turn, by ridge regression on its own tokens among
     x [N, D], for what the layer's output still lacks of the original's."""
-    from sklearn.linear_model import ridge_regression
-
     y, routing = layer.forward(jnp.asarray(x))
     lacking = np.array(original(jnp.asarray(x)) - y)
     experts, gates = np.asarray(routing.experts), np.asarray(routing.gates)
@@ -148,7 +146,9 @@ def refit(layer: MoE, original: MoE, x: np.ndarray) -> None:
         # Few rows would be learned by heart, so they move it less.
         ridge = _RIDGE * np.square(hidden).sum(0).mean() * max(1, _ENOUGH_ROWS / len(rows))
         if ridge > 0:
-            change = ridge_regression(hidden, lacking[rows], ridge, solver="cholesky")
+            # NumPy's solver, as SciPy's has threads of its own that would fight with NumPy's.
+            gram = hidden.T @ hidden + np.diag(np.full(hidden.shape[1], ridge, np.float32))
+            change = (np.linalg.inv(gram) @ (hidden.T @ lacking[rows])).T
             lacking[rows] -= hidden @ change.T
             down[expert] = down[expert].astype(np.float32) + change
     layer.experts.down.set_value(jnp.asarray(down))

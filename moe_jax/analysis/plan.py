@@ -11,7 +11,8 @@ from jax.sharding import AbstractMesh
 from moe_jax.checkpoints.hf_config import from_transformers
 from moe_jax.checkpoints.loading import NARROW_DTYPES, held_in, read_config
 from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder, SavedStep
-from moe_jax.config import Config, flatten, require
+from moe_jax.config import Config
+from moe_jax.errors import require
 from moe_jax.inference.residency import assign_tiers, count_slots
 from moe_jax.model import Transformer, count_parameters
 from moe_jax.model.cache import kv_values
@@ -20,6 +21,7 @@ from moe_jax.parallel.exchange import rooms
 from moe_jax.parallel.memory import bytes_per_device
 from moe_jax.parallel.mesh import AXES, check_model_fits
 from moe_jax.parallel.sharding import as_used, placed
+from moe_jax.schema import flatten
 from moe_jax.training.program import state_shapes
 from moe_jax.training.start import model_fields, settle
 from moe_jax.trees import named_leaves
@@ -57,10 +59,8 @@ def _device_tokens(config: Config) -> int:
 def _activation_bytes(config: Config) -> int:
     """An estimate of what the backward pass needs kept. Compilers differ in what they keep."""
     model, moe, split = config.model, config.moe, config.mesh.model
-    size, heads = (
-        jnp.dtype(model.dtype).itemsize,
-        (model.num_heads + model.kv_heads) * model.head_size,
-    )
+    size = jnp.dtype(model.dtype).itemsize
+    heads = (model.num_heads + model.kv_heads) * model.head_size
     sparse = moe.top_k * (2 * moe.d_expert / split + model.d_model) + 3 * moe.shared_width / split
     is_fused = moe.backend == "cpu" or (model.dtype == "bfloat16" and moe.backend != "xla")
     scores = 0 if is_fused else 4 * config.data.seq_len * model.num_heads / split
@@ -180,10 +180,8 @@ def plan(
     require(dtype != "int8" or mesh.size == 1, "int8 works on one device, not a mesh")
     state = state_shapes(config, mesh)
     served = held_in(state.model, dtype)
-    (total, active), flops = (
-        count_parameters(state.model),
-        flops_per_token(state.model, config.data.seq_len),
-    )
+    (total, active) = count_parameters(state.model)
+    flops = flops_per_token(state.model, config.data.seq_len)
     training = {
         "weights": bytes_per_device(state.model),
         "gradients": bytes_per_device(state.moments.mu),

@@ -11,9 +11,10 @@ import numpy as np
 import scipy.stats
 
 from moe_jax.checkpoints.run_folder import RunFolder, changed_settings
-from moe_jax.config import Config, flatten, require
-from moe_jax.errors import import_extra
+from moe_jax.config import Config
+from moe_jax.errors import import_extra, require
 from moe_jax.files import read_versioned, replacing
+from moe_jax.schema import flatten
 
 pd = import_extra("pandas", "analysis")
 

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from moe_jax.config import require
-from moe_jax.errors import InputError, first_line
+from moe_jax.errors import InputError, first_line, require
 
 TRACE_VERSION = 1
 _KEY = b"moe_jax_trace"

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_jax.config import require
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, require
 from moe_jax.files import read_versioned, replacing
 
 EMBEDDINGS_VERSION = 1

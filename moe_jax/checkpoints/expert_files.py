@@ -11,9 +11,8 @@ import weakref
 from moe_jax.checkpoints.pieces import Pieces, one_after_another
 from moe_jax.checkpoints.published import Published
 from moe_jax.checkpoints.tensors import Stored
-from moe_jax.config import require
 from moe_jax.derived import cache_root, deriving, name_for, stamps
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, require
 from moe_jax.files import replacing
 from moe_jax.units import size_text
 
@@ -42,10 +41,8 @@ class ExpertFiles:
             folder = name_for(checkpoint.folder.resolve(), pieces.dtype.name)
             name = name_for(COPY_VERSION, stamps(file.resolve() for file in checkpoint.files))
             file, shapes = cache_root() / "experts" / folder / f"{name}.bin", pieces.expert_shapes
-            size, count = (
-                one_after_another(file, shapes)[-1].end,
-                len(self._layers) * len(self._experts),
-            )
+            size = one_after_another(file, shapes)[-1].end
+            count = len(self._layers) * len(self._experts)
             self.places = [one_after_another(file, shapes, key * size) for key in range(count)]
 
     def fill(self) -> None:

@@ -6,8 +6,9 @@ import re
 from typing import Any
 
 from moe_jax.checkpoints.families import FAMILIES, Family
-from moe_jax.config import ModelConfig, MoEConfig, build_section, flatten, require
-from moe_jax.errors import InputError
+from moe_jax.config import ModelConfig, MoEConfig
+from moe_jax.errors import InputError, require
+from moe_jax.schema import build_section, flatten
 
 MAX_LAYERS, MAX_EXPERTS = 1024, 65536
 

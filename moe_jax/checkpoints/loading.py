@@ -11,9 +11,8 @@ from jax.sharding import Mesh
 from moe_jax.checkpoints import hub
 from moe_jax.checkpoints.published import Published
 from moe_jax.checkpoints.run_folder import VERSION_KEY, SavedStep
-from moe_jax.config import require
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, require
 from moe_jax.files import read_json
 from moe_jax.int8 import converted, held_as
 from moe_jax.model import Transformer, model_shapes

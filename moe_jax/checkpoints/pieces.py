@@ -44,10 +44,8 @@ class Pieces:
     """
 
     def __init__(self, checkpoint: Any, dtype: Any = None) -> None:
-        self.checkpoint, self.model = (
-            checkpoint,
-            planned(checkpoint, dtype, jax.sharding.get_mesh()),
-        )
+        self.checkpoint = checkpoint
+        self.model = planned(checkpoint, dtype, jax.sharding.get_mesh())
         self.shapes, self.dtype = named_leaves(self.model), self.model.embedding.dtype
         self._places = checkpoint.locate(self.model) if isinstance(checkpoint, Published) else None
 

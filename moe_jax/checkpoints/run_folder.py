@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_jax.checkpoints.arrays import Checkpoints
-from moe_jax.config import Config, flatten
+from moe_jax.config import Config
 from moe_jax.errors import Busy, InputError, first_line
 from moe_jax.files import RUN_LOCK, locked, replacing
 from moe_jax.int8 import converted, held_as, is_int8
 from moe_jax.model import Transformer
+from moe_jax.schema import flatten
 from moe_jax.trees import named_leaves, with_leaves
 
 RUN_VERSION = 1

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from moe_jax.config import MoEConfig, require
+from moe_jax.config import MoEConfig
+from moe_jax.errors import require
 from moe_jax.files import read_versioned
 
 PLAN_FILE, PLAN_VERSION = "compression.json", 1

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_jax.config import require
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, require
 from moe_jax.files import read_versioned
 
 USAGE_FILE, USAGE_VERSION = "usage.json", 1

@@ -1,7 +1,7 @@
 """`moe-jax augment`."""
 
 from moe_jax.cli.flags import MODEL_FLAGS, MODEL_HELP, read_flags
-from moe_jax.config import require
+from moe_jax.errors import require
 
 _FLAGS: dict[str, type] = dict.fromkeys(
     ("data", "out", "domain", "via", "language", "style", "text_field"), str
@@ -39,10 +39,8 @@ def main(argv: list[str]) -> int:
         "give either --style, or --via and --language",
     )
 
-    from moe_jax.workflows.augment import (
-        OUTPUT_FILE,
-        augment,
-    )  # Slow, so only once the flags are good.
+    # Slow, so only once the flags are good.
+    from moe_jax.workflows.augment import OUTPUT_FILE, augment
 
     counts = augment(given.pop("model"), **given)
     print(

@@ -13,9 +13,10 @@ from absl import flags
 from ml_collections import ConfigDict, FieldReference, config_flags
 
 from moe_jax.cli.flags import read_some, refuse_any
-from moe_jax.config import Config, check_field_names, flatten
+from moe_jax.config import Config, check_field_names
 from moe_jax.default_config import assigned
 from moe_jax.errors import InputError, first_line
+from moe_jax.schema import flatten
 
 
 def call_config_file(path: str, function: str) -> Any:

@@ -3,7 +3,8 @@
 import json
 
 from moe_jax.cli.flags import CACHE_FLAGS, CACHE_HELP, MODEL_FLAGS, MODEL_HELP, read_flags, take
-from moe_jax.config import Sampling, require
+from moe_jax.config import Sampling
+from moe_jax.errors import require
 
 _SAMPLING = {
     "max_tokens": int,

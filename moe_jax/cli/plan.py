@@ -5,7 +5,8 @@ import json
 from typing import Any
 
 from moe_jax.cli.config_flags import parse_settings
-from moe_jax.config import Config, require
+from moe_jax.config import Config
+from moe_jax.errors import require
 from moe_jax.units import parse_size, size_text
 
 _SIZES = {"device_memory": "80GB", "disk_speed": "3GB", "expert_memory": None}
@@ -60,10 +61,8 @@ def _as_text(config: Config, sizes: dict[str, int], figures: dict[str, Any]) -> 
     def in_bytes(key: str) -> dict[str, str]:
         return {name.replace("_", " "): size_text(size) for name, size in figures[key].items()}
 
-    mesh, batch = (
-        "×".join(map(str, config.mesh.shape)),
-        f"{config.data.batch_size} × {config.data.seq_len}",
-    )
+    mesh = "×".join(map(str, config.mesh.shape))
+    batch = f"{config.data.batch_size} × {config.data.seq_len}"
     sections = {"Size": _size_rows(config, figures)}
     sections[f"Training on each device of {mesh}, at {batch} tokens a step"] = in_bytes(
         "training_bytes_per_device"

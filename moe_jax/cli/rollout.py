@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_jax.cli.flags import read_flags
-from moe_jax.config import require
-from moe_jax.errors import InputError, RunError, first_line, import_extra
+from moe_jax.errors import InputError, RunError, first_line, import_extra, require
 
 _ACTIONS = {
     "start": ("POST", "rollout"),

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from moe_jax.cli.flags import CACHE_FLAGS, CACHE_HELP, MODEL_FLAGS, MODEL_HELP, read_flags
-from moe_jax.config import require
-from moe_jax.errors import InputError, import_extra
+from moe_jax.errors import InputError, import_extra, require
 
 _FLAGS = {
     "config": str,
@@ -36,10 +35,8 @@ Serves a model through OpenAI's completions and chat API, with /health and /metr
 def read_keys(path: str) -> list[str]:
     try:
         lines = Path(path).expanduser().read_text("utf-8-sig").splitlines()
-    except (
-        OSError,
-        UnicodeError,
-    ):  # It may be a key given in the file's place, so it is not shown.
+    except (OSError, UnicodeError):
+        # It may be a key given in the file's place, so it is not shown.
         raise InputError("--api_keys must name a UTF-8 file with one key on each line") from None
     keys = [key for key in map(str.strip, lines) if key and not key.startswith("#")]
     require(keys, f"{path} holds no key")

@@ -3,7 +3,7 @@
 import logging
 
 from moe_jax.cli.config_flags import call_config_file, read_config_file, read_settings
-from moe_jax.config import require
+from moe_jax.errors import require
 from moe_jax.workflows.grid import make_cells
 
 log = logging.getLogger(__name__)

@@ -22,8 +22,9 @@ from moe_jax.cli.config_flags import parse_settings
 from moe_jax.cli.native_output import relay_native_output
 from moe_jax.cli.report import report
 from moe_jax.cli.summary import summary
-from moe_jax.config import Config, flatten
+from moe_jax.config import Config
 from moe_jax.errors import InputError, RunError
+from moe_jax.schema import flatten
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_jax.config import require
 from moe_jax.data.corpus import Corpus, Domain
+from moe_jax.errors import require
 
 
 class Batch(NamedTuple):

@@ -77,10 +77,8 @@ def _groups(documents: Iterable[Document], fraction: float) -> Iterator[list[_Pi
 def _boundary(tokens: np.ndarray, held_out: int, fraction: float, separator: int) -> int:
     """Where validation starts in a domain whose last `held_out` tokens were chosen for it."""
     wanted = fraction * len(tokens)
-    fewest, most = (
-        wanted / _SHARE_TOLERANCE,
-        min(wanted * _SHARE_TOLERANCE, (len(tokens) + wanted) / 2),
-    )
+    fewest = wanted / _SHARE_TOLERANCE
+    most = min(wanted * _SHARE_TOLERANCE, (len(tokens) + wanted) / 2)
     if fewest <= held_out <= most:
         return len(tokens) - held_out
     # With few documents the hash picks far too much or little. Take the end of the domain

@@ -94,10 +94,8 @@ def backward(rows: int, inputs: Inputs, experts: jax.Array, saved: Any, dy: jax.
     def body(sums: Any, step: Any) -> Any:
         (d_params, dx), (tile, saved) = sums, step
         w_gate, w_up, w_down = _weights(params, tile, inputs)
-        tokens, d_tokens = (
-            take_rows(x, tile.tokens).view(dtype),
-            take_rows(dy, tile.tokens).view(dtype),
-        )
+        tokens = take_rows(x, tile.tokens).view(dtype)
+        d_tokens = take_rows(dy, tile.tokens).view(dtype)
         gate, up = (half.view(dtype).astype(gates.dtype) for half in saved)
         d_hidden = _dot("gtd,gdf->gtf", d_tokens, w_down)
         hidden, d_gate, d_up, d_scale = swiglu_backward(gate, up, tile.scale, d_hidden, dtype)

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_jax.config import Sampling, require
-from moe_jax.errors import RunError
+from moe_jax.config import Sampling
+from moe_jax.errors import RunError, require
 from moe_jax.inference.admission import Admission, pages_for
 from moe_jax.inference.blocks import Batch, Routed
 from moe_jax.inference.expert_cache import ExpertCache
@@ -132,10 +132,8 @@ class Engine:
         for sequence, part in parts.items():
             start, end = sequence.cached, sequence.cached + part.stop - part.start
             tokens[part], positions[part] = sequence.tokens[start:end], range(start, end)
-            rows[part], top_k[part] = (
-                self.admission.rows[sequence],
-                sequence.k or self.model.moe.top_k,
-            )
+            rows[part] = self.admission.rows[sequence]
+            top_k[part] = sequence.k or self.model.moe.top_k
             tenants[part], alphas[part], sequence.has_begun = sequence.tenant, sequence.alpha, True
             self.admission.grow(sequence, end)
         steering = self._tables and Steering(self._tables, tenants, alphas)

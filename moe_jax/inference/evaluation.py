@@ -15,10 +15,11 @@ from moe_jax.checkpoints.loading import (
     open_checkpoint,
     tokenizer_of,
 )
-from moe_jax.config import DataConfig, Sampling, require
+from moe_jax.config import DataConfig, Sampling
 from moe_jax.data import Tokenizer
 from moe_jax.data.readers import Document
 from moe_jax.data.sources import find_source
+from moe_jax.errors import require
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.loading import Loaded, load_for_engine
 from moe_jax.inference.sequence import Sequence

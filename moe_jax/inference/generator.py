@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_jax.checkpoints.loading import Source, open_checkpoint, tokenizer_of
-from moe_jax.config import Sampling, require
+from moe_jax.config import Sampling
 from moe_jax.data import Tokenizer
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, require
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.loading import load_for_engine
 from moe_jax.inference.sequence import Sequence

@@ -14,8 +14,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from moe_jax.config import require
-from moe_jax.errors import InputError, first_line
+from moe_jax.errors import InputError, first_line, require
 from moe_jax.files import replacing
 from moe_jax.inference.blocks import Batch
 from moe_jax.int8 import converted
@@ -78,11 +77,9 @@ class History:
     """
 
     def __init__(self, model: Transformer, with_lookahead: bool, file: Path | None = None) -> None:
-        self._embedding, self._joins, self._file = (
-            np.asarray(model.embedding[...]),
-            with_lookahead,
-            file,
-        )
+        self._embedding = np.asarray(model.embedding[...])
+        self._joins = with_lookahead
+        self._file = file
         self._shape, self._k = (len(model.moe_layers), model.moe.num_experts), model.moe.top_k
         network = _Network(model.config.d_model, self._shape[0] * self._shape[1], nnx.Rngs(0))
         self._graph, state = nnx.split(network)
@@ -162,10 +159,8 @@ class History:
         real = rows[rows >= 0]
         if len(set(real.tolist())) < len(real):  # A prompt needs nearly every expert anyway.
             return
-        state, before = (
-            np.zeros((4, len(rows), _WIDTH), "f"),
-            np.zeros((len(rows), *self._shape), bool),
-        )
+        state = np.zeros((4, len(rows), _WIDTH), "f")
+        before = np.zeros((len(rows), *self._shape), bool)
         for place, row in enumerate(real.tolist()):
             position, carried, recent = self._rows.get(row, (-2, state[:, place], []))
             if position + 1 == positions[place]:

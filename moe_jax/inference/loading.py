@@ -10,7 +10,7 @@ from moe_jax.checkpoints.expert_files import ExpertFiles
 from moe_jax.checkpoints.loading import Checkpoint, InMemory, read_model
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.checkpoints.usage import read_usage
-from moe_jax.config import require
+from moe_jax.errors import require
 from moe_jax.inference.expert_cache import ExpertCache
 from moe_jax.inference.pools import Layout
 from moe_jax.inference.residency import count_slots

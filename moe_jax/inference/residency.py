@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moe_jax.config import require
+from moe_jax.errors import require
 
 _PINNED_SHARE = 0.25
 _HALF_LIFE = 32  # In steps of the whole model.

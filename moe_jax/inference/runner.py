@@ -82,10 +82,8 @@ class Runner:
 
 def _through_cache(experts: ExpertCache, number: int, layer: Layer) -> Callable[..., Any]:
     """An MoE block in two halves, between which the host finds its experts."""
-    first_half, second_half = (
-        _bind(blocks.first_half, layer, 1),
-        _bind(blocks.second_half, layer.block),
-    )
+    first_half = _bind(blocks.first_half, layer, 1)
+    second_half = _bind(blocks.second_half, layer.block)
 
     def run(cache: LayerCache, x: jax.Array, context: Context) -> Any:
         x, cache, routed, ahead = first_half(cache, x, context)

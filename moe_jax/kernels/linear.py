@@ -37,10 +37,8 @@ def _products(call: Any) -> None:
         while which < 2 and index >= counts[which]:
             which, index = which + 1, index - counts[which]
         first, columns = chunk * _CHUNK_ROWS, slice(index * step, (index + 1) * step)
-        y, used = (
-            ys[which][first : first + _CHUNK_ROWS, columns],
-            x[first : min(first + _CHUNK_ROWS, real)],
-        )
+        y = ys[which][first : first + _CHUNK_ROWS, columns]
+        used = x[first : min(first + _CHUNK_ROWS, real)]
         if len(used):
             matmul(y[: len(used)], used, weights[which][columns].T, False, work)
         for row in range(len(used), len(y)):

@@ -43,10 +43,8 @@ def _attend(call: Any) -> None:
                 continue
             oldest, length = max(0, positions[start] - window[0] + 1), positions[end - 1] + 1
             for first in range(oldest - oldest % page_size, length, page_size):
-                page, count = (
-                    pages[sequences[start], first // page_size],
-                    min(page_size, length - first),
-                )
+                page = pages[sequences[start], first // page_size]
+                count = min(page_size, length - first)
                 matmul(scores[:n, :count], queries, keys[page, head, :count].T, False, work)
                 for i in range(n):
                     own = positions[start + i // group] - first

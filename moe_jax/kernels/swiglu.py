@@ -153,11 +153,9 @@ def _backward(call: Any) -> None:
     d_weights, dx, d_gates, d_inputs, parts, plan = results
     inputs, d_outputs, d_hidden, hidden, d_gate, d_up, own_sums, total, work = own
     _, width, d_model = weights[0].shape
-    top_k, scales, d_scales = (
-        experts.shape[1],
-        gates.reshape(gates.size),
-        d_gates.reshape(gates.size),
-    )
+    top_k = experts.shape[1]
+    scales = gates.reshape(gates.size)
+    d_scales = d_gates.reshape(gates.size)
     for d_weight in d_weights:
         prefer_huge_pages(d_weight)
     prefer_huge_pages(d_inputs)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.config import MoEConfig, require
+from moe_jax.config import MoEConfig
+from moe_jax.errors import require
 from moe_jax.int8 import is_int8
 from moe_jax.model.transformer import Transformer, model_shapes
 from moe_jax.trees import named_leaves, with_leaves

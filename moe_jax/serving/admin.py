@@ -9,8 +9,7 @@ import numpy as np
 import pydantic
 from starlette.responses import Response
 
-from moe_jax.config import require
-from moe_jax.errors import first_line
+from moe_jax.errors import first_line, require
 from moe_jax.int8 import converted
 from moe_jax.serving.candidates import copy_changed_experts
 from moe_jax.serving.guards import check_admin, read_json

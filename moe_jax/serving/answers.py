@@ -40,10 +40,8 @@ def _sequences(service: Service, request: Request, tenant: int, deliver: Any) ->
     if (request.k or 1) > engine.model.moe.top_k:
         raise Refusal(400, f"k must be at most the model's {engine.model.moe.top_k}", "k")
     sequences: list[Sequence] = []
-    scored, field = (
-        request.alternatives is not None,
-        "messages" if isinstance(request, ChatRequest) else "prompt",
-    )
+    scored = request.alternatives is not None
+    field = "messages" if isinstance(request, ChatRequest) else "prompt"
     # Tenants share the engine evenly, or else requests do.
     group, lot = tenant if service.settings.tenants else object(), random.random()
     for prompt in request.prompts:
@@ -112,11 +110,9 @@ class Answer:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        service, loop, worker = (
-            self._service,
-            asyncio.get_running_loop(),
-            self._service.ready_worker(),
-        )
+        service = self._service
+        loop = asyncio.get_running_loop()
+        worker = self._service.ready_worker()
         count = len(self._request.prompts) * self._request.n
         if count > min(MAX_CHOICES, service.max_queue):
             raise Refusal(

@@ -9,8 +9,7 @@ import numpy as np
 from moe_jax.checkpoints.hf_config import effective_settings
 from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.checkpoints.pieces import Pieces
-from moe_jax.config import require
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, require
 from moe_jax.files import replacing
 from moe_jax.inference.store import ExpertStore
 

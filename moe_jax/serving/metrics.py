@@ -116,10 +116,8 @@ class Metrics:
         yield Gauge("expert_collapse_entropy", "Under which a layer has collapsed", threshold)
 
     def _of_the_cache(self) -> Iterator[Any]:
-        counts, predictor = (
-            self._counts,
-            self._engine and self._engine.experts and self._engine.experts.predictor,
-        )
+        counts = self._counts
+        predictor = self._engine and self._engine.experts and self._engine.experts.predictor
         yield Gauge("router_expert_hit_rate", "Recent share of experts in memory", self._hit_rate)
         if isinstance(predictor, History):
             yield Gauge("prefetch_jaccard_distance", "Of the LSTM's guesses", predictor.distance)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from moe_jax.config import require
+from moe_jax.errors import require
 from moe_jax.serving.sensors import Sensors
 from moe_jax.serving.settings import QoSSettings
 

@@ -9,8 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import pydantic
 
-from moe_jax.config import require
-from moe_jax.errors import InputError, first_line
+from moe_jax.errors import InputError, first_line, require
 from moe_jax.experts import ExpertParams
 from moe_jax.files import read_versioned, replacing
 from moe_jax.inference.blocks import Batch, Routed

@@ -13,8 +13,7 @@ from typing import Any
 import uvicorn
 
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
-from moe_jax.config import require
-from moe_jax.errors import InputError, RunError, first_line
+from moe_jax.errors import InputError, RunError, first_line, require
 from moe_jax.files import locked
 from moe_jax.serving.app import make_app
 from moe_jax.serving.guards import is_loopback

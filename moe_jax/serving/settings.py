@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
-from moe_jax.config import require
-from moe_jax.errors import InputError, first_line
+from moe_jax.errors import InputError, first_line, require
 
 _MAX_BYTES, _MAX_TENANTS = 1_000_000, 1000
 DEFAULT_TENANT = "default"

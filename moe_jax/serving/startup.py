@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.checkpoints.pieces import Pieces
-from moe_jax.config import require
+from moe_jax.errors import require
 from moe_jax.inference.blocks import Routed
 from moe_jax.inference.engine import Engine, Parts
 from moe_jax.inference.history import History

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from moe_jax.checkpoints.embeddings import read_embeddings
-from moe_jax.config import ModelConfig, MoEConfig, require
+from moe_jax.config import ModelConfig, MoEConfig
+from moe_jax.errors import require
 from moe_jax.serving.settings import DEFAULT_TENANT, Settings
 
 log = logging.getLogger(__name__)

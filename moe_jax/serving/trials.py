@@ -27,10 +27,8 @@ class Evidence(pydantic.BaseModel):
         # The second run finds warmer caches, so the two take turns to go first.
         for share in (0, alpha) if np.random.default_rng().random() < 0.5 else (alpha, 0):
             steering = batch.steering._replace(alphas=np.full(len(batch.tokens), share, np.float32))
-            start, results[share] = (
-                time.perf_counter(),
-                runner.run(batch._replace(steering=steering)),
-            )
+            start = time.perf_counter()
+            results[share] = runner.run(batch._replace(steering=steering))
             results[share][0].block_until_ready()
             seconds[share] = time.perf_counter() - start
         (old, _), (new, routed) = results[0], results[alpha]

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from moe_jax.config import Config, flatten
+from moe_jax.config import Config
+from moe_jax.schema import flatten
 
 Knobs = dict[str, Any]
 

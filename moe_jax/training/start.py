@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from moe_jax.checkpoints.loading import Checkpoint, open_checkpoint, tokenizer_of
 from moe_jax.checkpoints.run_folder import RunFolder, SavedStep
-from moe_jax.config import Config, ModelConfig, MoEConfig, check_field_names, flatten, require
+from moe_jax.config import Config, ModelConfig, MoEConfig, check_field_names
 from moe_jax.data import Tokenizer, load_tokenizer
+from moe_jax.errors import require
+from moe_jax.schema import flatten
 
 # Defaults for a model that has learned something. The rate for a new one would undo that.
 _FINE_TUNING = {"optimizer.learning_rate": 5e-5}
@@ -16,14 +18,8 @@ _UPCYCLING = {"moe.num_experts": 8, "model.dense_layers": ()}
 
 # Fields of the model that a run may set anew. The others decide what its weights mean.
 _OPEN_FIELDS: tuple[str, ...] = (
-    *(
-        "model.dtype",
-        "model.remat",
-        "model.max_positions",
-        "model.end_tokens",
-        "model.rope_*",
-        "moe.backend",
-    ),
+    *("model.dtype", "model.remat", "model.max_positions", "model.end_tokens", "model.rope_*"),
+    "moe.backend",
     *("moe.top_k", "moe.estimator", "moe.temperature", "moe.noise_*", "moe.learn_noise"),
     *("moe.balance_*", "moe.z_weight", "moe.bias_rate", "moe.capacity_factor"),
 )

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_jax.config import DataConfig, Sampling, require
+from moe_jax.config import DataConfig, Sampling
 from moe_jax.data import Corpus, load_tokenizer, open_corpus
 from moe_jax.data.corpus import Domain
-from moe_jax.errors import Busy
+from moe_jax.errors import Busy, require
 from moe_jax.files import locked
 from moe_jax.inference.generator import Generator
 

@@ -17,8 +17,8 @@ from moe_jax.checkpoints.loading import (
     tokenizer_of,
 )
 from moe_jax.checkpoints.stand_ins import write_plan
-from moe_jax.config import DataConfig, require
-from moe_jax.errors import import_extra
+from moe_jax.config import DataConfig
+from moe_jax.errors import import_extra, require
 from moe_jax.files import new_folder
 from moe_jax.inference import evaluation
 from moe_jax.inference.evaluation import Evaluation, Window
@@ -70,8 +70,7 @@ def compress(
     The last quarter of each domain's text is held out. `method` is "auto", "prune", "merge" or
     "average". The other arguments are those of `moe_jax.evaluate`.
     """
-    import_extra("sklearn", "analysis")  # Before the long work, not after it.
-    import_extra("safetensors", "hf")
+    import_extra("safetensors", "hf")  # Before the long work, not after it.
     require(
         method in compression.METHODS, f"method must be one of {', '.join(compression.METHODS)}"
     )
@@ -84,10 +83,8 @@ def compress(
     )
     require_floats(checkpoint, dtype, "compress")
     choose_family(checkpoint.model, moe)
-    words, length = (
-        tokenizer_of(checkpoint, tokenizer),
-        evaluation.window_length(checkpoint, seq_len),
-    )
+    words = tokenizer_of(checkpoint, tokenizer)
+    length = evaluation.window_length(checkpoint, seq_len)
     length = seq_len or min(length, _WINDOW, max(1, max_tokens // 4))
     text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
     fitted, held_out = evaluation.split(evaluation.read_windows(text, words, length, max_tokens))

@@ -7,8 +7,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from moe_jax.config import Config, check_field_names, flatten, require
-from moe_jax.errors import InputError
+from moe_jax.config import Config, check_field_names
+from moe_jax.errors import InputError, require
+from moe_jax.schema import flatten
 
 MAX_CELLS = 10_000
 _MAX_NAME = 120

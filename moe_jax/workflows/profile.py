@@ -22,8 +22,8 @@ from moe_jax.checkpoints.loading import (
 )
 from moe_jax.checkpoints.run_folder import SavedStep
 from moe_jax.checkpoints.usage import write_usage
-from moe_jax.config import DataConfig, require
-from moe_jax.errors import import_extra
+from moe_jax.config import DataConfig
+from moe_jax.errors import import_extra, require
 from moe_jax.files import new_folder
 from moe_jax.inference import evaluation
 from moe_jax.inference.evaluation import Evaluation, Window, read_windows, window_length

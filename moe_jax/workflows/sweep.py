@@ -9,8 +9,7 @@ from pathlib import Path
 
 from moe_jax.analysis import sweeps
 from moe_jax.analysis.sweep_report import write_sweep_report
-from moe_jax.config import require
-from moe_jax.errors import Busy, Diverged, InputError
+from moe_jax.errors import Busy, Diverged, InputError, require
 from moe_jax.files import locked, replacing
 from moe_jax.training import train
 from moe_jax.workflows.grid import Cell
@@ -32,10 +31,8 @@ def _only_progress() -> Iterator[None]:
 
 def _run_cell(cell: Cell, folder: Path) -> tuple[str, int | None]:
     """What became of the cell, and the signal that interrupted it if one did."""
-    mark, settings = (
-        folder / sweeps.DIVERGED_FILE,
-        json.dumps(cell.fields, sort_keys=True, default=str),
-    )
+    mark = folder / sweeps.DIVERGED_FILE
+    settings = json.dumps(cell.fields, sort_keys=True, default=str)
     if mark.exists() and mark.read_text() == settings:
         return "diverged earlier", None
     mark.unlink(missing_ok=True)

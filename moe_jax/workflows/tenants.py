@@ -17,9 +17,10 @@ from moe_jax.checkpoints.loading import (
     require_floats,
     tokenizer_of,
 )
-from moe_jax.config import DataConfig, require
+from moe_jax.config import DataConfig
 from moe_jax.data.batches import Batch
 from moe_jax.data.sources import find_source
+from moe_jax.errors import require
 from moe_jax.inference.evaluation import Window, read_windows, split, window_length
 from moe_jax.model import Transformer
 from moe_jax.routing import Controls

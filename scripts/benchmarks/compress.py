@@ -30,10 +30,8 @@ def measure(source, keep, text):
     checkpoint = open_checkpoint(source)
     model, data = read_model(checkpoint), DataConfig(path=str(text))
     fitted, held_out = split(read_windows(data, tokenizer_of(checkpoint), LENGTH, TOKENS))
-    calibration, before = (
-        calibrate(model, fitted, LENGTH),
-        score(model, held_out).overall.perplexity,
-    )
+    calibration = calibrate(model, fitted, LENGTH)
+    before = score(model, held_out).overall.perplexity
     yield f"{before:.2f}"
     for method in METHODS:
         start = time.perf_counter()

@@ -95,10 +95,8 @@ def main():
 
     (attention,) = results.pop("tests attention")
     print(f"Attention: {attention.get('failed', 'passed')}")
-    row, passed = (
-        table("Our backends", "Backend", "Tests", "Whole step, tokens/s"),
-        "passed" in attention,
-    )
+    row = table("Our backends", "Backend", "Tests", "Whole step, tokens/s")
+    passed = "passed" in attention
     for name in backends:
         (tests,), (step,) = results.pop(f"tests {name}"), results.pop(f"step {name}")
         speed = step.get("failed") or f"{step['tokens_per_second']:,.0f}"

@@ -102,11 +102,9 @@ def llama_peer(path):
         for _ in range(steps + 1):
             length, batch.n_tokens = tokens.shape[1], tokens.size
             for i, ((row, column), token) in enumerate(np.ndenumerate(tokens)):
-                batch.token[i], batch.pos[i], batch.logits[i] = (
-                    token,
-                    start + column,
-                    column == length - 1,
-                )
+                batch.token[i] = token
+                batch.pos[i] = start + column
+                batch.logits[i] = column == length - 1
                 batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
             assert llama_cpp.llama_decode(context, batch) == 0
             logits = np.ctypeslib.as_array(

@@ -115,10 +115,8 @@ def traffic():
         for num_experts, top_k in ((32, 2), (64, 8)):
             changes = {"moe.num_experts": num_experts, "moe.top_k": top_k}
             config = on_mesh(shape, changes | {"moe.d_expert": 192})
-            found, (least, overflows) = (
-                list(collectives(compile_step(config)[1])),
-                even_load(config),
-            )
+            found = list(collectives(compile_step(config)[1]))
+            (least, overflows) = even_load(config)
             sent = sum(
                 c.sent * (overflows if c.is_later else 1) for c in found if c.kind == "all-to-all"
             )

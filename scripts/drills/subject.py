@@ -15,11 +15,9 @@ class Subject:
 
     def __init__(self, name, work, flags):
         checkpoint, self.work, self.flags = open_checkpoint(name), Path(work), flags
-        self.folder, self.moe, layers = (
-            checkpoint.folder,
-            checkpoint.moe,
-            checkpoint.model.moe_layers,
-        )
+        self.folder = checkpoint.folder
+        self.moe = checkpoint.moe
+        layers = checkpoint.model.moe_layers
         self.vocab_size, self.tokenizer = checkpoint.model.vocab_size, tokenizer_of(checkpoint)
         tokens = [self.tokenizer.encode_prompt(passage(0, 1000))]
         load = np.asarray(read_model(checkpoint)(tokens).routing.load[len(layers) // 2])
