@@ -63,7 +63,7 @@ def _load_findings(profile: Profile) -> list[str]:
     where = listed(layers[dead > 0].tolist())
     lines = [
         f"{verdict} Load entropy runs from {low:.2f} to {high:.2f} bits; even load has {even:.2f}.",
-        f"Dead experts: {dead.sum()} of {profile.load.size} got no token, in layers {where}."
+        f"Dead experts: {dead.sum()} of {profile.load.size} got no token, in layer{'s' * (np.count_nonzero(dead) > 1)} {where}."
         if dead.any()
         else "No expert is dead: each got at least one token.",
     ]
@@ -84,7 +84,9 @@ def _k_finding(profile: Profile) -> str:
         f"{f'{r - 1:+.1%}' if r < 2 else f'{r:,.1f}×'} at k = {k}"
         for k, r in reversed(ratios.items())
     )
-    return f"Lowering k from {own} changes perplexity ({base:,.2f}) by {', '.join(costs)}."
+    return (
+        f"Lowering k from {own} changes a sample's perplexity ({base:,.2f}) by {', '.join(costs)}."
+    )
 
 
 def _overlap_finding(profile: Profile) -> str:

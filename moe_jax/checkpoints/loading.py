@@ -1,6 +1,7 @@
 """`load`: a model from a run folder, a Hugging Face folder or the hub."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,12 @@ from moe_jax.errors import InputError, require
 from moe_jax.files import read_json
 from moe_jax.int8 import converted, held_as
 from moe_jax.model import Transformer, model_shapes
-from moe_jax.parallel.memory import check_fits
+from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device, check_fits
 from moe_jax.parallel.sharding import placed
 from moe_jax.trees import path_names, with_leaves
+from moe_jax.units import size_text
+
+log = logging.getLogger(__name__)
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
 NARROW_DTYPES = ("bfloat16", "int8")  # Off the CPU, these weights meet bfloat16 activations.
@@ -146,6 +150,8 @@ def planned(checkpoint: Checkpoint, dtype: Any, mesh: Mesh, over_data: bool = Fa
 def read_model(checkpoint: Checkpoint, dtype: Any = None) -> Transformer:
     like = planned(checkpoint, dtype, jax.sharding.get_mesh())
     check_fits(like, "for its weights", "; --expert_memory reads experts as they are needed")
+    if (size := bytes_per_device(like)) > NOTICEABLE_BYTES:
+        log.info("Loading %s of weights", size_text(size))
     with jax.set_mesh(None):
         return checkpoint.read(like)
 

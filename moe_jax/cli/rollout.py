@@ -1,6 +1,7 @@
 """`moe-jax rollout`."""
 
 import json
+import logging
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 from moe_jax.cli.flags import read_flags
 from moe_jax.errors import InputError, RunError, first_line, import_extra, require
+
+log = logging.getLogger(__name__)
 
 _ACTIONS = {
     "start": ("POST", "rollout"),
@@ -24,7 +27,7 @@ def usage() -> str:
 Gives a running server the experts in which a checkpoint differs, one at a time and in stages.
 
   --config        The server's config file, for its admin.token.
-  --candidate     A run folder or a Hugging Face folder that the server can read.
+  --candidate     A run folder, a Hugging Face folder or a hub name. The server must see its files.
   --url           Of the server. Default: http://127.0.0.1:8000.
   --json          Print one JSON object instead of words."""
 
@@ -49,6 +52,17 @@ def _ask(url: str, action: str, token: str, body: Any) -> dict[str, Any]:
         raise RunError(f"cannot reach a server at {url} (--url): {cause}") from None
 
 
+def _folder(candidate: str) -> str:
+    folder = Path(candidate).expanduser()
+    if not folder.is_absolute() and not folder.is_dir():
+        from moe_jax.checkpoints.loading import open_checkpoint  # Slow. It fetches a hub model.
+
+        checkpoint: Any = open_checkpoint(candidate)
+        folder = checkpoint.folder
+    log.info("The server is comparing every expert with the candidate's")
+    return str(folder.resolve())
+
+
 def main(argv: list[str]) -> int:
     action = next((argument for argument in argv[1:] if argument in _ACTIONS), "")
     require(action, "say start, status or abort; see moe-jax rollout --help")
@@ -56,11 +70,7 @@ def main(argv: list[str]) -> int:
     given = read_flags([argument for argument in argv if argument != action], _FLAGS, *required)
     settings = import_extra("moe_jax.serving.settings", "serve").read_settings(given["config"])
     require(settings.admin.token, f"{given['config']} has no admin.token")
-    body = (
-        {"candidate": str(Path(given["candidate"]).expanduser().resolve())}
-        if action == "start"
-        else None
-    )
+    body = {"candidate": _folder(given["candidate"])} if action == "start" else None
     status = _ask(given.get("url", "http://127.0.0.1:8000"), action, settings.admin.token, body)
     print(json.dumps(status) if given.get("json") else f"Rollout: {status['summary']}")
     return int(action == "start" and status["rollout"] != "running")

@@ -100,16 +100,17 @@ def _in_turn(
 
 
 def read_windows(
-    data: DataConfig, tokenizer: Tokenizer, length: int, max_tokens: int | None = None
-) -> Iterator[Window]:
-    """Windows of each domain in turn, so that the first `max_tokens` cover all of them.
+    data: DataConfig, tokenizer: Tokenizer, length: int, max_tokens: int | None = None,
+    turns: int = 1,
+) -> Iterator[Window]:  # fmt: skip
+    """Windows of each domain in turn, so that the first `max_tokens` cover each `turns` times.
 
     The first is read at once, so that a wrong path is refused before a model is loaded.
     """
     require(max_tokens is None or max_tokens > 0, f"max_tokens must be above 0, got {max_tokens}")
     source = find_source(data)
     if max_tokens:
-        length = min(length, -(-max_tokens // max(1, len(source.domains))))
+        length = min(length, -(-max_tokens // (turns * max(1, len(source.domains)))))
     windows = _in_turn(source.domains, tokenizer, length, max_tokens)
     first = list(itertools.islice(windows, 1))
     require(first, f"{source.name} holds no text of two tokens or more")

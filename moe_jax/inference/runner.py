@@ -89,13 +89,10 @@ def _through_cache(experts: ExpertCache, number: int, layer: Layer) -> Callable[
         x, cache, routed, ahead = first_half(cache, x, context)
         chosen = np.asarray(routed.experts)
         provider, numbers = experts.provide(number, chosen)
-        experts.prefetch(number + 1, np.asarray(ahead))
         renumbered = routed._replace(experts=numbers)
+        experts.prefetch(number + 1, np.asarray(ahead))
         x, norms, candidate_norms = second_half(x, renumbered, provider, context.steering)
-        return (
-            x,
-            cache,
-            routed._replace(experts=chosen, norms=norms, candidate_norms=candidate_norms),
-        )
+        routed = routed._replace(experts=chosen, norms=norms, candidate_norms=candidate_norms)
+        return x, cache, routed
 
     return run

@@ -1,6 +1,8 @@
 """How kernels are compiled, and the few low-level operations that they share."""
 
 import functools
+import logging
+import threading
 import types
 import zlib
 from collections.abc import Callable
@@ -15,6 +17,9 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.np.arrayobj import populate_array
 
+log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 2
 CACHE_LINE = 64
 # Numba has no 16-bit floats, so their bits go by integer types. bfloat16 is one that NumPy knows.
 BFLOAT16, FLOAT16 = numba.uint16, numba.types.Integer("float16_bits", bitwidth=16, signed=False)
@@ -39,6 +44,11 @@ def helper(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
 
 @functools.cache
+def _say_why() -> None:
+    log.info("Compiling CPU kernels, which later runs will reuse")
+
+
+@functools.cache
 def compile_to_c(function: Any, signature: Any) -> Any:
     """`function` with the C calling convention, at `.address`. It is cached on disk."""
     # Numba's cache watches only a function's own file, and processes that add variants of one
@@ -46,10 +56,14 @@ def compile_to_c(function: Any, signature: Any) -> Any:
     variant = zlib.crc32(f"{signature}{PROCESSOR}".encode() + _SOURCES)
     named = types.FunctionType(function.__code__, function.__globals__)
     named.__qualname__ = f"{function.__name__}_{variant:08x}"
+    notice = threading.Timer(_QUIET_SECONDS, _say_why)  # Reading the cache is over by then.
+    notice.start()
     try:
         return numba.cfunc(signature, cache=True, **OPTIONS)(named)
     except RuntimeError:  # No folder to cache in, as in a read-only container.
         return numba.cfunc(signature, **OPTIONS)(named)
+    finally:
+        notice.cancel()
 
 
 @helper

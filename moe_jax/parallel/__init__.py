@@ -2,6 +2,6 @@
 
 from moe_jax.parallel.layer import apply_experts_sharded
 from moe_jax.parallel.mesh import make_mesh
-from moe_jax.parallel.sharding import parameter_shardings
+from moe_jax.parallel.sharding import gathered, parameter_shardings
 
-__all__ = ["apply_experts_sharded", "make_mesh", "parameter_shardings"]
+__all__ = ["apply_experts_sharded", "gathered", "make_mesh", "parameter_shardings"]

@@ -8,6 +8,8 @@ import jax
 
 from moe_jax.errors import InputError
 
+NOTICEABLE_BYTES = 10**9  # Reading or writing more takes long enough to say so.
+
 
 def bytes_per_device(shapes: Any) -> int:
     """The size of each device's part of shapes that have shardings."""

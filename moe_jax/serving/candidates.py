@@ -13,19 +13,30 @@ from moe_jax.errors import InputError, require
 from moe_jax.files import replacing
 from moe_jax.inference.store import ExpertStore
 
-EXPERT_FILES = "expert-*.bin"
+EXPERT_FILES, _ORIGINAL = "expert-*.bin", "original-"
 
 
 def _bits(array: Any) -> np.ndarray:
     return np.ascontiguousarray(array).view(np.uint8)
 
 
-def _name(content: bytes) -> str:
-    return EXPERT_FILES.replace("*", hashlib.sha256(content).hexdigest()[:32])
+def _same(a: Any, b: Any) -> bool:
+    return all(map(np.array_equal, map(_bits, a), map(_bits, b)))
+
+
+def _name(content: bytes, original: bool) -> str:
+    return EXPERT_FILES.replace(
+        "*", _ORIGINAL * original + hashlib.sha256(content).hexdigest()[:32]
+    )
+
+
+def is_original(name: str) -> bool:
+    """Whether a file has what the checkpoint has, and so only undoes an earlier rollout."""
+    return _ORIGINAL in name
 
 
 def is_whole(file: Path) -> bool:
-    return file.is_file() and _name(file.read_bytes()) == file.name
+    return file.is_file() and _name(file.read_bytes(), is_original(file.name)) == file.name
 
 
 def _check_the_rest(served: Pieces, new: Pieces) -> None:
@@ -55,12 +66,11 @@ def copy_changed_experts(store: ExpertStore, source: str, folder: Path) -> list[
     changed = []
     for number, layer in enumerate(store.layers):
         pairs = zip(*(pieces.experts(layer, range(count)) for pieces in (served, new)), strict=True)
-        for key, (old, matrices) in enumerate(pairs, number * count):
-            old = store.read(key) if key in store.versions else old
-            if not all(map(np.array_equal, map(_bits, old), map(_bits, matrices))):
+        for key, (original, matrices) in enumerate(pairs, number * count):
+            if not _same(store.read(key) if key in store.versions else original, matrices):
                 content = b"".join(matrix.tobytes() for matrix in matrices)
-                with replacing(folder / _name(content)) as file:
+                changed.append((key, _name(content, _same(original, matrices))))
+                with replacing(folder / changed[-1][1]) as file:
                     file.write(content)
-                changed.append((key, _name(content)))
     require(changed, f"{source} has the very experts that are being served")
     return changed

@@ -15,7 +15,7 @@ from moe_jax.files import read_versioned, replacing
 from moe_jax.inference.blocks import Batch, Routed
 from moe_jax.inference.runner import Runner
 from moe_jax.inference.store import ExpertStore, outputs_of
-from moe_jax.serving.candidates import EXPERT_FILES, is_whole
+from moe_jax.serving.candidates import EXPERT_FILES, is_original, is_whole
 from moe_jax.serving.health import Health, is_sound, probe_inputs
 from moe_jax.serving.settings import RolloutSettings
 from moe_jax.serving.trials import Evidence
@@ -87,9 +87,13 @@ class Rollout:
             )
         except pydantic.ValidationError:
             raise InputError(f"{file} is damaged") from None
-        require(
-            state.model == digest, f"{file} is of another model or dtype; choose another `state`"
-        )
+        if state.model != digest:
+            require(
+                not self._needed(state),
+                f"{file} has new experts of another model or --dtype. Start with those flags, "
+                "or choose another `state` and roll the experts out again",
+            )
+            return State(model=digest)
         for name in self._needed(state):
             require(is_whole(self.folder / name), f"{self.folder / name} is missing or damaged")
         state.stage = min(state.stage, len(self._settings.stages) - 1)
@@ -227,7 +231,8 @@ class Rollout:
         elif state.done + 1 < len(state.experts):
             self._move(done=state.done + 1, stage=0)
         else:
-            self._move(status="finished", installed=state.installed | dict(state.experts))
+            files = (state.installed | dict(state.experts)).items()
+            self._move(status="finished", installed={k: f for k, f in files if not is_original(f)})
 
     def resume(self) -> None:
         """The time until now does not count towards a stage."""

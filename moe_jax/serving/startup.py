@@ -64,6 +64,7 @@ def make_worker(
         max_length=max(1, pages // 2) * PAGE_SIZE if settings.tenants else None,
         tables=operations.tables() if operations and operations.steers else None, observer=observe,
     )  # fmt: skip
+    log.info("Compiling for each size of batch")
     if operations:
         operations.warm_up(engine)
     else:

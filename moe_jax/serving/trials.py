@@ -44,7 +44,7 @@ class Evidence(pydantic.BaseModel):
 
     @property
     def mean_kl(self) -> float:
-        return self.kl / max(1, self.tokens)
+        return max(0, self.kl) / max(1, self.tokens)  # Rounding can take it below 0.
 
     def latency_rise(self) -> float:
         """The least by which P95 has risen, at 99.5% confidence, so that noise fails no stage."""

@@ -19,6 +19,7 @@ from moe_jax.errors import Diverged, InputError, RunError
 from moe_jax.experts.apply import check_device, choose_backend
 from moe_jax.model import count_parameters
 from moe_jax.parallel import hosts
+from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device
 from moe_jax.parallel.mesh import check_mesh, make_mesh
 from moe_jax.training.metrics import MetricsLog, Record, step_record
 from moe_jax.training.program import Program
@@ -153,6 +154,8 @@ def _run_steps(
             if is_last or signal or (step % config.checkpoint_every == 0 and not skipped_in_a_row):
                 if metrics:
                     metrics.sync()
+                if bytes_per_device(program.shapes) > NOTICEABLE_BYTES:
+                    log.info("Saving step %d", step)
                 folder.checkpoints.save(
                     step, state, config.keep_checkpoints + bool(skipped_in_a_row)
                 )

@@ -85,16 +85,19 @@ def compress(
     choose_family(checkpoint.model, moe)
     words = tokenizer_of(checkpoint, tokenizer)
     length = evaluation.window_length(checkpoint, seq_len)
-    length = seq_len or min(length, _WINDOW, max(1, max_tokens // 4))
+    length = seq_len or min(length, _WINDOW)
     text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
-    fitted, held_out = evaluation.split(evaluation.read_windows(text, words, length, max_tokens))
+    windows = evaluation.read_windows(text, words, length, max_tokens, turns=4)
+    fitted, held_out = evaluation.split(windows)
     require(held_out, f"{data} is too short to hold some of it out; give more text")
     with new_folder(out) as folder:
         model = read_model(checkpoint, dtype)
-        log.info("Calibrating on %s tokens", f"{sum(len(w.tokens) for w in fitted):,}")
+        log.info("Calibrating on %s tokens", f"{sum(len(w.tokens) - 1 for w in fitted):,}")
         calibration = compression.calibrate(model, fitted, length)
         small, stand_ins = shrink(model, calibration, keep_experts, method)
-        log.info("Scoring both models on %s others", f"{sum(len(w.tokens) for w in held_out):,}")
+        log.info(
+            "Scoring both models on %s others", f"{sum(len(w.tokens) - 1 for w in held_out):,}"
+        )
         result = Compression(score(model, held_out), score(small, held_out), stand_ins)
         copy_generation_settings(checkpoint, folder)
         write_model(small, folder, words)

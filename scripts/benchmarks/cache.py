@@ -187,6 +187,12 @@ def main(history_file):
             costs = f"{stall * 1e3:.0f} ms", f"{read / 1e6:.0f} MB"
             row(budget, name, f"{1 / seconds:.1f}", *shares, *costs)
 
+    row = table("By dtype, at 600MB, in turns", "dtype", "Tokens/s", "Hit rate", "Read a token")
+    both = {dtype: load_for_engine(checkpoint, dtype, "600MB") for dtype in ("bfloat16", "int8")}
+    turns = [[decode(loaded, prompts)[1] for loaded in both.values()] for _ in range(3)]
+    for dtype, (seconds, uses, hits, read, *_) in zip(both, np.median(turns, 0), strict=True):
+        row(dtype, f"{1 / seconds:.1f}", f"{hits / uses:.0%}", f"{read / 1e6:.0f} MB")
+
     peers = offloaded_speeds(checkpoint.folder, prompts[0], 860)  # The budget and dense weights.
     row = table("Against disk offload, at 600MB", "Its page cache", "Tokens/s", "Speed-up")
     for state, peer in zip(("kept", "emptied"), peers, strict=True):

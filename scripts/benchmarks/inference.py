@@ -20,7 +20,7 @@ import torch
 from common import GRANITE, table
 from transformers import AutoModelForCausalLM
 
-from moe_jax import Generator, load
+from moe_jax import Generator, evaluate, load
 from moe_jax.config import Sampling
 from moe_jax.derived import cache_root
 from moe_jax.inference.engine import Engine
@@ -174,6 +174,14 @@ def main():
             for name, run in contenders.items():
                 speeds[name].append(tokens_a_second(run, prompts, steps))
         row(case, *(f"{statistics.median(values):.1f}" for values in speeds.values()))
+
+    row = table("Perplexity on 8,000 tokens of Python's library", "Domain", "bfloat16", "int8")
+    scores = [
+        evaluate(model, "", max_tokens=8000, tokenizer=str(folder)).domains
+        for model in (generator.model, narrow)
+    ]
+    for domain in scores[0]:
+        row(domain, *(f"{score[domain].perplexity:.4f}" for score in scores))
 
     row = table("From the command's start to its first token", "CPU kernels", "Seconds")
     with tempfile.TemporaryDirectory() as empty:

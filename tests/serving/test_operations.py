@@ -214,6 +214,16 @@ def test_int8_experts_are_mended_and_rolled_out(folder, tmp_path, budget):
     assert rig.ops.rollout.state.status == "finished"
     np.testing.assert_array_equal(after, Rig(tmp_path / "new", None, "int8").scores())
     assert not np.allclose(after, before)
+    with pytest.raises(InputError, match="of another model or --dtype"):
+        Rig(folder, state=tmp_path)
+
+    rig.start(with_twins(), tmp_path / "original")
+    for _ in range(20):
+        rig.now += 1000
+        after = rig.scores()
+    np.testing.assert_array_equal(after, before)
+    assert not rig.store.versions
+    assert Rig(folder, state=tmp_path).ops.rollout.state.status == "none"
 
 
 def test_candidates_and_states_that_do_not_fit_are_refused(folder, tmp_path):
