@@ -60,10 +60,11 @@ def _load_findings(profile: Profile) -> list[str]:
     collapsed, dead = layers[health["collapsed"]].tolist(), health["dead_experts"]
     verdict = f"Collapsed layers: {listed(collapsed)}." if collapsed else "No layer has collapsed."
     low, high, even = health["entropy"].min(), health["entropy"].max(), math.log2(trace.num_experts)
-    where = listed(layers[dead > 0].tolist())
+    affected = layers[dead > 0].tolist()
+    where = f"{'layers' if affected[1:] else 'layer'} {listed(affected)}"
     lines = [
         f"{verdict} Load entropy runs from {low:.2f} to {high:.2f} bits; even load has {even:.2f}.",
-        f"Dead experts: {dead.sum()} of {profile.load.size} got no token, in layer{'s' * (np.count_nonzero(dead) > 1)} {where}."
+        f"Dead experts: {dead.sum()} of {profile.load.size} got no token, in {where}."
         if dead.any()
         else "No expert is dead: each got at least one token.",
     ]
