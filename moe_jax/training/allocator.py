@@ -5,7 +5,7 @@ import platform
 
 import jax
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def keep_freed_memory() -> None:
@@ -13,8 +13,12 @@ def keep_freed_memory() -> None:
 
     On CPU, XLA allocates a program's temporaries anew for each call. By default glibc maps and
     unmaps such large blocks, and every step then pays a fault for each page that it touches.
+    Call it before JAX has started its threads, which it does at its first array.
     """
-    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
-        libc = ctypes.CDLL(None)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_ARENA_MAX, 1)  # A thread's own arena would still map blocks of over 64 MB.
+    if jax.default_backend() == "cpu":
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
