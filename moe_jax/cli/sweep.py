@@ -34,12 +34,13 @@ def main(argv: list[str]) -> int:
     workdir = given.get("workdir", "")
     require(workdir, "--workdir=DIR is required: the folder that the sweep is kept in")
 
-    from moe_jax.analysis.sweep_report import findings  # Slow, so only once the flags are good.
-    from moe_jax.analysis.sweeps import read_sweep
     from moe_jax.training.allocator import keep_freed_memory
-    from moe_jax.workflows.sweep import run_sweep
 
     keep_freed_memory()
+    from moe_jax.analysis.sweep_report import findings  # Slow, so only once the flags are good.
+    from moe_jax.analysis.sweeps import read_sweep
+    from moe_jax.workflows.sweep import run_sweep
+
     signal = run_sweep(cells, workdir, given.get("cell"))
     if signal:
         log.info("Run the same command to resume")

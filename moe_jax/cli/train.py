@@ -77,10 +77,11 @@ def main(argv: list[str]) -> int:
 
 
 def _train(fields: dict[str, Any], workdir: str) -> int:
-    from moe_jax.training import train  # Slow, so only once the flags are known to be good.
     from moe_jax.training.allocator import keep_freed_memory
 
     keep_freed_memory()
+    from moe_jax.training import train  # Slow, so only once the flags are known to be good.
+
     result = train(fields, workdir)
     if result.signal:
         name = signal.Signals(result.signal).name

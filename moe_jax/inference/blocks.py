@@ -1,5 +1,6 @@
 """The functions that the engine compiles, each for T tokens. The first argument is its module."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -58,8 +59,9 @@ def begin(ends: Transformer, tokens: jax.Array, places: Places, by_token: Any) -
     return x, rotation(ends.config, places.positions), places, mask, by_token
 
 
-def block(
-    block: Block, cache: LayerCache, x: jax.Array, context: Context, records: bool = False
+@functools.partial(jax.jit, static_argnums=4)  # Blocks that are alike are traced once.
+def _plain_block(
+    block: Block, cache: LayerCache, x: jax.Array, context: Context, records: bool
 ) -> Any:
     block = gathered(block)
     before, cache = block.attend(x, context.turn, (cache, context.places))
@@ -67,10 +69,6 @@ def block(
     if not records or routing is None:
         return x, cache, None
     return x, cache, Routed(routing.experts[0], routing.gates[0], block.ffn_norm(before)[0])
-
-
-def recording_block(module: Block, cache: LayerCache, x: jax.Array, context: Context) -> Any:
-    return block(module, cache, x, context, records=True)
 
 
 def first_half(layer: Layer, cache: LayerCache, x: jax.Array, context: Context) -> Any:
@@ -110,11 +108,30 @@ def second_half(
     return block.add(x, block.ffn.add_shared(y[None], inputs[None])), norms, candidate_norms
 
 
-def steered_block(layer: Layer, cache: LayerCache, x: jax.Array, context: Context) -> Any:
+@jax.jit
+def _steered_block(layer: Layer, cache: LayerCache, x: jax.Array, context: Context) -> Any:
     x, cache, routed, _ = first_half(layer, cache, x, context)
     params = layer.block.ffn.experts.params
     x, norms, candidate_norms = second_half(layer.block, x, routed, params, context.steering)
     return x, cache, routed._replace(norms=norms, candidate_norms=candidate_norms)
+
+
+def stage(
+    modules: list, caches: list[LayerCache], x: jax.Array, context: Context, records: bool = False
+) -> tuple[jax.Array, list[LayerCache], list[Routed]]:
+    """Some blocks in turn. Each is a `Block`, or a `Layer` if it is steered."""
+    longer, routed = [], []
+    for module, cache in zip(modules, caches, strict=True):
+        if isinstance(module, Layer):
+            x, cache, record = _steered_block(module, cache, x, context)
+        else:
+            x, cache, record = _plain_block(module, cache, x, context, records)
+        longer.append(cache)
+        routed += [record] if record else []
+    return x, longer, routed
+
+
+recording_stage = functools.partial(stage, records=True)
 
 
 def logits(ends: Transformer, x: jax.Array) -> jax.Array:

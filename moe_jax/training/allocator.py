@@ -13,7 +13,7 @@ def keep_freed_memory() -> None:
 
     On CPU, XLA allocates a program's temporaries anew for each call. By default glibc maps and
     unmaps such large blocks, and every step then pays a fault for each page that it touches.
-    Call it before JAX has started its threads, which it does at its first array.
+    Call it before other threads start, as they do at JAX's first array and PyArrow's import.
     """
     if platform.libc_ver()[0] != "glibc":
         return
