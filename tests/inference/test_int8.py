@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import jax
@@ -15,7 +16,7 @@ from moe_jax.experts.provider import apply_guarded
 from moe_jax.inference.loading import load_for_engine
 from moe_jax.int8 import converted
 from moe_jax.kernels import linear
-from moe_jax.model import count_parameters
+from moe_jax.model import count_parameters, model_shapes
 from moe_jax.parallel import make_mesh
 from moe_jax.trees import named_leaves, with_leaves
 
@@ -73,6 +74,15 @@ def test_experts_match_float64(backend):
     narrow = ExpertParams(*(converted(w, "int8") for w in params))
     y, _ = jax.jit(apply_guarded, static_argnums=4)(narrow, x, experts, gates, backend)
     assert_close(y, reference(list(map(rounded, params)), x, experts, gates, dy)[0], 1e-3)
+
+
+def test_plain_jax_gives_the_same_and_lowers_for_cuda(folder):
+    narrow = moe_jax.load(folder, "int8")
+    shapes = model_shapes(narrow.config, dataclasses.replace(narrow.moe, backend="xla"))
+    plain = with_leaves(shapes, jax.tree.leaves(narrow))
+    assert_close(plain(TOKENS).logits, narrow(TOKENS).logits, 2e-3)
+    traced = jax.jit(lambda model: model(TOKENS).logits).trace(plain)
+    assert "xi8>" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_a_model_is_the_float_one_with_rounded_weights(folder):

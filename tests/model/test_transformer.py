@@ -127,7 +127,8 @@ def test_remat_and_the_backend_change_no_gradient():
 
 def test_remat_does_not_choose_experts_again():
     model = jax.eval_shape(lambda: make("xla", num_layers=1, remat=True))
-    assert loss_and_gradient.lower(model).as_text().count("call @argmax") == model.moe.top_k
+    choices = loss_and_gradient.lower(model).as_text().count("applies stablehlo.minimum")
+    assert choices == model.moe.top_k  # Each takes the lowest index among the best.
 
 
 def test_tokens_may_be_bytes_or_constants_under_jit():

@@ -226,6 +226,17 @@ def test_int8_experts_are_mended_and_rolled_out(folder, tmp_path, budget):
     assert Rig(folder, state=tmp_path).ops.rollout.state.status == "none"
 
 
+def test_an_expert_of_a_deep_model_with_dense_layers_is_replaced_in_its_own_layer(tmp_path):
+    model = random_model({"model.num_layers": 6, "model.dense_layers": (0, 4)})
+    moe_jax.export(model, tmp_path)
+    rig, down = Rig(tmp_path, health={"probe_seconds": 99}), model.blocks[5].ffn.experts.down
+    before = rig.scores()
+    rig.damage(3 * 8 + 2, 1.5)
+    down[...] = down[...].at[2].multiply(1.5)
+    assert_close(rig.scores(), reference(model), 1e-4)
+    assert not np.allclose(rig.scores(), before, 1e-3)
+
+
 def test_candidates_and_states_that_do_not_fit_are_refused(folder, tmp_path):
     rig, rerouted = Rig(folder, state=tmp_path, **ADMIN), scaled({3: 2})
     rerouted.blocks[0].ffn.router.weight[...] *= 2
