@@ -185,7 +185,7 @@ def plot_k(profile: Profile) -> Any:
 def plot_hit_rates(profile: Profile) -> Any:
     figure, (panel,) = panels(1)
     slots = np.array(list(profile.hit_rates))
-    (cached, fixed) = np.transpose(list(profile.hit_rates.values()))
+    cached, fixed = np.transpose(list(profile.hit_rates.values()))
     panel.plot(slots, cached, "o-", label="Cache, evicting by decayed frequency")
     panel.plot(slots, fixed, ".-", label="The most used experts, fixed")
     panel.plot(slots, slots / profile.load.size, "--", color="grey", label="Random experts")

@@ -12,7 +12,6 @@ from moe_jax.checkpoints.hf_config import from_transformers
 from moe_jax.checkpoints.loading import NARROW_DTYPES, held_in, read_config
 from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder, SavedStep
 from moe_jax.config import Config
-from moe_jax.errors import require
 from moe_jax.inference.residency import assign_tiers, count_slots
 from moe_jax.model import Transformer, count_parameters
 from moe_jax.model.cache import kv_values
@@ -177,10 +176,9 @@ def plan(
     """
     check_model_fits(config)
     mesh, model, moe = AbstractMesh(config.mesh.shape, AXES), config.model, config.moe
-    require(dtype != "int8" or mesh.size == 1, "int8 works on one device, not a mesh")
     state = state_shapes(config, mesh)
-    served = held_in(state.model, dtype)
-    (total, active) = count_parameters(state.model)
+    served = held_in(state.model, dtype, mesh)
+    total, active = count_parameters(state.model)
     flops = flops_per_token(state.model, config.data.seq_len)
     training = {
         "weights": bytes_per_device(state.model),

@@ -110,9 +110,10 @@ def tokenizer_of(
     return tokenizer
 
 
-def held_in(shapes: Transformer, dtype: str) -> Transformer:
+def held_in(shapes: Transformer, dtype: str, mesh: Any) -> Transformer:
     """The shapes of a model whose weights are in `dtype`, but for routers, norms and biases."""
     require(dtype in _DTYPES, f"dtype must be one of {', '.join(_DTYPES)}, got {dtype!r}")
+    require(dtype != "int8" or mesh.size <= 1, "int8 works on one device, not a mesh")
 
     def held(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         stays = leaf.ndim == 1 or "router" in path_names(path)
@@ -137,14 +138,13 @@ def require_floats(checkpoint: Checkpoint, dtype: Any, job: str) -> None:
 def planned(checkpoint: Checkpoint, dtype: Any, mesh: Mesh, over_data: bool = False) -> Transformer:
     """The model that `load` would give, as shapes with their dtypes and shardings."""
     name = _dtype_name(checkpoint, dtype)
-    require(name != "int8" or mesh.size <= 1, "int8 works on one device, not a mesh")
     # A CPU gains little from narrow activations, and they change which experts are chosen.
     narrow = name in NARROW_DTYPES or (not dtype and checkpoint.model.dtype == "bfloat16")
     narrow &= jax.default_backend() != "cpu"
     settings = dataclasses.replace(checkpoint.model, dtype="bfloat16" if narrow else "float32")
     shapes = model_shapes(settings, dataclasses.replace(checkpoint.moe, backend="auto"))
 
-    return placed(held_in(shapes, name), mesh, over_data)
+    return placed(held_in(shapes, name, mesh), mesh, over_data)
 
 
 def read_model(checkpoint: Checkpoint, dtype: Any = None) -> Transformer:

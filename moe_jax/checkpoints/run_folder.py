@@ -141,14 +141,16 @@ class SavedStep:
 
     def read(self, like: Transformer) -> Transformer:
         """The weights, with the dtypes and shardings of `like`."""
-        wanted, found = named_leaves(like), dict[str, object]()
+        wanted = named_leaves(like)
+        if not any(map(is_int8, wanted.values())):
+            return self._restore(like)
         # Floats that are to be int8 are read a block at a time, as all of them may not fit.
-        groups = itertools.groupby(wanted, lambda name: name.split(".")[:2])
-        in_parts = any(map(is_int8, wanted.values()))
-        for names in (list(group) for _, group in groups) if in_parts else [list(wanted)]:
-            floats = {
-                n: held_as(wanted[n], "f") if is_int8(wanted[n]) else wanted[n] for n in names
-            }
-            read = self.run.checkpoints.restore(self.step, {"model": floats})["model"]
-            found |= {name: converted(read[name], wanted[name].dtype) for name in names}
-        return with_leaves(like, found.values())
+        leaves = []
+        for _, names in itertools.groupby(wanted, lambda name: name.split(".")[:2]):
+            floats = {name: held_as(wanted[name], "float32") for name in names}
+            read = self._restore(floats)
+            leaves += [converted(read[name], wanted[name].dtype) for name in floats]
+        return with_leaves(like, leaves)
+
+    def _restore(self, like: Any) -> Any:
+        return self.run.checkpoints.restore(self.step, {"model": like})["model"]

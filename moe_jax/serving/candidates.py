@@ -25,9 +25,8 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _name(content: bytes, original: bool) -> str:
-    return EXPERT_FILES.replace(
-        "*", _ORIGINAL * original + hashlib.sha256(content).hexdigest()[:32]
-    )
+    digest = hashlib.sha256(content).hexdigest()[:32]
+    return EXPERT_FILES.replace("*", _ORIGINAL + digest if original else digest)
 
 
 def is_original(name: str) -> bool:
