@@ -23,10 +23,14 @@ from moe_jax.schema import (
     Weight,
     build_section,
     flatten,
+    given_fields,
 )
 
 Backend = Literal["auto", "xla", "cpu", "mosaic"]
 BACKENDS: tuple[str, ...] = typing.get_args(Backend)
+SpecialTokens = Literal["auto", "tokens", "text"]
+
+DERIVED_FIELDS = ("moe.d_model", "model.trained_length")  # A run sets these itself.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +60,7 @@ class MoEConfig(Section):
     bias_rate: Weight = 0.0
     num_groups: Count = 1
     top_groups: Count = 1
+    group_top_k: Count | None = None
     capacity_factor: Positive | None = None
     backend: Backend = "auto"
 
@@ -68,6 +73,19 @@ class MoEConfig(Section):
     def renormalizes(self) -> bool:
         """Whether gates sum to 1. Not by default for k = 1, whose only gate would be constant."""
         return self.top_k > 1 if self.normalize_gates is None else self.normalize_gates
+
+    @property
+    def scored_per_group(self) -> int:
+        """How many of its best experts make up a group's score."""
+        return self.group_top_k or max(1, self.top_k // self.top_groups)
+
+    def with_fixed_rules(self) -> "MoEConfig":
+        """The same routing, whose rules for gates and groups no longer follow from k."""
+        return dataclasses.replace(
+            self,
+            normalize_gates=self.renormalizes,
+            group_top_k=self.scored_per_group if self.num_groups > 1 else None,
+        )
 
     def _check_together(self) -> None:
         k, experts, groups = self.top_k, self.num_experts, self.num_groups
@@ -82,6 +100,10 @@ class MoEConfig(Section):
         )
         within = self.top_groups * experts // groups
         require(k <= within, f"moe.top_k ({k}) is above the {within} experts in moe.top_groups")
+        require(
+            self.scored_per_group <= experts // groups,
+            f"moe.group_top_k ({self.group_top_k}) is above a group's {experts // groups} experts",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +146,7 @@ class ModelConfig(Section):
     rope_theta: Positive = 10_000.0
     rope_scaling: RopeScaling = RopeScaling()
     max_positions: Count | None = None
+    trained_length: Count | None = None  # The longest rows that it has learned from, if known.
     end_tokens: tuple[Index, ...] = ()
     sliding_window: Count | None = None
     full_attention_layers: tuple[Index, ...] = ()
@@ -185,6 +208,14 @@ class ModelConfig(Section):
             self.head_size % 2 == 0,
             f"rotary positions need an even model.head_dim, got {self.head_size}",
         )
+        require(
+            self.rope_scaling.kind != "yarn" or self.rope_theta > 1,
+            f"YaRN needs a model.rope_theta above 1, got {self.rope_theta}",
+        )
+        require(
+            self.rope_scaling.kind != "dynamic" or self.head_size > 2,
+            "dynamic RoPE scaling needs a model.head_dim above 2",
+        )
         for name in ("dense_layers", "full_attention_layers"):
             layers = getattr(self, name)
             require(
@@ -201,7 +232,9 @@ class DataConfig(Section):
     path: str = ""
     text_field: str = "text"
     exclude: tuple[str, ...] = ()
+    splits: bool = True
     tokenizer: str = "bytes"
+    special_tokens: SpecialTokens = "auto"
     validation_fraction: Share = 0.02
     weights: str = ""
     batch_size: Count = 16
@@ -309,6 +342,8 @@ class Config(Section):
     log_every: Count = 10
     eval_every: Count = 250
     eval_batches: Count = 16
+    eval_spans: Count | None = None
+    eval_span_tokens: Count | None = None
     checkpoint_every: Count = 250
     keep_checkpoints: Count = 3
     init_from: str = ""
@@ -350,16 +385,23 @@ class Config(Section):
             f"data.seq_len ({self.data.seq_len}) is above model.max_positions ({positions})",
         )
 
+    @property
+    def validation_sample(self) -> tuple[int, int]:
+        """How many spans of held-out text a validation scores, and the tokens in each."""
+        spans = self.eval_spans or self.eval_batches * self.data.batch_size
+        return spans, self.eval_span_tokens or self.data.seq_len
+
     def to_dict(self) -> dict[str, Any]:
         """The settable fields, as nested plain values."""
         values = dataclasses.asdict(self)
-        del values["moe"]["d_model"]
+        for section, name in (field.split(".") for field in DERIVED_FIELDS):
+            del values[section][name]
         return values
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
         """From a ConfigDict, nested values or dotted names. Fields left out keep their defaults."""
-        flat = flatten(values)
+        flat = chosen_fields(values)
         check_field_names(flat)
         return build_section(cls, flat, "")
 
@@ -389,6 +431,21 @@ class Sampling(Section):
             len(self.stop) <= 16 and all(0 < len(stop) <= 1000 for stop in self.stop),
             "stop takes up to 16 strings, of 1 to 1,000 characters each",
         )
+
+
+def chosen_fields(settings: Config | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted name, the fields that were chosen, as opposed to left at their defaults."""
+    if isinstance(settings, Config):
+        return {k: v for k, v in given_fields(settings).items() if k not in DERIVED_FIELDS}
+    # The ConfigDict of `default_config` has every field, and notes those that are assigned.
+    assigned = getattr(settings, "__dict__", {}).get("assigned_keys")
+    fields: dict[str, Any] = {}
+    for key, value in settings.items():
+        if hasattr(value, "items"):
+            fields |= chosen_fields(value, f"{prefix}{key}.")
+        elif assigned is None or key in assigned:
+            fields[f"{prefix}{key}"] = value
+    return fields
 
 
 def check_field_names(names: Iterable[str]) -> None:

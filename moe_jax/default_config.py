@@ -5,7 +5,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from moe_jax.config import Config
-from moe_jax.schema import flatten
 
 
 class _Defaults(ConfigDict):
@@ -27,16 +26,3 @@ def _defaults(values: dict[str, Any]) -> _Defaults:
 
 def get_config() -> ConfigDict:
     return _defaults(Config().to_dict())
-
-
-def assigned(config: Any, prefix: str = "") -> dict[str, Any]:
-    """The fields of a dict or ConfigDict by dotted name, less untouched ones of `get_config`."""
-    if not isinstance(config, _Defaults):
-        return flatten(config, prefix)
-    fields: dict[str, Any] = {}
-    for key, value in config.items():
-        if hasattr(value, "items"):
-            fields |= assigned(value, f"{prefix}{key}.")
-        elif key in config.__dict__.get("assigned_keys", (key,)):
-            fields[prefix + key] = value
-    return fields

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from moe_jax.errors import RunError
-from moe_jax.files import locked
+from moe_jax.files import local_path
+from moe_jax.locks import locked
 
 log = logging.getLogger(__name__)
 
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-jax"
-    return Path(os.environ.get("MOE_JAX_CACHE") or default)
+    return local_path(os.environ.get("MOE_JAX_CACHE") or default)
 
 
 def name_for(*values: object) -> str:

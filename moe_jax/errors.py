@@ -18,6 +18,14 @@ class Busy(InputError):
     """Another process has the run folder."""
 
 
+class TooLong(InputError):
+    """A prompt that does not fit the context."""
+
+    def __init__(self, context: int, tokens: int | None = None) -> None:
+        size = f"has {tokens:,} tokens" if tokens else "is too long"
+        super().__init__(f"the prompt {size}, and the context holds {context:,} tokens")
+
+
 class Diverged(RunError):
     """A run's gradients are no longer finite."""
 

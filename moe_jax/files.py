@@ -1,18 +1,38 @@
-"""Our own files: versioned JSON, locks, and writes that survive a kill at any moment."""
+"""Our own files and folders: versioned JSON, and writes that survive a kill at any moment."""
 
 import contextlib
-import fcntl
 import json
 import os
+import re
+import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from moe_jax.errors import InputError, first_line
+from moe_jax.errors import InputError, RunError, first_line, require
 
 MAX_JSON_BYTES = 100_000_000  # Also safetensors' own limit for a header.
-RUN_LOCK = ".moe-jax.lock"  # Also marks a folder as a run, which is never read as a corpus.
+
+# These also mark a folder as a run or a sweep, which is never read as a corpus.
+RUN_LOCK = ".moe-jax.lock"
+SWEEP_LOCK = ".moe-jax-sweep.lock"
+
+
+def local_path(path: str | Path) -> Path:
+    """Refuses a URL, which would otherwise become a local folder with a name such as `gs:`."""
+    require(
+        not re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)),
+        f"{path} is a URL, and only local paths are supported; mount the bucket as a folder",
+    )
+    return Path(path).expanduser()
+
+
+def visible_files(folder: Path) -> list[str]:
+    """The names in a folder, without those that file managers and file systems put there."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    litter = ("lost+found", "Thumbs.db", "desktop.ini")
+    return sorted(name for name in names if not name.startswith(".") and name not in litter)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -38,18 +58,6 @@ def read_versioned(path: Path, key: str, version: int, command: str) -> dict[str
 
 
 @contextlib.contextmanager
-def locked(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
-    """Holds a lock that ends with the process. If it is taken, calls `when_busy` and waits."""
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            when_busy()
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write that takes the place of `path` only once it is whole and on disk."""
     partial = path.with_name(path.name + ".partial")
@@ -64,20 +72,42 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def check_new_folder(path: str | Path) -> Path:
-    path = Path(path).expanduser().resolve()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    path = local_path(path).resolve()
+    if path.is_file() or visible_files(path):
         raise InputError(f"{path} already exists and is not an empty folder; choose another")
     return path
 
 
+def _move_into(path: Path, finished: Path) -> None:
+    if not path.exists():
+        finished.rename(path)
+        return
+    # Readers know a model by its config.json, so that comes last.
+    names = sorted(os.listdir(finished), key=lambda name: name == "config.json")
+    for name in names:
+        if os.path.lexists(path / name):
+            raise FileExistsError(f"{name} has appeared there meanwhile")
+    for name in names:
+        (finished / name).rename(path / name)
+    finished.rmdir()
+
+
 @contextlib.contextmanager
 def new_folder(path: str | Path) -> Iterator[Path]:
-    """A folder to fill that becomes `path` only once it is whole. Nothing is ever overwritten."""
+    """A folder to fill, whose files reach `path` once all are whole. Nothing is overwritten."""
     path = check_new_folder(path)
-    partial = path.with_name(f"{path.name}.partial-{os.getpid()}")
+    # A folder that exists may be a mount point, which no rename can replace or enter from outside.
+    parent = path if path.exists() else path.parent
+    partial = parent / f".{path.name[:100]}.partial-{secrets.token_hex(4)}"
     partial.mkdir(parents=True)
     try:
         yield partial
-        partial.rename(path)
-    finally:
+    except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
+        raise
+    try:
+        _move_into(path, partial)
+    except OSError as error:
+        raise RunError(
+            f"cannot move the result to {path}: {first_line(error)}. It is kept in {partial}"
+        ) from None

@@ -1,16 +1,17 @@
 """Frozen dataclasses that check their fields against their annotations, and go by dotted names."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 import os
 import types
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from dataclasses import InitVar, dataclass
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from moe_jax.errors import require
+from moe_jax.errors import InputError, require
 
 
 class Range(NamedTuple):
@@ -47,14 +48,27 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
     fits = isinstance(value, accepted) and isinstance(value, bool) == (kind is bool)
     require(fits, f"{name} must be of type {kind.__name__}, got {value!r}")
-    return kind(value) if kind in (int, float) else value
+    try:
+        return kind(value) if kind in (int, float) else value
+    except OverflowError:
+        raise InputError(f"{name} is too large for a float") from None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Section:
-    _prefix: ClassVar[str] = ""
+    """Settings that know which of them were given, even where that was the default's value."""
 
-    def __post_init__(self) -> None:
+    _prefix: ClassVar[str] = ""
+    _given: InitVar[frozenset[str]] = frozenset()  # As an InitVar, it survives `replace`.
+
+    def __new__(cls, **values: Any) -> Self:
+        section = super().__new__(cls)
+        # `dataclasses.replace` passes its caller's changes, then `_given`, then what it copies.
+        named = itertools.takewhile(lambda name: name != "_given", values)
+        object.__setattr__(section, "_given", frozenset(named).union(values.get("_given", ())))
+        return section
+
+    def __post_init__(self, _given: frozenset[str]) -> None:
         for field in dataclasses.fields(self):
             value = _checked(self._prefix + field.name, getattr(self, field.name), field.type)
             object.__setattr__(self, field.name, value)
@@ -62,6 +76,19 @@ class Section:
 
     def _check_together(self) -> None:
         """Checks the rules that span several fields."""
+
+
+def given_fields(section: Section, prefix: str = "") -> dict[str, Any]:
+    """By dotted name, the fields that were given when a section was made."""
+    fields: dict[str, Any] = {}
+    for field in dataclasses.fields(section):
+        name = prefix + field.name
+        value = getattr(section, field.name)
+        if isinstance(value, Section):
+            fields |= given_fields(value, f"{name}.")
+        elif field.name in vars(section)["_given"] or value != field.default:
+            fields[name] = value
+    return fields
 
 
 def build_section(section: Any, flat: Mapping[str, Any], prefix: str) -> Any:

@@ -78,6 +78,33 @@ def tokenizer_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chatml_folder(tmp_path_factory):
+    """A random model whose tokenizer adds BOS, and has a ChatML template and another EOS."""
+    from helpers import random_model
+    from tokenizers import ByteLevelBPETokenizer, processors
+    from transformers import PreTrainedTokenizerFast
+
+    import moe_jax
+
+    inner = ByteLevelBPETokenizer()
+    special = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+    texts = [f"the cat {i} sat on mat {2 * i} and other words" for i in range(200)]
+    inner.train_from_iterator(texts, 300, special_tokens=special, show_progress=False)
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=inner._tokenizer, bos_token="<s>", eos_token="</s>"
+    )
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer.save_pretrained(source := tmp_path_factory.mktemp("chatml_tokenizer"))
+    folder = tmp_path_factory.mktemp("chatml")
+    moe_jax.export(random_model({"model.vocab_size": 300}), folder, tokenizer=str(source))
+    return folder
+
+
+@pytest.fixture(scope="session")
 def model_folder(tmp_path_factory, tokenizer_folder):
     """A random two-layer model with that tokenizer, as a Hugging Face folder."""
     from helpers import random_model

@@ -10,10 +10,13 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import expit
 
 from moe_jax.checkpoints.pieces import expert_names
+from moe_jax.config import MoEConfig
+from moe_jax.data.windows import Window
+from moe_jax.errors import require
 from moe_jax.experts import ExpertParams
 from moe_jax.inference.blocks import Routed
 from moe_jax.inference.engine import Parts
-from moe_jax.inference.evaluation import Window, scored, scoring_engine, summarise
+from moe_jax.inference.evaluation import scored, scoring_engine, summarise
 from moe_jax.inference.loading import Loaded
 from moe_jax.inference.steering import Tables
 from moe_jax.model import MoE, Transformer, model_shapes
@@ -87,6 +90,32 @@ def choose_stand_ins(
     return np.where(np.isin(stand_ins, kept), stand_ins, -1)
 
 
+def choose_within_groups(
+    importance: np.ndarray, similarity: np.ndarray, keep: int, merges_over: float, groups: int
+) -> np.ndarray:
+    """As `choose_stand_ins`, but each group of neighbouring experts keeps an equal number."""
+    stand_ins = []
+    for members in np.split(np.arange(len(importance)), groups):
+        alike = similarity[np.ix_(members, members)]
+        own = choose_stand_ins(importance[members], alike, keep // groups, merges_over)
+        stand_ins.append(np.where(own < 0, -1, members[own]))
+    return np.concatenate(stand_ins)
+
+
+def smaller_config(moe: MoEConfig, keep: int) -> MoEConfig:
+    """Refuses a number of experts that the router could not choose from."""
+    groups = moe.num_groups
+    fewest = groups * max(
+        -(-moe.top_k // moe.top_groups), moe.scored_per_group if groups > 1 else 1
+    )
+    least = f"k = {moe.top_k}" if groups == 1 else f"{fewest}, in steps of its {groups} groups,"
+    require(
+        keep in range(fewest, moe.num_experts, groups),
+        f"keep_experts must be from {least} to under the model's {moe.num_experts}",
+    )
+    return dataclasses.replace(moe, num_experts=keep, learn_noise=False)
+
+
 def aligned(expert: Any, onto: Any) -> Any:
     """The same function, with hidden units in the order and signs that best match another's.
 
@@ -125,10 +154,10 @@ def compressed(
         stacks = [np.asarray(leaves[name]) for name in expert_names(layer)]
         experts = [_merged(stacks, *pair, aligns) for pair in zip(kept, shares, strict=True)]
         leaves |= zip(expert_names(layer), map(np.stack, zip(*experts, strict=True)), strict=True)
-        router = f"blocks.{layer}.ffn.router.weight"
-        leaves[router] = np.asarray(leaves[router]) @ shares.T
-    moe = dataclasses.replace(model.moe, num_experts=len(kept), learn_noise=False)
-    shapes = model_shapes(model.config, moe)
+        for name in (f"blocks.{layer}.ffn.router.{part}" for part in ("weight", "bias")):
+            if name in leaves:
+                leaves[name] = np.asarray(leaves[name]) @ shares.T
+    shapes = model_shapes(model.config, smaller_config(model.moe, len(kept)))
     return with_leaves(shapes, jax.device_put([leaves[name] for name in named_leaves(shapes)]))
 
 

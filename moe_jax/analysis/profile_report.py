@@ -13,7 +13,7 @@ _QUOTED_TOKENS, _QUOTED_DOMAINS, _LISTED_EXPERTS, _LISTED_TOKENS = 160, 6, 32, 6
 
 
 def coloured_text(profile: Profile, layer: int) -> dict[str, list[tuple[str, list[int]]]]:
-    """The start of each domain, as pieces of text with their experts in one layer, best first."""
+    """Each domain's first tokens, as pieces of text with their experts in one layer, best first."""
     samples: dict[str, list[tuple[str, list[int]]]] = {}
     for part in profile.trace:
         for domain, first in zip(*np.unique(part.domain, return_index=True), strict=True):
@@ -21,6 +21,8 @@ def coloured_text(profile: Profile, layer: int) -> dict[str, list[tuple[str, lis
             if name not in samples and len(samples) < _QUOTED_DOMAINS:
                 stream = TextStream(profile.tokenizer, [])
                 rows = first + np.flatnonzero(part.domain[first:] == domain)[:_QUOTED_TOKENS]
+                if not profile.is_whole:  # The next window is from elsewhere in the text.
+                    rows = rows[part.window[rows] == part.window[first]]
                 # A character of several tokens shows the experts of its last.
                 pieces = (
                     (stream.add([int(part.token[row])]), part.experts[row, layer].tolist())

@@ -38,7 +38,7 @@ class Profile(NamedTuple):
     coactivation: np.ndarray  # [L, E, E]
     locality: np.ndarray  # [distances, L]
     similarity: np.ndarray  # [L, E, E]
-    by_k: dict[int, Evaluation]  # On the start of the text.
+    by_k: dict[int, Evaluation]  # On a smaller sample.
     expert_bytes: int
     hit_rates: dict[int, tuple[float, float]]  # By the number of slots: cached, and fixed.
     settling: Settling | None

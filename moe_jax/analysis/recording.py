@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_jax.analysis.trace import TraceWriter
+from moe_jax.data.windows import Window
 from moe_jax.inference.blocks import Routed
-from moe_jax.inference.evaluation import Evaluation, Window, scored, scoring_engine, summarise
+from moe_jax.inference.evaluation import Evaluation, scored, scoring_engine, summarise
 from moe_jax.inference.loading import Loaded
 from moe_jax.inference.sequence import Sequence
 
@@ -73,7 +74,7 @@ def record(
     def written() -> Iterator[Sequence]:
         for sequence, experts, gates in recorder.run(windows):
             window, losses = sequence.owner, -np.array([np.nan, *sequence.prompt_log_probs])
-            columns = np.array(window.tokens), losses, experts, gates
+            columns = window.tokens.astype(np.int32), losses, experts, gates
             writer.add(window.domain, *(column[window.continues :] for column in columns))
             yield sequence
 

@@ -75,6 +75,26 @@ def plot_curves(sweep: Sweep, measures: tuple[str, ...] = ("loss", "entropy")) -
     return figure
 
 
+def _ranking(values: Any, kind: str) -> list[str]:
+    """In words, from a full table [settings, seeds] of losses on one text."""
+    means = values.mean(axis=1).sort_values()
+    best = f"{means.iloc[0]:.4f}, for “{means.index[0]}”"
+    lines = [f"The lowest {kind} loss is {best} (seeds: {values.shape[1]})."]
+    gaps = means.iloc[1:] - means.iloc[0]
+    margin = least_clear_difference(values)
+    groups = {"Too few seeds to tell apart": gaps}
+    if not math.isnan(margin):
+        groups = {
+            f"Worse, by more than the variation between seeds ({margin:.4f})": gaps[gaps > margin],
+            f"Within the variation between seeds ({margin:.4f})": gaps[gaps <= margin],
+        }
+    for verdict, members in groups.items():
+        if len(members):
+            names = listed([f"“{name}” ({gap:+.4f})" for name, gap in members.items()])
+            lines.append(f"{verdict}: {names}.")
+    return lines
+
+
 def findings(sweep: Sweep) -> list[str]:
     counts = sweep.results.status.value_counts()
     lines = [
@@ -88,29 +108,19 @@ def findings(sweep: Sweep) -> list[str]:
         lines.append(
             f"Diverged: {listed([f'“{name}” ({count})' for name, count in diverged.items()])}."
         )
-    held_out = _main_loss(sweep) == "validation_loss"
-    values = results.pivot(index="setting", columns="seed", values=_main_loss(sweep))
+    measure = _main_loss(sweep)
     # Only settings that never diverged are ranked, and on the seeds that all of them have finished.
-    values = values.drop(diverged.index).dropna(how="all").dropna(axis=1)
-    if values.empty:
-        return lines
-    means, noise = values.mean(axis=1).sort_values(), least_clear_difference(values)
-    kind, seeds = "held-out" if held_out else "training", values.shape[1]
-    lines.append(
-        f"The lowest {kind} loss is {means.iloc[0]:.4f}, for “{means.index[0]}” (seeds: {seeds})."
-    )
-    gaps = means.iloc[1:] - means.iloc[0]
-    groups = {"Too few seeds to tell apart": gaps}
-    if not math.isnan(noise):
-        groups = {
-            f"Worse, by more than the noise between seeds ({noise:.4f})": gaps[gaps > noise],
-            f"Within the noise between seeds ({noise:.4f})": gaps[gaps <= noise],
-        }
-    for verdict, members in groups.items():
-        if len(members):
-            lines.append(
-                f"{verdict}: {listed([f'“{name}” ({gap:+.4f})' for name, gap in members.items()])}."
-            )
+    texts = results[~results.setting.isin(diverged.index)].groupby("held_out_text", sort=False)
+    if texts.ngroups > 1:
+        lines.append(
+            f"The cells were scored on {texts.ngroups} different texts or tokenisations, and only "
+            "those that share one are ranked against each other."
+        )
+    for _, cells in texts:
+        values = cells.pivot(index="setting", columns="seed", values=measure)
+        values = values.dropna(how="all").dropna(axis=1)
+        if not values.empty:
+            lines += _ranking(values, "held-out" if measure == "validation_loss" else "training")
     return lines
 
 

@@ -12,8 +12,9 @@ import scipy.stats
 
 from moe_jax.checkpoints.run_folder import RunFolder, changed_settings
 from moe_jax.config import Config
-from moe_jax.errors import import_extra, require
-from moe_jax.files import read_versioned, replacing
+from moe_jax.derived import name_for
+from moe_jax.errors import InputError, import_extra, require
+from moe_jax.files import read_versioned, replacing, visible_files
 from moe_jax.schema import flatten
 
 pd = import_extra("pandas", "analysis")
@@ -34,9 +35,18 @@ _COLUMNS = (
     *MEASURES,
     "skipped_steps",
     "tokens_per_second",
+    "held_out_text",
     "folder",
 )
 _FIELDS = flatten(Config().to_dict())
+_SAMPLE_FIELDS = (
+    "eval_batches",
+    "eval_spans",
+    "eval_span_tokens",
+    "data.batch_size",
+    "data.seq_len",
+)
+_ROUNDING = 1e-4  # In nats. The same sums in another order differ by less.
 
 
 class Sweep(NamedTuple):
@@ -66,31 +76,59 @@ def final_loss(config: Config, record: Mapping[str, Any]) -> float | None:
 
 
 def check_folder(root: Path) -> None:
-    """Refuses a folder in which a sweep would overwrite something else."""
+    """Refuses a folder that holds something else, since corpora leave out a sweep's folder."""
     require(not root.is_file(), f"{root} is a file, not a folder")
-    if (root / _INDEX_FILE).exists():
+    others = [name for name in visible_files(root) if name != f"{_INDEX_FILE}.partial"]
+    if _INDEX_FILE in others:
         _read_index(root)
-        return
-    for name in ("results.csv", "report.html", "config.json"):
-        require(not (root / name).exists(), f"{root} is no sweep but has {name}; choose another")
+    elif others:
+        raise InputError(f"{root} is no sweep but has {others[0]}; choose a new or empty folder")
 
 
-def write_index(root: Path, cells: list[tuple[str, dict[str, str], int, dict[str, Any]]]) -> None:
+def _common_validation(cells: list) -> dict[str, int]:
+    """The fields that score these cells on one sample, as large as the largest of their own."""
+    samples = {tuple((_FIELDS | fields)[name] for name in _SAMPLE_FIELDS) for *_, fields in cells}
+    own = [
+        Config.from_dict(dict(zip(_SAMPLE_FIELDS, s, strict=True))).validation_sample
+        for s in samples
+    ]
+    span_tokens = max(tokens for _, tokens in own)
+    total = max(spans * tokens for spans, tokens in own)
+    return {"eval_spans": -(-total // span_tokens), "eval_span_tokens": span_tokens}
+
+
+def _settle_validation(root: Path, cells: list, index: dict[str, Any] | None) -> dict[str, int]:
+    """Once a cell has begun, the sample stays, however the grid grows."""
+    wanted = _common_validation(cells)
+    if not index or not any(_records(RunFolder(root / CELLS / c[0])) for c in index["cells"]):
+        return wanted
+    kept = index.get("validation") or _common_validation(index["cells"])
+    require(
+        wanted["eval_span_tokens"] <= kept["eval_span_tokens"],
+        f"this sweep's cells are scored on spans of {kept['eval_span_tokens']} tokens, so a longer "
+        "data.seq_len could not be compared with them. Choose another --workdir",
+    )
+    return kept
+
+
+def write_index(
+    root: Path, cells: list[tuple[str, dict[str, str], int, dict[str, Any]]]
+) -> dict[str, int]:
     """Notes each cell's name, labels, seed and fields. A cell that has begun keeps its fields, or
-    cells run at different times would be compared as if they had one base."""
+    cells run at different times would be compared as if they had one base.
+
+    Returns the fields that have all cells scored on the same held-out text.
+    """
     cells = json.loads(
         json.dumps(cells, default=lambda v: v.item() if hasattr(v, "item") else str(v))
     )
-    earlier = (
-        {name: fields for name, *_, fields in _read_index(root)}
-        if (root / _INDEX_FILE).exists()
-        else {}
-    )
+    index = _read_index(root) if (root / _INDEX_FILE).exists() else None
+    earlier = {name: fields for name, *_, fields in index["cells"]} if index else {}
     defaults = json.loads(json.dumps(_FIELDS))
     for name, *_, fields in cells:
         if name in earlier and _records(RunFolder(root / CELLS / name)):
             old, new = defaults | earlier[name], defaults | fields
-            changes = changed_settings(old, new, same_text=False)
+            changes = changed_settings(old, new)
             # A run that is made longer has another schedule than one that began so long.
             changes += [f"steps={old['steps']}, not {new['steps']}"] * (
                 old["steps"] != new["steps"]
@@ -100,12 +138,15 @@ def write_index(root: Path, cells: list[tuple[str, dict[str, str], int, dict[str
         log.info(
             "%d cells are no longer in the grid. They stay on disk, but leave the results", dropped
         )
+    validation = _settle_validation(root, cells, index)
     with replacing(root / _INDEX_FILE) as file:
-        file.write(json.dumps({_VERSION_KEY: SWEEP_VERSION, "cells": cells}).encode())
+        values = {_VERSION_KEY: SWEEP_VERSION, "cells": cells, "validation": validation}
+        file.write(json.dumps(values).encode())
+    return validation
 
 
-def _read_index(root: Path) -> list:
-    return read_versioned(root / _INDEX_FILE, _VERSION_KEY, SWEEP_VERSION, "sweep")["cells"]
+def _read_index(root: Path) -> dict[str, Any]:
+    return read_versioned(root / _INDEX_FILE, _VERSION_KEY, SWEEP_VERSION, "sweep")
 
 
 def _records(run: RunFolder) -> list[dict[str, Any]]:
@@ -125,7 +166,9 @@ def _curve(records: list[dict[str, Any]]) -> Any:
 def _outcome(run: RunFolder, records: list[dict[str, Any]], curve: Any) -> dict[str, Any]:
     if not records:
         return {"status": "pending"}
-    config, last = run.read().config, records[-1]
+    stored = run.read()
+    config = stored.config
+    last = records[-1]
     outcome = {"step": last["step"], "skipped_steps": last["skipped_steps"]}
     if (run.path / DIVERGED_FILE).exists():
         return outcome | {"status": "diverged"}
@@ -141,6 +184,7 @@ def _outcome(run: RunFolder, records: list[dict[str, Any]], curve: Any) -> dict[
         | late[["loss", *_ROUTING]].mean().to_dict()
         | {
             "status": "finished",
+            "held_out_text": "t" + name_for(stored.corpus_digest, config.validation_sample)[:7],
             "validation_loss": last.get("validation_loss"),
             "early_loss": early.loss.mean(),
             "largest_rise": (curve.loss - curve.loss.cummin()).max(),
@@ -152,7 +196,7 @@ def _outcome(run: RunFolder, records: list[dict[str, Any]], curve: Any) -> dict[
 def read_sweep(workdir: str | Path) -> Sweep:
     """What a sweep's cells have logged so far."""
     root, rows, curves = Path(workdir).expanduser(), [], []
-    for number, (name, labels, seed, _) in enumerate(_read_index(root)):
+    for number, (name, labels, seed, _) in enumerate(_read_index(root)["cells"]):
         run = RunFolder(root / CELLS / name)
         records = _records(run)
         curve, place = _curve(records), {"setting": setting_name(labels), "seed": seed}
@@ -184,15 +228,21 @@ def compare(sweep: Sweep, measure: str = "validation_loss", baseline: str | None
     """For each setting, a measure's `mean` and `std` over its finished `seeds`, and how it differs.
 
     `difference` is from the baseline, by default the first setting that has finished, and `margin`
-    is half of its 95% interval. A seed fixes the batches, so differences are paired by seed.
+    is half of its 95% interval. A seed fixes the batches, so differences are paired by seed. Cells
+    that were scored on other text or tokens than the baseline have no difference.
     """
     results = sweep.results
-    values = results.pivot(index="setting", columns="seed", values=measure).reindex(
-        results.setting.unique()
+    values, texts = (
+        results.pivot(index="setting", columns="seed", values=name).reindex(
+            results.setting.unique()
+        )
+        for name in (measure, "held_out_text")
     )
     baseline = baseline or next(iter(values.dropna(how="all").index), values.index[0])
     require(baseline in values.index, f"the sweep has no setting {baseline!r}")
     differences = values - values.loc[baseline]
+    if measure.endswith("loss"):
+        differences = differences.where(texts == texts.loc[baseline])
     pairs = differences.count(axis=1)
     return pd.DataFrame(
         {
@@ -215,4 +265,5 @@ def least_clear_difference(values: Any) -> float:
     table, freedom = np.asarray(values), (settings - 1) * (seeds - 1)
     residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
     spread = math.sqrt((residuals**2).sum() / freedom / seeds)
-    return float(scipy.stats.studentized_range.ppf(0.95, settings, freedom) * spread)
+    least = float(scipy.stats.studentized_range.ppf(0.95, settings, freedom) * spread)
+    return max(least, _ROUNDING)

@@ -44,7 +44,11 @@ class TraceWriter:
         lists = pa.list_(pa.uint16(), self._width), pa.list_(pa.float32(), self._width)
         self._schema = pa.schema(zip(Tokens._fields, (*kinds, *lists), strict=True))
         self._file = pq.ParquetWriter(
-            path, self._schema, compression="zstd", use_dictionary=["experts.list.element"]
+            path,
+            self._schema,
+            compression="zstd",
+            use_dictionary=["experts.list.element"],
+            write_page_checksum=True,
         )
         self._domains: dict[str, int] = {}
         self._held: list[Tokens] = []
@@ -106,11 +110,13 @@ class Trace:
         self.tokens: int = metadata.num_rows
 
     def __iter__(self) -> Iterator[Tokens]:
-        with pq.ParquetFile(self.path) as file:
+        with pq.ParquetFile(self.path, page_checksum_verification=True) as file:
             for group in range(file.num_row_groups):
-                *plain, experts, gates = (
-                    c.combine_chunks() for c in file.read_row_group(group).columns
-                )
+                try:
+                    columns = file.read_row_group(group).columns
+                except (OSError, pa.ArrowException) as error:
+                    raise InputError(f"{self.path} is damaged: {first_line(error)}") from None
+                *plain, experts, gates = (column.combine_chunks() for column in columns)
                 shape = -1, len(self.layers), self.top_k
                 experts, gates = (c.flatten().to_numpy().reshape(shape) for c in (experts, gates))
                 window, domain, token, loss = (column.to_numpy() for column in plain)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from moe_jax.checkpoints.checksums import verify_checksums, write_checksums
 from moe_jax.errors import InputError, RunError
 from moe_jax.parallel import hosts
 from moe_jax.trees import named_leaves, with_leaves
@@ -45,10 +46,17 @@ class Checkpoints:
 
     def save(self, step: int, tree: Any, keep: int) -> None:
         """Writes a checkpoint, and only then deletes all but the newest `keep`."""
-        self._remove_unfinished()
+        with hosts.together():
+            self._remove_unfinished()
+        unfinished = self.folder / f"{step}.unfinished"
         try:
             with _checkpointer() as writer:
-                writer.save(self.folder / str(step), named_leaves(tree))
+                writer.save(unfinished, named_leaves(tree))
+            with hosts.together():
+                write_checksums(unfinished)
+            with hosts.together():
+                if hosts.is_leader():
+                    unfinished.rename(self.folder / str(step))
         except Exception as error:  # TensorStore reports system errors under several types.
             self._remove_unfinished()
             raise RunError(f"cannot save step {step} in {self.folder}: {_cause(error)}") from None
@@ -66,6 +74,8 @@ class Checkpoints:
         request = ocp.args.PyTreeRestore(wanted, options, partial_restore=True)
         path = self.folder / str(step)
         try:
+            with hosts.together():
+                verify_checksums(path, wanted)
             with _checkpointer() as reader:
                 found = reader.restore(path, request)
             missing = [name for name in wanted if not isinstance(found.get(name), jax.Array)]
@@ -85,6 +95,6 @@ class Checkpoints:
     def _remove_unfinished(self) -> None:
         if not hosts.is_leader():
             return
-        for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted"):
+        for pattern in ("*.orbax-checkpoint-tmp*", "*.unfinished", "*.deleted"):
             for path in self.folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)

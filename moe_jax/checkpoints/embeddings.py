@@ -5,19 +5,26 @@ from pathlib import Path
 
 import numpy as np
 
+from moe_jax.checkpoints.identity import ROUTERS_KEY, routers_digest
 from moe_jax.errors import InputError, require
 from moe_jax.files import read_versioned, replacing
+from moe_jax.model import Transformer
 
 EMBEDDINGS_VERSION = 1
 _KEY = "moe_jax_tenants_version"
 
 
-def write_embeddings(path: Path, model: str, embeddings: dict[str, np.ndarray]) -> None:
-    vectors = {name: vector.tolist() for name, vector in embeddings.items()}
+def write_embeddings(
+    path: Path, model: Transformer, model_name: str, embeddings: dict[str, np.ndarray]
+) -> None:
+    values = {
+        _KEY: EMBEDDINGS_VERSION,
+        "model": model_name,
+        ROUTERS_KEY: routers_digest(model),
+        "tenants": {name: vector.tolist() for name, vector in embeddings.items()},
+    }
     with replacing(path) as file:
-        file.write(
-            json.dumps({_KEY: EMBEDDINGS_VERSION, "model": model, "tenants": vectors}).encode()
-        )
+        file.write(json.dumps(values).encode())
 
 
 def read_embeddings(path: Path, d_model: int) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ from moe_jax.checkpoints.tensors import Stored
 from moe_jax.derived import cache_root, deriving, name_for, stamps
 from moe_jax.errors import InputError, require
 from moe_jax.files import replacing
+from moe_jax.locks import flock
 from moe_jax.units import size_text
 
 log = logging.getLogger(__name__)
@@ -55,14 +56,14 @@ class ExpertFiles:
                 self._write(last)
             held = os.open(last.file, os.O_RDONLY)
             weakref.finalize(self, os.close, held)
-            fcntl.flock(held, fcntl.LOCK_SH)
+            flock(held, fcntl.LOCK_SH)
 
     def _write(self, last: Stored) -> None:
         folder, size = last.file.parent, size_text(last.end)
         for outdated in folder.glob("*.bin*"):
             with outdated.open("r+b") as file, contextlib.suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Fails while one is in use.
-                outdated.unlink()
+                if flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB):  # No process is using it.
+                    outdated.unlink()
         require(
             shutil.disk_usage(folder).free > last.end,
             f"{folder} has no room for {size} of experts; MOE_JAX_CACHE moves it",

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,22 @@ from typing import Any
 import numpy as np
 
 from moe_jax.checkpoints.families import FAMILIES, Family, tensor_names
-from moe_jax.checkpoints.hf_config import effective_settings, from_transformers, to_transformers
+from moe_jax.checkpoints.hf_config import (
+    GENERATION_FILE,
+    effective_settings,
+    from_transformers,
+    read_generation_settings,
+    to_transformers,
+)
 from moe_jax.checkpoints.loading import (
     Checkpoint,
+    InMemory,
     Source,
     find_tokenizer,
     open_checkpoint,
     read_model,
     require_floats,
 )
-from moe_jax.checkpoints.published import GENERATION_FILE
 from moe_jax.checkpoints.tensors import INDEX_FILE, WEIGHTS_FILE
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.data import Tokenizer
@@ -125,7 +130,9 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> N
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
 
 
-def write_model(model: Transformer, folder: Path, tokenizer: Tokenizer | None) -> str:
+def write_model(
+    model: Transformer, folder: Path, tokenizer: Tokenizer | None, generation: dict[str, Any]
+) -> str:
     """Fills an existing folder. Returns the family's name."""
     family, config = choose_family(model.config, model.moe)
     ends = list(
@@ -139,14 +146,21 @@ def write_model(model: Transformer, folder: Path, tokenizer: Tokenizer | None) -
     _write_weights(_tensors(model, family), folder)
     if tokenizer:
         tokenizer.export(folder)
+    if generation:
+        # Its EOS tokens override the config's, and a fine-tuning run may have chosen others.
+        named = np.ravel(generation.get("eos_token_id", ends)).tolist()
+        if set(named) not in (set(ends), set(model.config.end_tokens)):
+            generation = generation | {"eos_token_id": config["eos_token_id"]}
+        (folder / GENERATION_FILE).write_text(json.dumps(generation, indent=2))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return config["model_type"]
 
 
-def copy_generation_settings(checkpoint: Checkpoint, folder: Path) -> None:
-    beside = checkpoint.tokenizer_folder
-    if beside and (beside / GENERATION_FILE).exists():
-        shutil.copyfile(beside / GENERATION_FILE, folder / GENERATION_FILE)
+def generation_settings(checkpoint: Checkpoint, tokenizer: str | None) -> dict[str, Any]:
+    """The checkpoint's own. A model in memory has those of the folder that has its tokenizer."""
+    if isinstance(checkpoint, InMemory) and tokenizer:
+        return read_generation_settings(Path(tokenizer))
+    return checkpoint.generation
 
 
 def export(
@@ -169,5 +183,5 @@ def export(
         words = find_tokenizer(checkpoint, tokenizer)
         if words is None:
             log.info("No tokenizer is written, as none was named and %s has none", checkpoint.name)
-        copy_generation_settings(checkpoint, folder)
-        return write_model(read_model(checkpoint, dtype), folder, words)
+        generation = generation_settings(checkpoint, tokenizer)
+        return write_model(read_model(checkpoint, dtype), folder, words, generation)

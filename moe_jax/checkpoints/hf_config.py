@@ -3,14 +3,18 @@
 import dataclasses
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from moe_jax.checkpoints.families import FAMILIES, Family
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import InputError, require
+from moe_jax.files import read_json
 from moe_jax.schema import build_section, flatten
 
 MAX_LAYERS, MAX_EXPERTS = 1024, 65536
+GENERATION_FILE = "generation_config.json"
+_TRAINED_LENGTH = "moe_jax_trained_length"  # transformers keeps a key that it does not know.
 
 # Keys that would change transformers' output, with the values that published checkpoints have.
 _ONLY: dict[str, tuple] = {
@@ -27,6 +31,11 @@ _ROPE_KEYS: dict[str, dict[str, tuple[str, Any]]] = {
     "yarn": {"fast_turns": ("beta_fast", 32), "slow_turns": ("beta_slow", 1)},
     "llama3": {"fast_turns": ("high_freq_factor", None), "slow_turns": ("low_freq_factor", None)},
 }
+
+
+def read_generation_settings(folder: Path) -> dict[str, Any]:
+    file = folder / GENERATION_FILE
+    return read_json(file) if file.exists() else {}
 
 
 def _refuse_unused(values: dict[str, Any]) -> None:
@@ -51,6 +60,8 @@ def _read_rope(theirs: dict[str, Any], positions: int) -> dict[str, Any]:
         not any(isinstance(value, dict) for value in rope.values()),
         "rope_parameters by layer type are not supported",
     )
+    for key, value in rope.items():
+        require(not isinstance(value, float) or math.isfinite(value), f"RoPE's {key} is {value}")
     kind = rope.get("rope_type", rope.get("type", "default"))
     require(kind in ("default", *_ROPE_KEYS), f"rope_type={kind!r} is not supported")
     ours: dict[str, Any] = {}
@@ -138,8 +149,14 @@ def from_transformers(values: dict[str, Any]) -> tuple[Family, ModelConfig, MoEC
     try:
         ours |= _read_layers(family, theirs, model.num_layers)
         ours |= _read_rope(theirs, ours["model.max_positions"])
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
+    except InputError:
+        raise
+    except (TypeError, AttributeError, ArithmeticError, ValueError) as error:
         raise InputError(f"a setting of RoPE or of the layers has a wrong value: {error}") from None
+    if trained := values.get(_TRAINED_LENGTH):
+        ours["model.trained_length"] = trained
+        if ours["model.max_positions"] == trained:  # As in its run, that is no hard limit.
+            ours["model.max_positions"] = None
     return family, *_built(family, ours)
 
 
@@ -161,17 +178,22 @@ def effective_settings(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
         "full_attention_layers": full if slides else [],
         "rope_scaling": {name: getattr(scaling, name) for name in fields},
     }
-    for unused in ("dtype", "remat", "max_positions", "end_tokens", *["d_dense"] * (not dense)):
+    for unused in ("dtype", "remat", "max_positions", "trained_length", "end_tokens"):
         del settings[unused]
+    if not dense:
+        del settings["d_dense"]
     if not model.moe_layers:
         return flatten(settings, "model.")
     routing = {
         name: getattr(moe, name)
         for name in ("d_expert", "num_experts", "top_k", "router", "scores")
     }
+    is_grouped = moe.top_groups < moe.num_groups
     routing |= {
         "normalize_gates": moe.renormalizes,
-        "num_groups": moe.num_groups if moe.top_groups < moe.num_groups else 1,
+        "num_groups": moe.num_groups if is_grouped else 1,
+        "top_groups": moe.top_groups if is_grouped else 1,
+        "group_top_k": moe.scored_per_group if is_grouped else None,
         "bias_rate": moe.bias_rate,
         "num_shared_experts": min(1, moe.num_shared_experts),
         "d_shared": moe.shared_width or None,
@@ -183,11 +205,15 @@ def effective_settings(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
 def to_transformers(name: str, model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
     """The nearest config.json of a family, in spellings that transformers 4 and 5 both read."""
     family, ours, scaling = FAMILIES[name], effective_settings(model, moe), model.rope_scaling
-    positions = scaling.original_positions if scaling.kind == "dynamic" else model.max_positions
+    positions = model.max_positions or model.trained_length
+    if scaling.kind == "dynamic":
+        positions = scaling.original_positions
     ours |= {"model.max_positions": positions} if positions else {}
     theirs: dict[str, Any] = {"architectures": [family.architecture], "model_type": name}
     theirs |= {key: ours.get(field, default) for field, (key, default) in family.fields.items()}
     theirs["rope_theta"] = model.rope_theta
+    if model.trained_length:
+        theirs[_TRAINED_LENGTH] = model.trained_length
     if scaling.kind != "none":
         rope = {
             key: getattr(scaling, field) for field, (key, _) in _ROPE_KEYS[scaling.kind].items()

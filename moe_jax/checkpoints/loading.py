@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from moe_jax.checkpoints import hub
+from moe_jax import hub
 from moe_jax.checkpoints.published import Published
 from moe_jax.checkpoints.run_folder import VERSION_KEY, SavedStep
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
@@ -17,6 +17,7 @@ from moe_jax.errors import InputError, require
 from moe_jax.files import read_json
 from moe_jax.int8 import converted, held_as
 from moe_jax.model import Transformer, model_shapes
+from moe_jax.model.surgery import require_stock
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device, check_fits
 from moe_jax.parallel.sharding import placed
 from moe_jax.trees import path_names, with_leaves
@@ -32,9 +33,12 @@ class InMemory:
     """A model that is already loaded, where a checkpoint is expected."""
 
     name = tokenizer_name = "the model in memory"
-    tokenizer_folder = trained_length = None
+    tokenizer_folder = None
+    commit = None
 
     def __init__(self, model: Transformer) -> None:
+        require_stock(model)
+        self.generation: dict[str, Any] = {}
         self._loaded, self.model, self.moe = model, model.config, model.moe
         self.dtype = model.embedding.dtype.name
 

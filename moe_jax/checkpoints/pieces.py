@@ -50,6 +50,11 @@ class Pieces:
         self._places = checkpoint.locate(self.model) if isinstance(checkpoint, Published) else None
 
     @property
+    def dense_names(self) -> list[str]:
+        """Of the weights that inference uses beside the routed experts."""
+        return [n for n in self.shapes if ".experts." not in n and not n.endswith("log_noise")]
+
+    @property
     def expert_shapes(self) -> list[tuple]:
         """The shape and dtype of an expert's gate, up and down."""
         names = expert_names(self.checkpoint.model.moe_layers[0])

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_jax.checkpoints import hub
+from moe_jax import hub
 from moe_jax.checkpoints.families import tensor_names
-from moe_jax.checkpoints.hf_config import from_transformers
+from moe_jax.checkpoints.hf_config import from_transformers, read_generation_settings
 from moe_jax.checkpoints.tensors import (
     Stored,
     aligned_empty,
@@ -20,18 +20,16 @@ from moe_jax.checkpoints.tensors import (
     weight_files,
 )
 from moe_jax.errors import InputError
-from moe_jax.files import read_json
 from moe_jax.int8 import held_as
 from moe_jax.model import Transformer
 from moe_jax.trees import named_leaves, with_leaves
 
-GENERATION_FILE = "generation_config.json"
 _READERS = 4
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def _same_values(a: Stored, b: Stored) -> bool:
-    if a.shape != b.shape:
+    if a.shape != b.shape or len(a.shape) != 2:
         return False
     for start in range(0, a.shape[0], 1024):
         rows = slice(start, min(start + 1024, a.shape[0]))
@@ -46,11 +44,10 @@ def _same_values(a: Stored, b: Stored) -> bool:
 class Published:
     """A checkpoint whose config has been accepted and whose files are whole."""
 
-    trained_length = None
-
     def __init__(self, source: str | Path, folder: Path, values: dict[str, Any]) -> None:
         self.name, self.folder, self.tokenizer_folder = str(source), folder, folder
         self.tokenizer_name = self.name
+        self.commit = hub.commit_of(source, folder)
         try:
             self.family, self.model, self.moe = from_transformers(values)
         except InputError as error:
@@ -67,9 +64,8 @@ class Published:
             sizes[stored.dtype.name] = sizes.get(stored.dtype.name, 0) + stored.nbytes
         self.dtype = max(sizes, key=sizes.__getitem__, default="float32").replace("64", "32")
 
-        generation = folder / GENERATION_FILE
-        settings = read_json(generation) if generation.exists() else {}
-        ends = settings.get("eos_token_id", values.get("eos_token_id"))
+        self.generation = read_generation_settings(folder)
+        ends = self.generation.get("eos_token_id", values.get("eos_token_id"))
         self.model = dataclasses.replace(self.model, end_tokens=() if ends is None else ends)
 
     def _settle_tie(self) -> None:

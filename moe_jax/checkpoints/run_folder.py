@@ -1,37 +1,52 @@
 """A run's folder: its config, checkpoints and logs, and who may continue it."""
 
 import contextlib
+import dataclasses
 import fnmatch
 import itertools
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_jax.checkpoints.arrays import Checkpoints
+from moe_jax.checkpoints.hf_config import GENERATION_FILE, read_generation_settings
 from moe_jax.config import Config
-from moe_jax.errors import Busy, InputError, first_line
-from moe_jax.files import RUN_LOCK, locked, replacing
+from moe_jax.data.sources import DATA_VERSION
+from moe_jax.errors import Busy, InputError, first_line, require
+from moe_jax.files import RUN_LOCK, replacing, visible_files
 from moe_jax.int8 import converted, held_as, is_int8
+from moe_jax.locks import locked
 from moe_jax.model import Transformer
 from moe_jax.schema import flatten
 from moe_jax.trees import named_leaves, with_leaves
 
-RUN_VERSION = 1
+log = logging.getLogger(__name__)
+
+RUN_VERSION = 2
 VERSION_KEY = "moe_jax_run_version"
+NO_CORPUS = ""  # The corpus digest of a folder that holds a model, but no training to resume.
 
 # Fields that change how a run is carried out or reported, but not what it computes.
 _FREE_FIELDS = (
-    *("steps", "log_every", "eval_every", "eval_batches", "checkpoint_every", "keep_checkpoints"),
+    *("steps", "log_every", "eval_*", "checkpoint_every", "keep_checkpoints"),
     *("mesh.*", "model.remat", "moe.backend", "optimizer.max_skipped_steps"),
 )
 # Fields that matter only through the tokens they give, so that a corpus may move.
-_CORPUS_FIELDS = ("data.path", "data.text_field", "data.exclude", "data.tokenizer")
+_CORPUS_FIELDS = (
+    *("data.path", "data.text_field", "data.exclude", "data.splits"),
+    *("data.tokenizer", "data.special_tokens"),
+)
+# It changes router losses and noise a little, but a run must be able to move to other devices.
+_FREE_ON_RESUME = ("optimizer.microbatches",)
 
 
-def changed_settings(old: dict[str, Any], new: dict[str, Any], same_text: bool) -> list[str]:
+def changed_settings(
+    old: dict[str, Any], new: dict[str, Any], also_free: tuple[str, ...] = ()
+) -> list[str]:
     """In words, the differences between two sets of fields that change what a run computes."""
-    free = _FREE_FIELDS + (_CORPUS_FIELDS if same_text else ())
+    free = _FREE_FIELDS + also_free
     # Most other changes would follow from another init_from.
     names = ["init_from"] if old["init_from"] != new["init_from"] else new
     return [
@@ -41,14 +56,36 @@ def changed_settings(old: dict[str, Any], new: dict[str, Any], same_text: bool) 
     ]
 
 
+def with_trained_length(config: Config, length: int | None) -> Config:
+    return dataclasses.replace(
+        config, model=dataclasses.replace(config.model, trained_length=length)
+    )
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    config = Config.from_dict(stored["config"])
+    # A model that began as a published one knows longer texts than this run showed it.
+    is_published = config.init_from and config.model.max_positions
+    length = None if is_published else config.data.seq_len
+    return stored | {
+        VERSION_KEY: 2,
+        "data_version": 1,
+        "init_commit": None,
+        "trained_length": length,
+    }
+
+
 class StoredRun(NamedTuple):
     config: Config
     corpus_digest: str
+    data_version: int = DATA_VERSION
+    init_commit: str | None = None  # Of `init_from`, if that is a hub model.
 
     def settings(self) -> str:
         """The config, apart from where its text is kept."""
         fields = flatten(self.config.to_dict())
-        return repr([value for name, value in fields.items() if name not in _CORPUS_FIELDS])
+        settings = [value for name, value in fields.items() if name not in _CORPUS_FIELDS]
+        return repr((settings, self.init_commit))
 
 
 class RunFolder:
@@ -58,14 +95,24 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.tokenizer = self.path / "tokenizer"
+        self.generation_file = self.path / GENERATION_FILE
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     def read(self) -> StoredRun:
         try:
             stored = json.loads(self.config_file.read_bytes())
+            if stored[VERSION_KEY] == 1:
+                stored = _from_version_1(stored)
             version = stored[VERSION_KEY]
             if version == RUN_VERSION:
-                return StoredRun(Config.from_dict(stored["config"]), stored["corpus_digest"])
+                return StoredRun(
+                    with_trained_length(
+                        Config.from_dict(stored["config"]), stored["trained_length"]
+                    ),
+                    stored["corpus_digest"],
+                    stored["data_version"],
+                    stored["init_commit"],
+                )
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
             raise InputError(
                 f"{self.path} is not a moe-jax run folder, with its config.json"
@@ -74,6 +121,41 @@ class RunFolder:
             raise InputError(f"cannot read {self.config_file}: {first_line(error)}") from None
         raise InputError(f"{self.path} has run format {version}, which needs a newer moe-jax")
 
+    def write(self, run: StoredRun) -> None:
+        stored = {
+            VERSION_KEY: RUN_VERSION,
+            "corpus_digest": run.corpus_digest,
+            "data_version": run.data_version,
+            "init_commit": run.init_commit,
+            "trained_length": run.config.model.trained_length,
+            "config": run.config.to_dict(),
+        }
+        with replacing(self.config_file) as file:
+            file.write(json.dumps(stored, indent=2).encode())
+
+    def begun(self) -> StoredRun | None:
+        """The run to resume. One that failed before it logged or saved anything does not count.
+
+        A folder that holds anything else is refused, since corpora leave out all of a run's folder.
+        """
+        require(not self.path.is_file(), f"{self.path} is a file, not a folder")
+        others = [name for name in visible_files(self.path) if name != "config.json.partial"]
+        if not self._is_run():
+            if others:
+                raise InputError(
+                    f"{self.path} is no run folder but has {others[0]}; choose a new or empty one"
+                )
+            return None
+        has_log = self.metrics_file.exists() and self.metrics_file.stat().st_size
+        if not (has_log or self.checkpoints.latest()):
+            return None
+        run = self.read()
+        require(
+            run.corpus_digest != NO_CORPUS,
+            f"{self.path} holds a model and no run; give it as init_from, with another --workdir",
+        )
+        return run
+
     @contextlib.contextmanager
     def claim(self, run: StoredRun) -> Iterator[None]:
         """Takes the folder for `run`, or refuses and leaves it unchanged."""
@@ -81,21 +163,15 @@ class RunFolder:
         def refuse() -> None:
             raise Busy(f"{self.path} is in use by another training process")
 
-        if self.path.is_file():
-            raise InputError(f"{self.path} is a file, not a folder")
-        ours = (self.metrics_file, self.tensorboard, self.tokenizer, self.checkpoints.folder)
-        taken = next((path for path in (self.config_file, *ours) if path.exists()), None)
-        if taken and not self._is_run():
-            raise InputError(f"{self.path} is no run folder but has {taken.name}; choose another")
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path / RUN_LOCK, refuse):
             done = self.checkpoints.latest()
-            # A run that failed before it logged or saved anything leaves nothing to protect.
-            if done or (self.metrics_file.exists() and self.metrics_file.stat().st_size):
-                self._check_fits(self.read(), run, done)
-            stored = {VERSION_KEY: RUN_VERSION, "corpus_digest": run.corpus_digest}
-            with replacing(self.config_file) as file:
-                file.write(json.dumps(stored | {"config": run.config.to_dict()}, indent=2).encode())
+            stored = self.begun()
+            if stored:
+                self._check_fits(stored, run, done)
+            # A finished run keeps the settings that its results came from.
+            if not stored or not done == run.config.steps == stored.config.steps:
+                self.write(run)
             yield
 
     def _is_run(self) -> bool:
@@ -104,7 +180,9 @@ class RunFolder:
     def _check_fits(self, stored: StoredRun, run: StoredRun, done: int) -> None:
         old, new = flatten(stored.config.to_dict()), flatten(run.config.to_dict())
         same_text = stored.corpus_digest == run.corpus_digest
-        changes = changed_settings(old, new, same_text)
+        changes = changed_settings(
+            old, new, _FREE_ON_RESUME + (_CORPUS_FIELDS if same_text else ())
+        )
         if changes:
             changes += [] if same_text else ["other text"]
             raise InputError(
@@ -118,12 +196,18 @@ class RunFolder:
             )
         if new["steps"] < done:
             raise InputError(f"the run in {self.path} is at step {done}, so steps cannot be lower")
+        allowed = [
+            f"{name}={new[name]!r} (was {old[name]!r})" for name in new if old[name] != new[name]
+        ]
+        if allowed and done < new["steps"]:
+            log.info("Going on with %s", ", ".join(allowed))
 
 
 class SavedStep:
     """The model in one of a run's checkpoints."""
 
     dtype = "float32"
+    commit = None
 
     def __init__(self, path: Path, step: int | None) -> None:
         self.run = RunFolder(path)
@@ -132,12 +216,16 @@ class SavedStep:
             which = "yet" if step is None else f"of step {step!r}; it has {steps}"
             raise InputError(f"{path} has no checkpoint {which}")
         self.name, self.step = str(path), step or steps[-1]
-        self.folder, self.files = path, [self.run.checkpoints.folder / str(self.step)]
+        self.folder = path
+        self.generation = read_generation_settings(path)
         self.model, self.moe = config.model, config.moe
         self.tokenizer_folder = None if config.data.tokenizer == "bytes" else self.run.tokenizer
         self.tokenizer_name = str(self.run.tokenizer)
-        # A model that began as another knows longer texts than this run showed it.
-        self.trained_length = None if config.model.max_positions else config.data.seq_len
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that hold the weights."""
+        return sorted((self.run.checkpoints.folder / str(self.step)).glob("model.*/*"))
 
     def read(self, like: Transformer) -> Transformer:
         """The weights, with the dtypes and shardings of `like`."""

@@ -6,21 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from moe_jax.config import MoEConfig
+from moe_jax.checkpoints.identity import ROUTERS_KEY, check_made_for, routers_digest
 from moe_jax.errors import require
 from moe_jax.files import read_versioned
+from moe_jax.model import Transformer
 
 PLAN_FILE, PLAN_VERSION = "compression.json", 1
 _KEY = "moe_jax_compression_version"
 
 
-def write_plan(folder: Path, layers: list[int], stand_ins: np.ndarray, **more: Any) -> None:
+def write_plan(folder: Path, original: Transformer, stand_ins: np.ndarray, **more: Any) -> None:
     """`stand_ins` [L, E] has itself for an expert that was kept, and -1 for one that was pruned."""
-    values = {_KEY: PLAN_VERSION, **more, "layers": layers, "stand_ins": stand_ins.tolist()}
+    values = {
+        _KEY: PLAN_VERSION,
+        **more,
+        ROUTERS_KEY: routers_digest(original),
+        "layers": list(original.moe_layers),
+        "stand_ins": stand_ins.tolist(),
+    }
     (folder / PLAN_FILE).write_text(json.dumps(values))
 
 
-def read_stand_ins(path: Path, layers: list[int], moe: MoEConfig) -> np.ndarray:
+def read_stand_ins(path: Path, model: Transformer) -> np.ndarray:
+    layers = list(model.moe_layers)
+    moe = model.moe
     file = path / PLAN_FILE if path.is_dir() else path
     values = read_versioned(file, _KEY, PLAN_VERSION, "compress")
     table = np.array(values.get("stand_ins"), object)
@@ -30,4 +39,5 @@ def read_stand_ins(path: Path, layers: list[int], moe: MoEConfig) -> np.ndarray:
         and all(entry in range(-1, moe.num_experts) for entry in table.flat),
         f"{file} is not of this model, which has {len(layers)} layers of {moe.num_experts} experts",
     )
+    check_made_for(model, file, "compress")
     return table.astype(int)

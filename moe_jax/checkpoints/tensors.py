@@ -74,8 +74,12 @@ def _header(path: Path) -> dict[str, Stored]:
             raise InputError(
                 f"{path} is quantised ({name} is {entry['dtype']}); use the unquantised checkpoint"
             )
-        start, end = (8 + length + int(offset) for offset in entry["data_offsets"])
-        shape = tuple(map(int, entry["shape"]))
+        shape = tuple(entry["shape"])
+        if not all(type(number) is int for number in (*shape, *entry["data_offsets"])):
+            raise InputError(f"{path} is damaged: the shape or offsets of {name} are no integers")
+        if min(shape, default=1) < 1:
+            raise InputError(f"{path} is damaged: {name} has the empty shape {shape}")
+        start, end = (8 + length + offset for offset in entry["data_offsets"])
         tensors[name] = Stored(path, start, shape, jnp.dtype(_DTYPES[entry["dtype"]]))
         if end > size:
             raise InputError(

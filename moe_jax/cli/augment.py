@@ -7,7 +7,8 @@ _FLAGS: dict[str, type] = dict.fromkeys(
     ("data", "out", "domain", "via", "language", "style", "text_field"), str
 )
 _FLAGS |= dict.fromkeys(("copies", "max_passages", "seed"), int)
-_FLAGS |= dict.fromkeys(("temperature", "validation_fraction"), float) | {"exclude": list}
+_FLAGS |= dict.fromkeys(("temperature", "validation_fraction"), float)
+_FLAGS |= {"exclude": list, "splits": bool}
 
 
 def usage() -> str:
@@ -29,6 +30,7 @@ again goes on where it stopped.
   --seed          Default: 0.
   --text_field    As in training. Default: text.
   --exclude       A pattern of files or folders to leave out. May be repeated.
+  --splits=false  As in training: files named like a split, such as test.jsonl, are ordinary text.
   --validation_fraction   As in training, so that held-out text is left alone. Default: 0.02."""
 
 

@@ -31,13 +31,16 @@ def main(argv: list[str]) -> int:
 
     from moe_jax.workflows.compress import compress  # Slow, so only once the flags are good.
 
-    before, after = (scores.overall for scores in compress(given.pop("model"), **given)[:2])
+    result = compress(given.pop("model"), **given)
+    before, after = result.before.overall, result.after.overall
+    window = result.before.window
     if as_json:
-        print(json.dumps({"before": before._asdict(), "after": after._asdict()}))
+        print(json.dumps({"before": before._asdict(), "after": after._asdict(), "window": window}))
     else:
         change = after.perplexity / before.perplexity - 1
         print(
-            f"Wrote {given['out']}. On {before.tokens:,} held-out tokens, perplexity went ", end=""
+            f"Wrote {given['out']}. On {before.tokens:,} held-out tokens in windows of up to "
+            f"{window:,}, perplexity went from {before.perplexity:,.2f} to {after.perplexity:,.2f} "
+            f"({change:+.1%})"
         )
-        print(f"from {before.perplexity:,.2f} to {after.perplexity:,.2f} ({change:+.1%})")
     return 0

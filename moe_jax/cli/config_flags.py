@@ -13,8 +13,7 @@ from absl import flags
 from ml_collections import ConfigDict, FieldReference, config_flags
 
 from moe_jax.cli.flags import read_some, refuse_any
-from moe_jax.config import Config, check_field_names
-from moe_jax.default_config import assigned
+from moe_jax.config import Config, check_field_names, chosen_fields
 from moe_jax.errors import InputError, first_line
 from moe_jax.schema import flatten
 
@@ -43,7 +42,7 @@ def call_config_file(path: str, function: str) -> Any:
 
 def read_config_file(path: str) -> dict[str, Any]:
     """By dotted name, the fields that a file's `get_config()` or a run's `config.json` sets."""
-    return assigned(call_config_file(path, "get_config"))
+    return chosen_fields(call_config_file(path, "get_config"))
 
 
 def _typed(section: Any) -> ConfigDict:

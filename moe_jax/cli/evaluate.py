@@ -33,13 +33,15 @@ def main(argv: list[str]) -> int:
 
     from moe_jax.inference.evaluation import evaluate  # Slow, so only once the flags are good.
 
-    overall, domains = evaluate(given.pop("model"), **given)
+    result = evaluate(given.pop("model"), **given)
+    overall, domains = result
     if as_json:
         by_domain = {name: score._asdict() for name, score in domains.items()}
-        print(json.dumps(overall._asdict() | {"domains": by_domain}))
+        print(json.dumps(overall._asdict() | {"window": result.window, "domains": by_domain}))
         return 0
     rows = [*(domains.items() if len(domains) > 1 else ()), ("overall", overall)]
     width = max(len(name) for name, _ in rows)
+    print(f"In windows of up to {result.window:,} tokens:")
     print(f"{'':<{width}}  {'loss':>8}  {'perplexity':>12}  {'tokens':>12}")
     for name, score in rows:
         print(f"{name:<{width}}  {score.loss:8.4f}  {score.perplexity:12,.2f}  {score.tokens:12,}")

@@ -10,7 +10,7 @@ from moe_jax.errors import InputError
 
 MODEL_FLAGS = {"model": str, "dtype": str, "step": int, "tokenizer": str}
 MODEL_HELP = """\
-  --model         A run folder, a Hugging Face folder, or a hub name such as OWNER/MODEL.
+  --model         A run folder, a Hugging Face folder, or a hub name: OWNER/MODEL[@REVISION].
   --dtype         Of the weights: float32, bfloat16, float16, or int8, which is fastest and only for
                   inference. Default: the checkpoint's.
   --step          Which of a run's checkpoints to read. Default: the newest.
@@ -20,13 +20,23 @@ CACHE_FLAGS = {"expert_memory": str, "profile": str}
 CACHE_HELP = """\
   --expert_memory A budget such as 600MB. Experts beyond it are read from disk when needed.
   --profile       A folder from `moe-jax profile`, to pin the most used experts in that budget."""
-DATA_FLAGS = {"data": str, "text_field": str, "exclude": list, "seq_len": int, "max_tokens": int}
+DATA_FLAGS = {
+    "data": str,
+    "text_field": str,
+    "exclude": list,
+    "splits": bool,
+    "special_tokens": str,
+    "seq_len": int,
+    "max_tokens": int,
+}
 DATA_HELP = """\
   --data          A file, a folder whose subfolders are domains, or hf:NAME.
   --text_field    The field of a record that holds its text. Default: text.
   --exclude       A pattern of files or folders to leave out. May be repeated.
-  --seq_len       How many tokens a window predicts. Default: a run's own, or else 1024.
-  --max_tokens    Stop after so many tokens, taken from the domains in turn."""
+  --splits=false  Read files that are named like a split, such as test.jsonl, as any others.
+  --special_tokens  What a special token in the text is: tokens, text or auto, the default.
+  --seq_len       How many tokens a window predicts. Default: the trained length, or else 1024.
+  --max_tokens    Use only so many tokens, sampled from all of the text."""
 
 _DEFINE: dict[type, Any] = {
     str: flags.DEFINE_string,

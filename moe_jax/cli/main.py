@@ -12,6 +12,7 @@ from absl import flags
 import moe_jax
 from moe_jax.cli.report import report, set_up_logging
 from moe_jax.errors import InputError, RunError
+from moe_jax.limits import cpu_quota
 
 COMMANDS = {
     "train": "Train or fine-tune a model, or resume its run",
@@ -51,7 +52,9 @@ def _run(arguments: list[str]) -> int:
         if "--data " not in command.usage():
             raise
         # The readers name training's fields, which are flags here.
-        message = re.sub(r"\bdata\.(?=exclude\b|text_field\b)", "--", str(error))
+        message = re.sub(
+            r"\bdata\.(?=(exclude|text_field|splits|special_tokens)\b)", "--", str(error)
+        )
         raise InputError(re.sub(r"\bdata\.path\b", "--data", message)) from None
 
 
@@ -60,6 +63,10 @@ def set_up_process() -> None:
     # swallowed in JAX's callbacks, or unwind the interpreter under a running compiler.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.setdefault("USE_TORCH", "0")  # It would take seconds to import, and is not used.
+    quota = cpu_quota()
+    if quota and quota < (os.cpu_count() or 1):  # These libraries count the machine's cores.
+        for name in ("PJRT_NPROC", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"):
+            os.environ.setdefault(name, str(quota))
     set_up_logging()
 
 

@@ -5,6 +5,7 @@ The second process outlives the abort, and says in one line what happened.
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,24 +18,24 @@ _NOT_JOINED = (
     "and --num_processes and each with its own --process_id"
 )
 _NOISE = b"Polled an error from coordination service"
+# Gloo's threads write their greetings a word at a time, into one another's lines.
+_GREETING_PARTS = re.compile(
+    rb"\[Gloo\] Rank|is connected to|peer ranks\.|Expected number of connected peer ranks is :"
+    rb"|[\d\s]"
+)
 
 
 def relay_native_output() -> None:
-    """From now on native errors go through the relay, and Python's streams go around it.
-
-    Native standard output is dropped. It holds only Gloo's greetings, which its threads write a
-    word at a time into one another's lines, so no filter would know them.
-    """
-    command = [sys.executable, "-P", "-m", __name__]
-    relay = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
-    assert relay.stdin is not None
+    """From now on native output goes through relays, and Python's streams go around them."""
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         old = getattr(sys, name)
         old.flush()
         direct = os.fdopen(os.dup(descriptor), "w", 1, old.encoding, old.errors)
         setattr(sys, name, direct)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.dup2(relay.stdin.fileno(), 2)
+        command = [sys.executable, "-P", "-m", __name__]
+        relay = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=direct, stderr=sys.stderr)
+        assert relay.stdin is not None
+        os.dup2(relay.stdin.fileno(), descriptor)
 
 
 def _relay() -> None:
@@ -42,11 +43,12 @@ def _relay() -> None:
         signal.signal(number, signal.SIG_IGN)
     for line in sys.stdin.buffer:
         if _FATAL in line:
-            details = line + sys.stdin.buffer.read()
-            cause = _NOT_JOINED if b"RegisterTask" in details else LOST_PEER
-            print(f"moe-jax: error: {cause}", file=sys.stderr)
-        elif line.strip() and _NOISE not in line:
-            os.write(2, line)
+            details = (line + sys.stdin.buffer.read()).decode(errors="replace")
+            cause = _NOT_JOINED if "RegisterTask" in details else LOST_PEER
+            status = re.search(r"absl::Status: (.*)", details)
+            print(f"moe-jax: error: {cause}" + (f" ({status[1]})" if status else ""))
+        elif _GREETING_PARTS.sub(b"", line) and _NOISE not in line:
+            os.write(1, line)
 
 
 if __name__ == "__main__":

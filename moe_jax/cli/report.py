@@ -3,6 +3,7 @@
 import inspect
 import logging
 import sys
+import traceback
 from typing import Any
 
 from absl import flags
@@ -15,6 +16,13 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         print(self.format(record), file=sys.stderr)
+
+
+def _is_orbax_error(record: logging.LogRecord) -> bool:
+    """Whether Orbax logged this error, or asyncio did so for one of Orbax's tasks."""
+    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else ()
+    places = [record.pathname, record.getMessage(), *(frame.filename for frame in frames)]
+    return record.levelno >= logging.ERROR and any("/orbax/" in place for place in places)
 
 
 def set_up_logging() -> None:
@@ -31,7 +39,7 @@ def set_up_logging() -> None:
 
     sys.unraisablehook = unless_abandoned
     for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(lambda record: record.levelno < logging.ERROR)
+        logging.getLogger(name).addFilter(lambda record: not _is_orbax_error(record))
     # It also warns at each save that it has not merged a format that we do not use.
     logging.getLogger("absl").addFilter(lambda record: "merge of OCDBT" not in record.getMessage())
 

@@ -13,6 +13,7 @@ _FLAGS = {
     "max_batch": int,
     "max_queue": int,
     "kv_memory": str,
+    "context": int,
 }
 
 
@@ -29,7 +30,8 @@ Serves a model through OpenAI's completions and chat API, with /health and /metr
   --api_keys      A file with one key on each line.
   --max_batch     Sequences that run at once. Default: 16.
   --max_queue     Sequences that each tenant may have running or waiting. Default: 256.
-  --kv_memory     The most that the KV cache may grow to. Default: 2GB."""
+  --kv_memory     The most that the KV cache may grow to. Default: 2GB.
+  --context       The most tokens in a sequence. Default: the model's context or trained length."""
 
 
 def read_keys(path: str) -> list[str]:

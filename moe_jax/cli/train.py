@@ -24,6 +24,7 @@ from moe_jax.cli.report import report
 from moe_jax.cli.summary import summary
 from moe_jax.config import Config
 from moe_jax.errors import InputError, RunError
+from moe_jax.files import local_path
 from moe_jax.schema import flatten
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,9 @@ def _check_cluster(coordinator: str | None, count: int | None, index: int | None
 
 def main(argv: list[str]) -> int:
     given, fields = parse_settings(argv, {"workdir": str} | _CLUSTER_FLAGS)
-    if not fields.get("init_from"):  # Which may change what fits together.
+    # A first model or a stored run may change what fits together.
+    stored = local_path(given.get("workdir", "")) / "config.json"
+    if not fields.get("init_from") and not stored.exists():
         Config.from_dict(fields)
     if not given.get("workdir"):
         raise InputError("--workdir=DIR is required: the folder that the run is kept in")

@@ -1,12 +1,16 @@
 """Cuts tokens into rows and batches. Row n of a run depends on the seed and n alone, so a run
 resumes from its step number and each process can read just its own rows."""
 
+import functools
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_jax.data.corpus import Corpus, Domain
+from moe_jax.data.corpus import Corpus
+from moe_jax.data.holdout import Domain
+from moe_jax.data.sources import DATA_VERSION
 from moe_jax.errors import require
 
 
@@ -57,8 +61,21 @@ def _shares(corpus: Corpus, weights: Mapping[str, float]) -> dict[Domain, float]
     return shares
 
 
+@functools.lru_cache(1024)
+def _epoch_seed(seed: int, epoch: int, version: int) -> int:
+    """Grain's own is seed + epoch, which gives one seed's second epoch to the next as its first."""
+    if version == 1 or epoch == 0:
+        return (seed + epoch) % 2**32
+    hashed = int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0])
+    return hashed | 2**31  # Above the seed of any first epoch.
+
+
 def training_rows(
-    corpus: Corpus, seq_len: int, seed: int, weights: Mapping[str, float] | None = None
+    corpus: Corpus,
+    seq_len: int,
+    seed: int,
+    weights: Mapping[str, float] | None = None,
+    version: int = DATA_VERSION,
 ) -> Any:
     """Training rows without end, in a new order each epoch.
 
@@ -68,7 +85,15 @@ def training_rows(
 
     def endless(domains: Iterable[Domain]) -> Any:
         windows = Windows(corpus.tokens, [(d.start, d.boundary) for d in domains], seq_len)
-        return grain.MapDataset.source(windows).shuffle(seed).repeat()
+
+        def row(number: int) -> Batch:
+            epoch, place = divmod(number, len(windows))
+            index = grain.experimental.index_shuffle(
+                place, max_index=len(windows) - 1, seed=_epoch_seed(seed, epoch, version), rounds=4
+            )
+            return windows[index]
+
+        return grain.MapDataset.range(sys.maxsize).map(row)
 
     if not weights:
         return endless(corpus.domains)

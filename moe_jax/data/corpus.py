@@ -1,43 +1,35 @@
-"""Tokenises a corpus once, into a memory-mapped cache, and holds out documents for validation."""
+"""Tokenises a corpus once, into a memory-mapped cache."""
 
 import hashlib
+import itertools
 import json
 import logging
+import mmap
 import os
 import shutil
 import tempfile
 import time
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from moe_jax.config import DataConfig
-from moe_jax.data.readers import Document
-from moe_jax.data.sources import Source, find_source
-from moe_jax.data.tokenizers import Tokenizer
+from moe_jax.config import DataConfig, SpecialTokens
+from moe_jax.data import holdout
+from moe_jax.data.holdout import Domain, Piece
+from moe_jax.data.sources import DATA_VERSION, Source, find_source
+from moe_jax.data.special_tokens import SpecialTokenRule
+from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer
 from moe_jax.derived import cache_root, deriving, name_for
-from moe_jax.errors import InputError
+from moe_jax.errors import require
 from moe_jax.files import replacing
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 _GROUP_CHARS, _GROUP_PIECES = 1 << 20, 4096  # How much goes to the tokenizer at once.
-_SHARE_TOLERANCE = 4  # How many times off the held-out share may be, to keep documents whole.
-_SEARCH_TOKENS = 1 << 22
 _REPORT_SECONDS = 10
-
-
-class Domain(NamedTuple):
-    """tokens[start:boundary] are for training and tokens[boundary:end] for validation."""
-
-    name: str
-    start: int
-    boundary: int
-    end: int
 
 
 class Corpus(NamedTuple):
@@ -46,96 +38,135 @@ class Corpus(NamedTuple):
     digest: str  # Of the tokens and their split, so equal text gives equal digests anywhere.
 
 
-class _Piece(NamedTuple):
-    text: str
-    held_out: bool
-    is_first: bool  # Of its document.
-    is_last: bool
-
-
-def _groups(documents: Iterable[Document], fraction: float) -> Iterator[list[_Piece]]:
-    """Pieces, a few at a time. A hash of its text holds a document out, and so its copies too."""
-    group: list[_Piece] = []
+def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    group: list[Piece] = []
     chars = 0
-    for document in documents:
-        pieces = iter(document)
-        text = next(pieces, "")
-        held_out = zlib.crc32(text.encode()) < fraction * 2**32
-        is_first = True
-        while text:
-            following = next(pieces, "")
-            group.append(_Piece(text, held_out, is_first, not following))
-            chars += len(text)
-            if chars >= _GROUP_CHARS or len(group) >= _GROUP_PIECES:
-                yield group
-                group, chars = [], 0
-            text, is_first = following, False
+    for piece in pieces:
+        group.append(piece)
+        chars += len(piece.text)
+        if chars >= _GROUP_CHARS or len(group) >= _GROUP_PIECES:
+            yield group
+            group = []
+            chars = 0
     if group:
         yield group
-
-
-def _boundary(tokens: np.ndarray, held_out: int, fraction: float, separator: int) -> int:
-    """Where validation starts in a domain whose last `held_out` tokens were chosen for it."""
-    wanted = fraction * len(tokens)
-    fewest = wanted / _SHARE_TOLERANCE
-    most = min(wanted * _SHARE_TOLERANCE, (len(tokens) + wanted) / 2)
-    if fewest <= held_out <= most:
-        return len(tokens) - held_out
-    # With few documents the hash picks far too much or little. Take the end of the domain
-    # instead, from the start of a document if there is one near enough.
-    ideal = len(tokens) - int(wanted)
-    first = max(0, ideal - _SEARCH_TOKENS)
-    starts = first + 1 + np.flatnonzero(tokens[first : ideal + _SEARCH_TOKENS] == separator)
-    starts = starts[(fewest <= len(tokens) - starts) & (len(tokens) - starts <= most)]
-    return int(starts[np.abs(starts - ideal).argmin()]) if len(starts) else ideal
-
-
-def _write_domain(
-    file: IO[bytes],
-    documents: Iterable[Document],
-    tokenizer: Tokenizer,
-    fraction: float,
-    folder: Path,
-) -> int:
-    """Appends a domain's tokens, held-out documents last. Returns how many are held out."""
-    dtype = _token_dtype(tokenizer)
-    separator, reported = dtype.type(tokenizer.separator).tobytes(), time.monotonic()
-    opening = np.array(tokenizer.opening, dtype).tobytes()
-    with tempfile.TemporaryFile(dir=folder) as aside:
-        for group in _groups(documents, fraction):
-            for piece, tokens in zip(group, tokenizer.encode([p.text for p in group]), strict=True):
-                data = opening * piece.is_first + tokens.astype(dtype, copy=False).tobytes()
-                (aside if piece.held_out else file).write(
-                    data + separator if piece.is_last else data
-                )
-            if time.monotonic() - reported > _REPORT_SECONDS:
-                reported = time.monotonic()
-                log.info("%s tokens so far", f"{(file.tell() + aside.tell()) // dtype.itemsize:,}")
-        held_out = aside.tell() // dtype.itemsize
-        aside.seek(0)
-        shutil.copyfileobj(aside, file)
-    file.flush()
-    return held_out
 
 
 def _token_dtype(tokenizer: Tokenizer) -> np.dtype:
     return np.min_scalar_type(tokenizer.vocab_size - 1)
 
 
-def _tokenise(source: Source, tokenizer: Tokenizer, fraction: float, path: Path) -> dict:
-    dtype, domains = _token_dtype(tokenizer), []
+class _TokenWriter:
+    """Appends domains to a file of tokens, each with its held-out text last."""
+
+    def __init__(
+        self, file: IO[bytes], folder: Path, tokenizer: Tokenizer, special_tokens: SpecialTokens
+    ) -> None:
+        self._file = file
+        self._folder = folder
+        self._tokenizer = tokenizer
+        self._rule = SpecialTokenRule(tokenizer, special_tokens)
+        self._dtype = _token_dtype(tokenizer)
+        self._reported = time.monotonic()
+
+    def _encoded(self, group: list[Piece]) -> Iterator[bytes]:
+        tokenizer = self._tokenizer
+        bos = np.array(tokenizer.opening, self._dtype).tobytes()
+        separator = self._dtype.type(tokenizer.separator).tobytes()
+        flags = [self._rule.means_tokens(piece.text, piece.is_first) for piece in group]
+        encoded = {}
+        for flag in set(flags):
+            texts = [piece.text for piece, own in zip(group, flags, strict=True) if own == flag]
+            encoded[flag] = iter(tokenizer.encode(texts, special_tokens=flag))
+        for piece, flag in zip(group, flags, strict=True):
+            data = next(encoded[flag]).astype(self._dtype, copy=False).tobytes()
+            # Text that spells out special tokens may bring these two itself.
+            if piece.is_first and not (flag and data.startswith(bos)):
+                data = bos + data
+            if piece.is_last and not (flag and data.endswith(separator)):
+                data += separator
+            yield data
+
+    def add(self, name: str, pieces: Iterable[Piece]) -> Domain:
+        file, size = self._file, self._dtype.itemsize
+        start = file.seek(0, os.SEEK_END)
+        with tempfile.TemporaryFile(dir=self._folder) as aside:
+            for group in _groups(pieces):
+                for piece, data in zip(group, self._encoded(group), strict=True):
+                    (aside if piece.held_out else file).write(data)
+                if time.monotonic() - self._reported > _REPORT_SECONDS:
+                    self._reported = time.monotonic()
+                    unit = "bytes" if isinstance(self._tokenizer, ByteTokenizer) else "tokens"
+                    log.info("%s %s so far", f"{(file.tell() + aside.tell()) // size:,}", unit)
+            boundary = file.tell()
+            aside.seek(0)
+            shutil.copyfileobj(aside, file)
+        file.flush()
+        return Domain(name, start // size, boundary // size, file.tell() // size)
+
+    def tokens(self, domain: Domain) -> np.ndarray:
+        offset = domain.start * self._dtype.itemsize
+        return np.memmap(self._file, self._dtype, "r", offset, (domain.end - domain.start,))
+
+
+def _write_split(
+    file: IO[bytes], folder: Path, source: Source, tokenizer: Tokenizer, fraction: float
+) -> list[Domain]:
+    """Writes the source as plain text, and settles what each domain holds out."""
+    writer = _TokenWriter(file, folder, tokenizer, "text")
+    domains = []
+    for name, documents in source.domains.items():
+        if fraction and name in source.validation:
+            training = holdout.split_by_hash(documents, fraction=0)
+            validation = holdout.split_by_hash(source.validation[name], fraction=1)
+            domain = writer.add(name, itertools.chain(training, validation))
+        else:
+            domain = writer.add(name, holdout.split_by_hash(documents, fraction))
+            if domain.end > domain.start:
+                held_out = domain.end - domain.boundary
+                tokens = writer.tokens(domain)
+                boundary = holdout.find_boundary(tokens, held_out, fraction, tokenizer.separator)
+                domain = domain._replace(boundary=domain.start + boundary)
+        if domain.end > domain.start:
+            domains.append(domain)
+    return domains
+
+
+def _write_tokens(
+    file: IO[bytes], folder: Path, source: Source, tokenizer: Tokenizer, config: DataConfig
+) -> list[Domain]:
+    """Splits the text as bytes, and only then tokenises it."""
+    domains = _write_split(file, folder, source, ByteTokenizer(), config.validation_fraction)
+    if not domains:
+        return []
+    text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    copies = holdout.find_copies(text, domains)
+    if copies:
+        log.info("%d held-out documents are also trained on, and are not scored", len(copies))
+    elif isinstance(tokenizer, ByteTokenizer):
+        return domains
+    with tempfile.TemporaryFile(dir=folder) as tokens:
+        writer = _TokenWriter(tokens, folder, tokenizer, config.special_tokens)
+        domains = [writer.add(d.name, holdout.read_back(text, d, copies)) for d in domains]
+        tokens.seek(0)
+        file.seek(0)
+        file.truncate()
+        shutil.copyfileobj(tokens, file)
+    return [domain for domain in domains if domain.end > domain.start]
+
+
+def _tokenise(
+    source: Source, tokenizer: Tokenizer, config: DataConfig, path: Path, version: int
+) -> dict:
     with replacing(path) as file:
-        for name, documents in source.domains.items():
-            start = file.tell() // dtype.itemsize
-            held_out = _write_domain(file, documents, tokenizer, fraction, path.parent)
-            end = file.tell() // dtype.itemsize
-            if end > start:
-                tokens = np.memmap(file, dtype, "r", start * dtype.itemsize, (end - start,))
-                boundary = _boundary(tokens, held_out, fraction, tokenizer.separator)
-                domains.append(Domain(name, start, start + boundary, end))
-                file.seek(0, os.SEEK_END)
-        if not any(domain.boundary - domain.start > 1 for domain in domains):
-            raise InputError(f"data.path {source.name} holds no text to train on")
+        if version == 1:  # These runs held out a share of the tokens, not of the text.
+            domains = _write_split(file, path.parent, source, tokenizer, config.validation_fraction)
+        else:
+            domains = _write_tokens(file, path.parent, source, tokenizer, config)
+        require(
+            any(domain.boundary - domain.start > 1 for domain in domains),
+            f"data.path {source.name} holds no text to train on",
+        )
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
         digest.update(repr([domain[1:] for domain in domains]).encode())
@@ -147,21 +178,27 @@ def _read_index(folder: Path, stamp: str) -> dict | None:
         index = json.loads((folder / "index.json").read_bytes())
         whole = (folder / "tokens.bin").stat().st_size == index["bytes"]
         return index if whole and index["stamp"] == stamp else None
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def open_corpus(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
-    """The corpus's tokens. They are made again only if its files or these settings have changed."""
-    source, fraction = find_source(config), config.validation_fraction
-    settings = tokenizer.fingerprint, config.text_field, config.exclude, fraction
-    folder = cache_root() / "tokens" / name_for(source.name, *settings)
+def open_corpus(config: DataConfig, tokenizer: Tokenizer, version: int = DATA_VERSION) -> Corpus:
+    """The corpus's tokens. They are made again only if its files or these settings have changed.
+
+    A run keeps the data `version` that it began with, so that it resumes on the same tokens.
+    """
+    source = find_source(config, version=version)
+    settings = config.text_field, config.exclude, config.splits, config.special_tokens
+    name = name_for(
+        source.name, tokenizer.fingerprint, config.validation_fraction, settings, version
+    )
+    folder = cache_root() / "tokens" / name
     stamp = name_for(CACHE_VERSION, source.stamp)
     with deriving(folder, "the token cache"):
         index = _read_index(folder, stamp)
         if index is None:
             (folder / "index.json").unlink(missing_ok=True)
-            index = _tokenise(source, tokenizer, fraction, folder / "tokens.bin")
+            index = _tokenise(source, tokenizer, config, folder / "tokens.bin", version)
             with replacing(folder / "index.json") as file:
                 file.write(json.dumps({"stamp": stamp, **index}).encode())
         tokens = np.memmap(folder / "tokens.bin", _token_dtype(tokenizer), "r")

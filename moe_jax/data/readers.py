@@ -1,23 +1,21 @@
-"""Reads the documents in one file, a piece at a time, so that memory does not follow file size."""
+"""Opens one file of a corpus, and reads its documents with the reader for its format."""
 
 import contextlib
 import io
-import itertools
-import json
 import lzma
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from moe_jax.data import json_records
+from moe_jax.data.documents import Document, as_document, find_field, pieces_of
+from moe_jax.data.tables import read_table
 from moe_jax.errors import InputError, first_line
 
-PIECE_CHARS = 1 << 16
-MAX_LINE_CHARS = 1 << 28  # Of JSON Lines, which are parsed whole.
-
-Document = Iterable[str]  # Its text, in pieces that end at line breaks where there are any.
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 _CODECS = {
     ".gz": "gzip",
@@ -28,30 +26,13 @@ _CODECS = {
     ".xz": None,
 }
 
-
-def _pieces(file: TextIO) -> Iterator[str]:
-    while piece := file.read(PIECE_CHARS):
-        yield piece + file.readline(PIECE_CHARS)
+_Reader = Callable[[TextIO, Path, str], Iterator[Document]]
 
 
-def as_document(text: Any, where: object) -> Document:
-    """A record's text as a document. A null is an empty one."""
-    try:
-        text = text.decode() if isinstance(text, bytes) else text  # Some writers omit the type.
-    except UnicodeError:
-        raise InputError(f"{where} is not UTF-8 text") from None
-    if text is not None and not isinstance(text, str):
-        raise InputError(f"{where}: the text field holds {type(text).__name__}, not a string")
-    return _pieces(io.StringIO(text)) if text and len(text) > PIECE_CHARS else [text or ""]
-
-
-def find_field(names: Iterable[str], wanted: str, where: object) -> str:
-    """The field called `wanted`, in any letter case."""
-    names = list(names)
-    matches = [wanted] if wanted in names else [n for n in names if n.lower() == wanted.lower()]
-    if len(matches) != 1:
-        raise InputError(f"{where} has no field {wanted!r} (data.text_field); it has {names[:10]}")
-    return matches[0]
+def format_suffix(path: PurePath) -> str:
+    """In lower case, the suffix before that of any compression."""
+    name = path.stem if path.suffix.lower() in _CODECS else path.name
+    return PurePath(name).suffix.lower()
 
 
 @contextlib.contextmanager
@@ -76,40 +57,19 @@ def _open_text(path: Path) -> TextIO:
 
 def _text_pieces(path: Path) -> Iterator[str]:
     with _reading(path), _open_text(path) as file:
-        for piece in _pieces(file):
+        for piece in pieces_of(file):
             if "\0" in piece:
                 raise UnicodeError
             yield piece
 
 
-def _parse(line: str) -> dict | None:
-    try:
-        record = json.loads(line, strict=False)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) else None
+def _start_of(path: Path) -> str:
+    return next(_text_pieces(path), "")
 
 
-def _json_lines(path: Path, field: str) -> Iterator[Document]:
+def _records(reader: _Reader, path: Path, field: str) -> Iterator[Document]:
     with _reading(path), _open_text(path) as file:
-        for number in itertools.count(1):
-            line, where = file.readline(MAX_LINE_CHARS), f"{path} line {number}"
-            if not line:
-                return
-            if len(line) == MAX_LINE_CHARS:
-                raise InputError(f"{where} is over the limit of {MAX_LINE_CHARS:,} characters")
-            if line.isspace():
-                continue
-            record = _parse(line)
-            if record is None:
-                raise InputError(f"{where} is not a JSON object; write one per line, with no array")
-            text = record[field if field in record else find_field(record, field, where)]
-            if isinstance(text, str) and not text.isascii():
-                try:
-                    text.encode()
-                except UnicodeEncodeError:
-                    raise InputError(f"{where} holds half of a \\u surrogate pair") from None
-            yield as_document(text, where)
+        yield from reader(file, path, field)
 
 
 def _parquet(path: Path, field: str) -> Iterator[Document]:
@@ -121,23 +81,35 @@ def _parquet(path: Path, field: str) -> Iterator[Document]:
                 yield as_document(text, path)
 
 
-def _holds_records(path: Path, field: str) -> bool:
-    """Whether a `.json` among other files is JSON Lines, as Spark writes them, or source code."""
-    with _reading(path), _open_text(path) as file:
-        first, _, rest = next(_pieces(file), "").lstrip().partition("\n")
-    if len(first) >= PIECE_CHARS:  # Too long to parse here, so go by its start.
-        return first.startswith("{") and f'"{field}"' in first
-    record = _parse(first)
-    return record is not None and (field in record or bool(rest.strip()))
+def read_documents_v1(path: Path, field: str, alone: bool) -> Iterable[Document]:
+    """As runs of data version 1 read a file. To them, tables and JSON arrays are plain text."""
+    suffix = format_suffix(path)
+    if suffix == ".parquet":
+        return _parquet(path, field)
+    if suffix in (".jsonl", ".ndjson"):
+        return _records(json_records.read_lines, path, field)
+    if suffix == ".json" and (alone or json_records.is_lines(_start_of(path), field)):
+        return _records(json_records.read_lines, path, field)
+    return [_text_pieces(path)]
 
 
 def read_documents(path: Path, field: str, alone: bool) -> Iterable[Document]:
-    """A text file is one document. In the other formats, each record's `field` is one."""
-    suffix = Path(path.stem if path.suffix.lower() in _CODECS else path.name).suffix.lower()
-    if suffix == ".parquet":
-        return _parquet(path, field)
-    if suffix in (".jsonl", ".ndjson") or (
-        suffix == ".json" and (alone or _holds_records(path, field))
-    ):
-        return _json_lines(path, field)
-    return [_text_pieces(path)]
+    """A text file is one document. In the other formats, each record's `field` is one.
+
+    A `.json` file that holds no records is source text, unless it is the corpus `alone`.
+    """
+    suffix = format_suffix(path)
+    if suffix not in RECORD_SUFFIXES or suffix == ".parquet":
+        return read_documents_v1(path, field, alone)
+    start = _start_of(path)
+    if suffix in (".csv", ".tsv"):
+        return _records(read_table, path, field)
+    if json_records.is_array(start):
+        return _records(json_records.read_array, path, field)
+    is_lines = suffix != ".json" or json_records.is_lines(start, field)
+    if not is_lines and json_records.has_records_within(start, field):
+        raise InputError(
+            f"{path} has its records within an object; save them as an array or one on each line, "
+            "or leave the file out with data.exclude"
+        )
+    return read_documents_v1(path, field, alone)

@@ -7,16 +7,24 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from pathlib import Path, PurePath
+from typing import Literal, NamedTuple
 
 from moe_jax.config import DataConfig
-from moe_jax.data.readers import Document, as_document, find_field, read_documents
+from moe_jax.data.documents import Document, as_document, find_field
+from moe_jax.data.readers import read_documents, read_documents_v1
+from moe_jax.data.splits import Split, find_splits, without_split
 from moe_jax.derived import stamps
-from moe_jax.errors import InputError, first_line, import_extra
-from moe_jax.files import RUN_LOCK
+from moe_jax.errors import InputError, first_line, import_extra, require
+from moe_jax.files import RUN_LOCK, SWEEP_LOCK, local_path
 
 log = logging.getLogger(__name__)
+
+DATA_VERSION = 2  # Of the way from files to a run's rows. A run keeps the one that it began with.
+
+# Training leaves held-out splits aside. Scoring makes each split a domain. To tenants, a top-level
+# folder is a tenant even if it is called `dev`.
+Purpose = Literal["training", "scoring", "tenants"]
 
 _NOT_TEXT = """
     .png .jpg .jpeg .gif .bmp .ico .icns .tif .tiff .webp .psd .ttf .otf .woff .woff2 .eot
@@ -31,8 +39,9 @@ _NOT_LIBRARY = ("test", "tests", "idle_test", "site-packages", "dist-packages", 
 
 class Source(NamedTuple):
     name: str  # Which corpus this is, wherever it was named from.
-    stamp: Any  # A cheap value that changes when its text does.
+    stamp: object  # A cheap value that changes when its text does.
     domains: dict[str, Iterable[Document]]  # Read lazily, and once.
+    validation: dict[str, Iterable[Document]]  # Of the domains that bring a validation split.
 
 
 def _printable(name: str) -> str:
@@ -53,7 +62,10 @@ def _walk(root: Path, exclude: tuple[str, ...], must_match: bool) -> Iterator[Pa
     seen, unused = set(), set(exclude)
     for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
         relative, real = Path(folder).relative_to(root), os.path.realpath(folder)
-        if real in seen or RUN_LOCK in names:
+        is_output = RUN_LOCK in names or SWEEP_LOCK in names
+        if is_output:
+            log.info("Left out %s, which is a run or a sweep", folder)
+        if real in seen or is_output:
             subfolders.clear()
             continue
         seen.add(real)
@@ -70,24 +82,82 @@ def _walk(root: Path, exclude: tuple[str, ...], must_match: bool) -> Iterator[Pa
         raise InputError(f"data.exclude {min(unused)!r} matches no name or path within {root}")
 
 
-def _documents(files: list[Path], field: str, alone: bool = False) -> Iterator[Document]:
+def _documents(
+    files: list[Path], field: str, version: int, alone: bool = False
+) -> Iterator[Document]:
+    read = read_documents_v1 if version == 1 else read_documents
     for file in files:
-        yield from read_documents(file, field, alone)
+        yield from read(file, field, alone)
 
 
-def _folder(root: Path, config: DataConfig) -> Source:
-    files: dict[str, list[Path]] = collections.defaultdict(list)
+def _text_files(root: Path, exclude: tuple[str, ...]) -> list[PurePath]:
+    files: list[PurePath] = []
     skipped = []
-    for file in _walk(root, config.exclude, must_match=True):
+    for file in _walk(root, exclude, must_match=True):
         if file.name.lower().endswith(_NOT_TEXT_SUFFIXES) or (file.exists() and not file.is_file()):
             skipped.append(file.name)
         else:
-            top, *below = file.relative_to(root).parts
-            files[_printable(top if below else root.name)].append(file)
+            files.append(file.relative_to(root))
     if skipped:
         log.info("Left out %d files that are not text, such as %s", len(skipped), skipped[0])
-    domains: dict = {name: _documents(group, config.text_field) for name, group in files.items()}
-    return Source(str(root), [stamps(group) for group in files.values()], domains)
+    return files
+
+
+def _domain_of(file: PurePath, split: Split, purpose: Purpose) -> str:
+    """The name of its top-level folder less any split's, or nothing if it has no such folder."""
+    folders = file.parts[:-1]
+    if split != Split.NONE and purpose != "tenants":
+        folders = tuple(map(without_split, folders))
+    return next(filter(None, folders), "")
+
+
+def _say_splits(splits: dict[PurePath, Split], purpose: Purpose) -> None:
+    files = collections.defaultdict(list)
+    for file, split in splits.items():
+        files[split].append(file)
+    found = "; ".join(
+        f"{split.name.lower()}: {own[0]}" + (f" and {len(own) - 1:,} more" if own[1:] else "")
+        for split, own in sorted(files.items())
+        if split != Split.NONE
+    )
+    if found and purpose == "scoring":
+        log.info("Splits, each scored as a domain: %s", found)
+    elif found:
+        log.info("Splits, of which validation, test and unused are not trained on: %s", found)
+
+
+def _folder(root: Path, config: DataConfig, purpose: Purpose, version: int) -> Source:
+    files = _text_files(root, config.exclude)
+    splits = dict.fromkeys(files, Split.NONE)
+    if config.splits and version > 1:
+        splits = find_splits(files, skip_top_folders=purpose == "tenants")
+    _say_splits(splits, purpose)
+    domains = collections.defaultdict(list)
+    validation = collections.defaultdict(list)
+    with_train_split = set()
+    for file, split in splits.items():
+        name = _domain_of(file, split, purpose)
+        if purpose == "scoring" and split in (Split.TRAIN, Split.VALIDATION, Split.TEST):
+            name = f"{name}/{split.name.lower()}".removeprefix("/")
+            split = Split.NONE
+        name = _printable(name or root.name)
+        if split in (Split.NONE, Split.TRAIN):
+            domains[name].append(root / file)
+        if split == Split.TRAIN:
+            with_train_split.add(name)
+        if split == Split.VALIDATION:
+            validation[name].append(root / file)
+    require(
+        domains or not files,
+        f"every file in {root} is named like a held-out split; data.splits=false uses them",
+    )
+
+    def read(groups: dict[str, list[Path]]) -> dict[str, Iterable[Document]]:
+        return {name: _documents(own, config.text_field, version) for name, own in groups.items()}
+
+    used = {name: own for name, own in validation.items() if name in with_train_split}
+    stamp = [stamps(group) for group in (*domains.values(), *used.values())]
+    return Source(str(root), stamp, read(domains), read(used))
 
 
 def _standard_library(config: DataConfig) -> Source:
@@ -97,8 +167,11 @@ def _standard_library(config: DataConfig) -> Source:
     # The build's settings are no code to learn from, and they name this machine's paths.
     exclude = (*_NOT_LIBRARY, "config-*", "_sysconfigdata*", *config.exclude)
     files = [file for file in _walk(root, exclude, must_match=False) if file.suffix == ".py"]
-    domains: dict = {"code": _documents(files, ""), "prose": ([topics[t]] for t in sorted(topics))}
-    return Source(f"python:{root}", (sys.version, stamps(files)), domains)
+    domains: dict[str, Iterable[Document]] = {
+        "code": _documents(files, "", DATA_VERSION),
+        "prose": ([topics[name]] for name in sorted(topics)),
+    }
+    return Source(f"python:{root}", (sys.version, stamps(files)), domains, {})
 
 
 def _hugging_face(config: DataConfig) -> Source:
@@ -119,7 +192,7 @@ def _hugging_face(config: DataConfig) -> Source:
     column = find_field(dataset.column_names, config.text_field, config.path)
     batches = dataset.select_columns(column).iter(256)
     documents = (as_document(text, config.path) for batch in batches for text in batch[column])
-    return Source(config.path, dataset._fingerprint, {Path(name).name: documents})
+    return Source(config.path, dataset._fingerprint, {Path(name).name: documents}, {})
 
 
 def _is_saved_dataset(folder: Path) -> bool:
@@ -128,18 +201,22 @@ def _is_saved_dataset(folder: Path) -> bool:
     return is_split or (folder / "dataset_dict.json").is_file()
 
 
-def find_source(config: DataConfig) -> Source:
+def find_source(
+    config: DataConfig, purpose: Purpose = "training", version: int = DATA_VERSION
+) -> Source:
     if not config.path:
         return _standard_library(config)
-    path = Path(os.path.abspath(os.path.expanduser(config.path)))
+    if config.path.startswith("hf:"):
+        return _hugging_face(config)
+    path = Path(os.path.abspath(local_path(config.path)))
     try:
-        if config.path.startswith("hf:") or _is_saved_dataset(path):
+        if _is_saved_dataset(path):
             return _hugging_face(config)
         if path.is_dir():
-            return _folder(path, config)
+            return _folder(path, config, purpose, version)
         if path.is_file():
-            documents = _documents([path], config.text_field, alone=True)
-            return Source(str(path), stamps([path]), {_printable(path.stem): documents})
+            documents = _documents([path], config.text_field, version, alone=True)
+            return Source(str(path), stamps([path]), {_printable(path.stem): documents}, {})
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     raise InputError(

@@ -1,45 +1,67 @@
 """Text to tokens: UTF-8 bytes, or any Hugging Face tokenizer."""
 
+import copy
 import functools
 import hashlib
 import os
 import re
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Protocol
 
 import numpy as np
 
-from moe_jax.errors import InputError, first_line, import_extra
+from moe_jax.data.chat_template import ChatTemplate
+from moe_jax.data.documents import PIECE_CHARS
+from moe_jax.errors import InputError, TooLong, first_line, import_extra
+from moe_jax.hub import split_revision
+
+_NEVER = "(?!)"  # A pattern that matches nothing.
 
 
 class Tokenizer(Protocol):
+    """Any thread may use one."""
+
     vocab_size: int
     separator: int  # The token that ends a document.
-    opening: list[int]  # The token that every text begins with, if there is one.
+    opening: list[int]  # The BOS token, if every text begins with one.
     special_ids: dict[str, int | None]  # As a Hugging Face config names them.
+    special_names: dict[int, str]  # Of all special tokens.
+    special_pattern: str  # Matches those names, but for that of the unknown token.
 
     @property
     def fingerprint(self) -> str:
         """Changes when the tokens of some text would."""
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Plain text. One that spells out a special token stays text."""
+    @property
+    def chat_template(self) -> ChatTemplate | None:
+        """Its renderer starts at the first use."""
 
-    def encode_prompt(self, text: str) -> list[int]:
-        """With the opening token, and with special tokens that the text spells out."""
+    def encode(self, texts: Sequence[str], special_tokens: bool = False) -> list[np.ndarray]:
+        """Adds no BOS. A special token that is spelled out stays text, unless `special_tokens`."""
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """A conversation, up to where the assistant's answer begins."""
+    def encode_prompt(self, text: str, limit: int | None = None) -> list[int]:
+        """With BOS, and with the special tokens that the text spells out.
+
+        A text that is far over `limit` tokens raises `TooLong`, before all of it is tokenised.
+        """
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], limit: int | None = None
+    ) -> list[int]:
+        """A conversation, up to where the assistant's answer begins. `limit` is as for a prompt."""
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without special tokens. Half of a character reads as U+FFFD."""
 
-    def spell(self, token: int) -> str:
-        """One token as it reads within a text, even a special one."""
+    def token_bytes(self, token: int, begins_text: bool = False) -> bytes:
+        """One token in UTF-8, which may be part of a character. A special one gives its name.
+
+        Some tokenizers drop the space of a token that `begins_text`.
+        """
 
     def save(self, folder: Path) -> None:
         """Writes what a run needs to find this tokenizer again."""
@@ -65,41 +87,56 @@ def _as_list(texts: Sequence[str]) -> list[str]:
     return list(texts)
 
 
+@functools.cache
+def _byte_letters() -> list[str]:
+    """Byte-level tokenizers write a byte as itself if it prints, or else as the next from 256."""
+    letters = sorted(import_extra("tokenizers", "hf").pre_tokenizers.ByteLevel.alphabet())
+    spare = (letter for letter in letters if ord(letter) > 255)
+    return [chr(byte) if chr(byte) in letters else next(spare) for byte in range(256)]
+
+
 class ByteTokenizer:
     """A token is a byte. 255, which UTF-8 never uses, ends a document."""
 
-    vocab_size, separator, fingerprint = 256, 255, "bytes"
+    vocab_size = 256
+    separator = 255
+    fingerprint = "bytes"
+    chat_template = None
+    special_pattern = _NEVER
 
     def __init__(self) -> None:
         self.opening: list[int] = []
         self.special_ids: dict[str, int | None] = {}
+        self.special_names = {self.separator: "<|endoftext|>"}
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def encode(self, texts: Sequence[str], special_tokens: bool = False) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in _as_list(texts)]
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def encode_prompt(self, text: str, limit: int | None = None) -> list[int]:
         return list(_check_text(text).encode())
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], limit: int | None = None
+    ) -> list[int]:
         raise InputError(_NO_TEMPLATE)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(token for token in tokens if token < self.separator).decode(errors="replace")
 
-    def spell(self, token: int) -> str:
-        return self.decode([token])
+    def token_bytes(self, token: int, begins_text: bool = False) -> bytes:
+        if token < self.separator:
+            return bytes([token])
+        return self.special_names.get(token, "").encode()
 
     def save(self, folder: Path) -> None:
         """There is nothing to save."""
 
     def export(self, folder: Path) -> None:
-        tokenizers, end = import_extra("tokenizers", "hf"), "<|endoftext|>"
-        # Byte-level tokenizers write a byte as itself if it prints, or else as the next from 256.
-        letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-        spare = (letter for letter in letters if ord(letter) > 255)
-        names = [chr(byte) if chr(byte) in letters else next(spare) for byte in range(255)]
+        tokenizers = import_extra("tokenizers", "hf")
+        end = self.special_names[self.separator]
+        names = [*_byte_letters()[: self.separator], end]
         inner = tokenizers.Tokenizer(
-            tokenizers.models.BPE(dict(zip([*names, end], range(256), strict=True)), [])
+            tokenizers.models.BPE({name: token for token, name in enumerate(names)}, [])
         )
         inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         inner.decoder = tokenizers.decoders.ByteLevel()
@@ -120,11 +157,18 @@ def _transformers() -> ModuleType:
     return import_extra("transformers", "hf")
 
 
+def _any_of(names: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or _NEVER
+
+
 class HuggingFaceTokenizer:
     def __init__(self, name: str) -> None:
         transformers = _transformers()
+        source, revision = (name, None) if Path(name).exists() else split_revision(name)
         try:
-            self._inner = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            self._inner = transformers.AutoTokenizer.from_pretrained(
+                source, revision=revision, trust_remote_code=False
+            )
         except Exception as error:  # The hub, the network and each parser raise their own kinds.
             if Path(name).is_dir():
                 cause = "the folder has no tokenizer that loads"
@@ -141,7 +185,11 @@ class HuggingFaceTokenizer:
             raise InputError(f"the tokenizer {name} has no token to end a document with")
         self.vocab_size: int = max(inner.get_vocab().values()) + 1
         self.separator: int = ends[0]
-        self._spelled = functools.cache(self._spell)
+        self.token_bytes = functools.cache(self._token_bytes)
+        added = inner.added_tokens_decoder.items()
+        self.special_names = {token: entry.content for token, entry in added if entry.special}
+        self._any_special = re.compile(f"({_any_of(self.special_names.values())})")
+        self.special_pattern = _any_of(set(self.special_names.values()) - {inner.unk_token})
         self.special_ids = {key: getattr(inner, key) for key in ("bos_token_id", "pad_token_id")}
         self.opening: list[int] = [i for i in inner.encode("")[:1] if i == inner.bos_token_id]
 
@@ -153,52 +201,69 @@ class HuggingFaceTokenizer:
         )
         return hashlib.sha256(f"{self.separator}{rules}".encode()).hexdigest()
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encoded = self._inner(
-            _as_list(texts),
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        templates = self._inner.chat_template
+        template = templates.get("default") if isinstance(templates, dict) else templates
+        return ChatTemplate(template, self._inner.special_tokens_map) if template else None
+
+    @functools.cached_property
+    def _for_plain_text(self) -> Callable[..., Mapping[str, list[list[int]]]]:
+        """A copy, as a tokenizer keeps its last call's options, which threads would mix up."""
+        return copy.deepcopy(self._inner)
+
+    def encode(self, texts: Sequence[str], special_tokens: bool = False) -> list[np.ndarray]:
+        texts = _as_list(texts)
+        splits = not special_tokens and any(map(self._any_special.search, texts))
+        encoded = (self._for_plain_text if splits else self._inner)(
+            texts,
             add_special_tokens=False,
-            split_special_tokens=True,
+            split_special_tokens=splits,
             return_attention_mask=False,
             verbose=False,
         )
         return [np.array(ids, np.uint32) for ids in encoded["input_ids"]]
 
-    def _with_special_tokens(self, text: str) -> list[int]:
-        return self._inner.encode(_check_text(text), add_special_tokens=False, verbose=False)
+    def _encode_one(self, text: str, special_tokens: bool, limit: int | None = None) -> list[int]:
+        # Tokenising takes hundreds of bytes for each character, so a long text is first counted in
+        # slices. Each cut may add a few tokens, which the margin allows for.
+        if limit and len(text) > PIECE_CHARS:
+            count = 0
+            for start in range(0, len(text), PIECE_CHARS):
+                count += len(self._encode_one(text[start : start + PIECE_CHARS], special_tokens))
+                if count > 1.1 * limit + 100:
+                    raise TooLong(limit)
+        return self.encode([_check_text(text)], special_tokens)[0].tolist()
 
-    def encode_prompt(self, text: str) -> list[int]:
-        tokens = self._with_special_tokens(text)
+    def encode_prompt(self, text: str, limit: int | None = None) -> list[int]:
+        tokens = self._encode_one(text, special_tokens=True, limit=limit)
         return tokens if tokens[:1] == self.opening else self.opening + tokens
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        if not self._inner.chat_template:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], limit: int | None = None
+    ) -> list[int]:
+        if not self.chat_template:
             raise InputError(_NO_TEMPLATE)
         if not all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):
             raise InputError("each message needs a role and a content, both strings")
         # A message that spelled out special tokens could pose as another speaker. So a mark
         # breaks them up while the template's own are found.
-        added = self._inner.added_tokens_decoder.values()
-        names = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        special, mark = "|".join(map(re.escape, names)) or "(?!)", secrets.token_hex(8)
+        mark = secrets.token_hex(8)
+        marked = functools.cache(mark.join)
 
         def broken(text: str) -> str:
-            return re.sub(special, lambda found: mark.join(found[0]), _check_text(text))
+            return self._any_special.sub(lambda found: marked(found[0]), _check_text(text))
 
         safe = [{**m, "role": broken(m["role"]), "content": broken(m["content"])} for m in messages]
-        try:  # transformers renders it in Jinja's sandbox.
-            text = self._inner.apply_chat_template(safe, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # A template may raise anything.
-            raise InputError(
-                f"the chat template refused the messages: {first_line(error)}"
-            ) from None
+        text = self.chat_template.render(safe)
         if mark not in text:
-            return self._with_special_tokens(text)
+            return self._encode_one(text, special_tokens=True, limit=limit)
         tokens: list[int] = []
-        for index, part in enumerate(re.split(f"({special})", text)):
-            plain = [part.replace(mark, "")]
-            tokens += (
-                self._with_special_tokens(part) if index % 2 else self.encode(plain)[0].tolist()
-            )
+        for index, part in enumerate(self._any_special.split(text)):
+            is_special = index % 2 == 1
+            tokens += self._encode_one(part.replace(mark, ""), is_special, limit)
+            if limit and len(tokens) > limit:
+                raise TooLong(limit)
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -206,16 +271,20 @@ class HuggingFaceTokenizer:
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
-    def spell(self, token: int) -> str:
-        return self._spelled(token)
-
-    def _spell(self, token: int) -> str:
-        # Some tokenizers drop the space that a text begins with.
-        alone, second = (
-            self._inner.decode([self.separator, *rest], clean_up_tokenization_spaces=False)
-            for rest in ([], [token])
-        )
-        return second[len(alone) :]
+    def _token_bytes(self, token: int, begins_text: bool = False) -> bytes:
+        if token in self.special_names:
+            return self.special_names[token].encode()
+        decode = functools.partial(self._inner.decode, clean_up_tokenization_spaces=False)
+        before = [] if begins_text else [self.separator]
+        text = decode([*before, token])[len(decode(before)) :]
+        if "\ufffd" not in text:
+            return text.encode()
+        # It holds part of a character, so only its entry in the vocabulary has its bytes.
+        entry = self._inner.convert_ids_to_tokens(token)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", entry):
+            return bytes.fromhex(byte[1])
+        letters = _byte_letters()
+        return bytes(map(letters.index, entry)) if set(entry) <= set(letters) else text.encode()
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)

@@ -1,5 +1,5 @@
-"""Continuous batching: each step takes one token of every sequence that is being continued, and
-fills up with the prompts that wait. There are few shapes, and none depends on a length."""
+"""Continuous batching: each step decodes one token of every running sequence, and fills up with
+prefill. There are few shapes, and none depends on a length."""
 
 import collections
 import itertools
@@ -10,18 +10,18 @@ import jax
 import numpy as np
 
 from moe_jax.config import Sampling
-from moe_jax.errors import RunError, require
-from moe_jax.inference.admission import Admission, pages_for
+from moe_jax.errors import RunError, TooLong, require
+from moe_jax.inference.block_manager import BlockManager, pages_for
 from moe_jax.inference.blocks import Batch, Routed
 from moe_jax.inference.expert_cache import ExpertCache
 from moe_jax.inference.runner import Runner
 from moe_jax.inference.sampling import sample
+from moe_jax.inference.scheduler import Parts, Scheduler
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.steering import Steering, Tables
 from moe_jax.model import Transformer
 from moe_jax.model.cache import PAGE_SIZE, Places
 
-Parts = dict[Sequence, slice]  # A step's sequences, and where in its batch their tokens are.
 Trial = Callable[[Runner, Batch], None]
 
 
@@ -37,9 +37,9 @@ class Engine:
         end_tokens: those that end a sequence.
         max_batch: how many sequences run at once.
         cache_tokens: the size of the KV cache.
-        max_length: of one sequence, if it is to be less than the model and the cache allow.
-        chunk: how many tokens a step takes while a prompt is being read.
-        shared_chunk: how many of those may be a prompt's while other sequences are being continued.
+        max_length: of one sequence, as far as the cache allows. By default, the model's context.
+        chunk: how many tokens a step with prefill takes.
+        shared_chunk: how many of those may be prefill while other sequences decode.
         experts: the cache that has the model's experts, if it has none itself.
         tables: that steer the routers. With them, an expert's non-finite output is left out.
         observer: is told of each step's sequences, their place in the batch, and its routing.
@@ -52,13 +52,21 @@ class Engine:
         tables: Tables | None = None, observer: Callable[[Parts, list[Routed]], None] | None = None,
     ) -> None:  # fmt: skip
         pages = pages_for(cache_tokens)
-        self.model, self.cache_tokens, self.max_batch = model, pages * PAGE_SIZE, max_batch
-        self.max_length = min(filter(None, (model.config.context, self.cache_tokens, max_length)))
-        self._end_tokens, self._chunk = frozenset(end_tokens), max(chunk, 2 * max_batch)
+        self.model = model
+        self.experts = experts
+        self.max_batch = max_batch
+        self.cache_tokens = pages * PAGE_SIZE
+        wanted_length = max_length or model.config.context or self.cache_tokens
+        self.max_length = min(wanted_length, self.cache_tokens)
+        self._end_tokens = frozenset(end_tokens)
+        self._chunk = max(chunk, 2 * max_batch)
+        self._observer = observer
+        self._tables = jax.device_put(tables)
         self.runner = Runner(model, pages, observer is not None, tables is not None, experts)
-        self.experts, self._shared_chunk = experts, shared_chunk or self._chunk
-        self.admission = Admission(max_batch, pages, self.max_length)
-        self._observer, self._tables = observer, jax.device_put(tables)
+        self.blocks = BlockManager(pages)
+        self.scheduler = Scheduler(
+            self.blocks, max_batch, self.max_length, self._chunk, shared_chunk or self._chunk
+        )
 
     def steer(self, tables: Tables) -> None:
         """Changes the values in the tables that it began with."""
@@ -66,7 +74,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.admission.rows or self.admission.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting)
 
     @property
     def failure(self) -> str:
@@ -87,57 +95,45 @@ class Engine:
             collections.deque(self.run(sequences, trial), 0)
         self._end_tokens = ends
 
-    def check(self, sequence: Sequence) -> None:
-        """Refuses a sequence that could never run."""
-        tokens, model = sequence.tokens, self.model
+    def check(self, tokens: list[int], sampling: Sampling) -> None:
+        """Refuses a prompt that could never run."""
+        model = self.model
         require(tokens, "the prompt is empty")
-        require(
-            len(tokens) + (sequence.sampling.max_tokens > 0) <= self.max_length,
-            f"the prompt has {len(tokens):,} tokens, and the context holds {self.max_length:,}",
-        )
+        if len(tokens) + min(1, sampling.max_tokens) > self.max_length:
+            raise TooLong(self.max_length, len(tokens))
         require(
             0 <= min(tokens) <= max(tokens) < model.config.vocab_size,
             f"token ids must be from 0 to {model.config.vocab_size - 1}",
         )
-        k = sequence.sampling.k
+        k = sampling.k
         require(not k or k <= model.moe.top_k, f"k ({k}) is above the model's {model.moe.top_k}")
 
     def add(self, sequence: Sequence) -> None:
-        self.check(sequence)
-        self.admission.add(sequence)
+        self.check(sequence.tokens, sequence.sampling)
+        self.scheduler.add(sequence)
 
     def finish(self, sequence: Sequence, reason: str) -> None:
         """Ends a sequence, waiting or running, and frees what it held."""
         sequence.finish_reason = sequence.finish_reason or reason
-        self.admission.remove(sequence)
-
-    def _choose(self) -> Parts:
-        reading = [sequence for sequence in self.admission.rows if sequence.is_reading]
-        continued = [sequence for sequence in self.admission.rows if not sequence.is_reading]
-        parts, used = {}, 0
-        room = min(self._chunk, len(continued) + self._shared_chunk) if continued else self._chunk
-        for sequence in continued + reading:
-            count = min(len(sequence.tokens) - sequence.cached, room - used)
-            if count:
-                parts[sequence], used = slice(used, used + count), used + count
-        if reading:
-            self.admission.pass_turn(reading[0].group)
-        return parts
+        self.scheduler.remove(sequence)
 
     def _batch(self, parts: Parts) -> Batch:
-        reads = any(sequence.is_reading for sequence in parts)
-        size = self._chunk if reads else _padded_count(len(parts))
-        tokens, rows, positions, top_k, tenants = np.zeros((5, size), np.int32)
-        rows[:], alphas = -1, np.zeros(size, np.float32)
+        has_prefill = any(sequence.is_prefilling for sequence in parts)
+        size = self._chunk if has_prefill else _padded_count(len(parts))
+        tokens, positions, top_k, tenants = np.zeros((4, size), np.int32)
+        rows = np.full(size, -1, np.int32)
+        alphas = np.zeros(size, np.float32)
         for sequence, part in parts.items():
-            start, end = sequence.cached, sequence.cached + part.stop - part.start
-            tokens[part], positions[part] = sequence.tokens[start:end], range(start, end)
-            rows[part] = self.admission.rows[sequence]
+            end = sequence.cached + part.stop - part.start
+            tokens[part] = sequence.tokens[sequence.cached : end]
+            positions[part] = range(sequence.cached, end)
+            rows[part] = self.scheduler.running[sequence].row
             top_k[part] = sequence.k or self.model.moe.top_k
-            tenants[part], alphas[part], sequence.has_begun = sequence.tenant, sequence.alpha, True
-            self.admission.grow(sequence, end)
+            tenants[part] = sequence.tenant
+            alphas[part] = sequence.alpha
+            sequence.has_begun = True
         steering = self._tables and Steering(self._tables, tenants, alphas)
-        return Batch(tokens, Places(rows, positions, self.admission.table.copy()), top_k, steering)
+        return Batch(tokens, Places(rows, positions, self.scheduler.page_table()), top_k, steering)
 
     def _with_unread_experts(self, parts: Parts, routed: list[Routed]) -> list[Sequence]:
         """The sequences that needed an expert which could not be read."""
@@ -176,7 +172,9 @@ class Engine:
         sequence.tokens.append(sample(logits, sampling.temperature, sampling.top_p, sequence.rng))
         if sequence.tokens[-1] in self._end_tokens:
             self.finish(sequence, "stop")
-        elif len(sequence.tokens) >= self.admission.longest(sequence):
+        elif len(sequence.tokens) >= min(
+            self.max_length, sequence.prompt_length + sampling.max_tokens
+        ):
             self.finish(sequence, "length")
 
     def step(self, trial: Trial | None = None) -> list[Sequence]:
@@ -184,8 +182,7 @@ class Engine:
 
         `trial` may first run the step's batch in other ways, which leaves no trace in an answer.
         """
-        self.admission.admit()
-        parts = self._choose()
+        parts = self.scheduler.schedule()
         if not parts:
             return []
         batch = self._batch(parts)
@@ -224,7 +221,7 @@ class Engine:
         try:
             while True:
                 for sequence in itertools.islice(
-                    pending, max(0, self.max_batch - len(self.admission.waiting))
+                    pending, max(0, self.max_batch - len(self.scheduler.waiting))
                 ):
                     self.add(sequence)
                 if not self.busy:
@@ -234,5 +231,5 @@ class Engine:
                         raise RunError(self.failure)
                     yield sequence
         finally:
-            for sequence in (*self.admission.rows, *self.admission.waiting):
+            for sequence in (*self.scheduler.running, *self.scheduler.waiting):
                 self.finish(sequence, "stop")

@@ -1,7 +1,6 @@
 """Loss and perplexity on any text, read as it is needed."""
 
 import collections
-import itertools
 import logging
 import math
 import time
@@ -9,16 +8,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from moe_jax.checkpoints.loading import (
     Checkpoint,
     Source,
     open_checkpoint,
     tokenizer_of,
 )
-from moe_jax.config import DataConfig, Sampling
-from moe_jax.data import Tokenizer
-from moe_jax.data.readers import Document
-from moe_jax.data.sources import find_source
+from moe_jax.config import DataConfig, Sampling, SpecialTokens
+from moe_jax.data.windows import Window, read_windows
 from moe_jax.errors import require
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.loading import Loaded, load_for_engine
@@ -33,97 +32,35 @@ _CHUNK, _MAX_BATCH, _REPORT_SECONDS = 512, 64, 10
 _DEFAULT_LENGTH, _MAX_LENGTH = 1024, 1 << 20
 
 
-class Window(NamedTuple):
-    """Part of one document. Each token but the first is predicted from those before it."""
-
-    domain: str
-    tokens: list[int]
-    continues: bool  # Whether its first token only repeats one of the window before.
-
-
 class Score(NamedTuple):
     loss: float  # Nats a token.
     perplexity: float
     tokens: int  # How many were predicted.
 
 
-class Evaluation(NamedTuple):
+class _Scores(NamedTuple):
     overall: Score
     domains: dict[str, Score]
 
 
+class Evaluation(_Scores):
+    """It unpacks as `overall, domains`.
+
+    Attributes:
+        window: the most tokens that one window predicted.
+    """
+
+    window: int = 0
+
+
 def window_length(checkpoint: Checkpoint, seq_len: int | None) -> int:
-    """How many tokens a window predicts. By default, as many as a run was trained on."""
-    limit = min(checkpoint.model.context or _MAX_LENGTH, _MAX_LENGTH) - 1
+    """How many tokens a window predicts. By default, as many as the model was trained on."""
+    limit = min(checkpoint.model.context or _MAX_LENGTH, _MAX_LENGTH)
     require(
         seq_len is None or 1 <= seq_len <= limit,
         f"seq_len must be from 1 to {limit:,}, to fit the model's context",
     )
-    return seq_len or min(checkpoint.trained_length or _DEFAULT_LENGTH, limit)
-
-
-def _domain_windows(
-    documents: Iterable[Document], tokenizer: Tokenizer, length: int
-) -> Iterator[tuple[list[int], bool]]:
-    opening = tokenizer.opening
-    for document in documents:
-        rest: list[int] = []
-        continues = False
-        for piece in document:
-            rest += tokenizer.encode([piece])[0].tolist()
-            # A window begins with the opening token, or else with the last one predicted.
-            overlap = int(not opening)
-            while len(rest) >= length + overlap:
-                yield opening + rest[: length + overlap], continues
-                rest, continues = rest[length:], True
-        if len(opening + rest) > 1:
-            yield opening + rest, continues
-
-
-def _in_turn(
-    domains: dict[str, Iterable[Document]], tokenizer: Tokenizer, length: int, limit: int | None
-) -> Iterator[Window]:
-    left = limit or math.inf
-    queue = collections.deque(
-        (name, _domain_windows(documents, tokenizer, length)) for name, documents in domains.items()
-    )
-    while queue and left:
-        (name, windows), taken = queue.popleft(), 0
-        # Without a limit, a domain is finished first, so that one file is open at a time.
-        for tokens, continues in windows:
-            tokens = tokens[: int(min(left, length)) + 1]
-            yield Window(name, tokens, continues)
-            left, taken = left - (len(tokens) - 1), taken + len(tokens) - 1
-            if limit and (taken >= length or not left):
-                queue.append((name, windows))
-                break
-
-
-def read_windows(
-    data: DataConfig, tokenizer: Tokenizer, length: int, max_tokens: int | None = None,
-    turns: int = 1,
-) -> Iterator[Window]:  # fmt: skip
-    """Windows of each domain in turn, so that the first `max_tokens` cover each `turns` times.
-
-    The first is read at once, so that a wrong path is refused before a model is loaded.
-    """
-    require(max_tokens is None or max_tokens > 0, f"max_tokens must be above 0, got {max_tokens}")
-    source = find_source(data)
-    if max_tokens:
-        length = min(length, -(-max_tokens // (turns * max(1, len(source.domains)))))
-    windows = _in_turn(source.domains, tokenizer, length, max_tokens)
-    first = list(itertools.islice(windows, 1))
-    require(first, f"{source.name} holds no text of two tokens or more")
-    return itertools.chain(first, windows)
-
-
-def split(windows: Iterable[Window]) -> tuple[list[Window], list[Window]]:
-    """Windows to fit to, and to hold out: the last quarter of each domain that has two or more."""
-    domains = collections.defaultdict(list)
-    for window in windows:
-        domains[window.domain].append(window)
-    cuts = [(own, max(1, 3 * len(own) // 4)) for own in domains.values()]
-    return [w for own, cut in cuts for w in own[:cut]], [w for own, cut in cuts for w in own[cut:]]
+    return seq_len or min(checkpoint.model.trained_length or _DEFAULT_LENGTH, limit)
 
 
 def scoring_engine(
@@ -135,6 +72,8 @@ def scoring_engine(
         experts=loaded.cache,
         max_batch=_MAX_BATCH,
         cache_tokens=cache_tokens,
+        # A window's last token is only predicted, so it may lie just past the context.
+        max_length=length + 1,
         chunk=_CHUNK,
         tables=tables,
         observer=observer,
@@ -144,7 +83,7 @@ def scoring_engine(
 def scored(engine: Engine, windows: Iterable[Window], k: int | None = None) -> Iterator[Sequence]:
     """Each window as a finished sequence, whose `owner` is that window. It logs its progress."""
     sampling, reported, count = Sampling(max_tokens=0, k=k), time.monotonic(), 0
-    for sequence in engine.run(Sequence(w.tokens, sampling, True, w) for w in windows):
+    for sequence in engine.run(Sequence(w.tokens.tolist(), sampling, True, w) for w in windows):
         yield sequence
         count += len(sequence.prompt_log_probs)
         if time.monotonic() - reported > _REPORT_SECONDS:
@@ -153,22 +92,30 @@ def scored(engine: Engine, windows: Iterable[Window], k: int | None = None) -> I
 
 
 def summarise(sequences: Iterable[Sequence]) -> Evaluation:
-    losses: dict[str, float] = collections.defaultdict(float)
-    counts: collections.Counter[str] = collections.Counter()
+    """In a sample, each domain weighs as much in the overall score as it has text."""
+    totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
+    longest = 0
     for sequence in sequences:
-        losses[sequence.owner.domain] -= math.fsum(sequence.prompt_log_probs)
-        counts[sequence.owner.domain] += len(sequence.prompt_log_probs)
+        window, count = sequence.owner, len(sequence.prompt_log_probs)
+        loss = -math.fsum(sequence.prompt_log_probs)
+        totals[window.domain] += window.weight * loss, window.weight * count, count
+        longest = max(longest, count)
 
-    def score(loss: float, count: int) -> Score:
-        return Score(loss / count, math.exp(min(loss / count, 700)), count)
+    def score(total: np.ndarray) -> Score:
+        weighted_loss, weighted_count, count = total.tolist()
+        loss = weighted_loss / weighted_count
+        return Score(loss, math.exp(min(loss, 700)), int(count))
 
-    domains = {name: score(losses[name], counts[name]) for name in sorted(losses)}
-    return Evaluation(score(sum(losses.values()), counts.total()), domains)
+    domains = {name: score(totals[name]) for name in sorted(totals)}
+    evaluation = Evaluation(score(np.sum(list(totals.values()), 0)), domains)
+    evaluation.window = longest
+    return evaluation
 
 
 def evaluate(
     source: Source, data: str | Path, *, k: int | None = None, seq_len: int | None = None,
     max_tokens: int | None = None, text_field: str = "text", exclude: tuple[str, ...] = (),
+    special_tokens: SpecialTokens = "auto", splits: bool = True,
     dtype: Any = None, step: int | None = None, tokenizer: str | None = None,
     expert_memory: int | str | None = None, profile: str | Path | None = None,
 ) -> Evaluation:  # fmt: skip
@@ -179,9 +126,11 @@ def evaluate(
         data: the text, as for `data.path` in training.
         k: how many experts each token gets. By default, the model's own number.
         seq_len: how many tokens a window predicts.
-        max_tokens: stop after so many, taken from the domains in turn.
+        max_tokens: score only so many, sampled from all of the text.
         text_field: the field of a record that holds its text.
         exclude: patterns of files and folders to leave out.
+        special_tokens: what a special token that the text spells out is, as in training.
+        splits: whether files that are named like splits, such as `test.jsonl`, are told apart.
         dtype: to hold the weights in. By default, the checkpoint's.
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default, the model's own.
@@ -190,7 +139,10 @@ def evaluate(
     """
     checkpoint = open_checkpoint(source, step)
     length = window_length(checkpoint, seq_len)
-    text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
+    text = DataConfig(
+        path=str(data), text_field=text_field, exclude=exclude, special_tokens=special_tokens,
+        splits=splits,
+    )  # fmt: skip
     windows = read_windows(text, tokenizer_of(checkpoint, tokenizer), length, max_tokens)
     model, cache = load_for_engine(checkpoint, dtype, expert_memory, profile)
     return summarise(scored(scoring_engine(Loaded(with_top_k(model, k), cache), length), windows))

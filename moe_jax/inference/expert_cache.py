@@ -71,6 +71,7 @@ class ExpertCache:
         self._prefetches: dict[Job, int] = {}
         self._arrivals, self._awaited = np.zeros(slots), (0.0, np.zeros(0, int))
         self.last_error = ""
+        self._last_tokens: np.ndarray | None = None
 
         start = np.flatnonzero(self._residency.slot >= 0)
         for first in range(0, len(start), _WARM_BATCH):
@@ -139,7 +140,11 @@ class ExpertCache:
     def step(self, batch: Batch) -> Iterator[None]:
         """One pass through the model, which asks for each MoE layer's experts in turn."""
         with self._stepping:
-            self._residency.next_step()
+            # A rollout's trial runs a batch more than once, and its repeats would all be hits.
+            self._is_repeat = batch.tokens is self._last_tokens
+            self._last_tokens = batch.tokens
+            if not self._is_repeat:
+                self._residency.next_step()
             self._wanted = batch.top_k  # 0 for padding.
             self._chosen: list[np.ndarray] = []
             if self.predictor:
@@ -158,15 +163,16 @@ class ExpertCache:
         counts = np.bincount(experts.ravel() + 1)[1:]
         wanted = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         late = self._fetch(first + wanted)
-        # A long prompt counts as a few dozen tokens, so that it does not outweigh all the past.
-        scale = max(1, counts.sum() / (32 * experts.shape[1]))
-        self._residency.note_use(first + wanted, counts[wanted] / scale)
+        if not self._is_repeat:
+            # A long prompt counts as a few dozen tokens, so that it does not outweigh all the past.
+            scale = max(1, counts.sum() / (32 * experts.shape[1]))
+            self._residency.note_use(first + wanted, counts[wanted] / scale)
+            self.counts.uses += len(wanted)
+            self.counts.hits += len(wanted) - int(np.count_nonzero(late))
 
         wanted = wanted[np.argsort(late, kind="stable")]
         slots = self._residency.slot[first + wanted]
         self._awaited = now, slots
-        self.counts.uses += len(slots)
-        self.counts.hits += len(slots) - int(np.count_nonzero(late))
         renumbered = np.full(self._num_experts + 1, -1, np.int32)
         provider, renumbered[wanted] = self._pool.provide(slots)
         return provider, renumbered[experts]

@@ -30,9 +30,10 @@ class Completion(NamedTuple):
     finish_reason: str  # "stop" at an end token or a stop string, otherwise "length".
 
 
-def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt, limit: int | None = None) -> list[int]:
+    """A text that is far over `limit` tokens is refused before all of it is tokenised."""
     if isinstance(prompt, str):  # With no text, the model begins a new document.
-        return tokenizer.encode_prompt(prompt) or [tokenizer.separator]
+        return tokenizer.encode_prompt(prompt, limit) or [tokenizer.separator]
     require(
         isinstance(prompt, Iterable) and not isinstance(prompt, Mapping),
         "a prompt is a text, a list of token ids or a list of messages, and generate takes a list "
@@ -40,7 +41,7 @@ def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     )
     items: list[Any] = list(prompt)
     if items and all(isinstance(item, Mapping) for item in items):
-        return tokenizer.encode_chat(items)
+        return tokenizer.encode_chat(items, limit)
     require(
         all(hasattr(item, "__index__") for item in items),
         "a prompt is a text, a list of token ids or a list of messages",
@@ -127,10 +128,10 @@ class Generator:
         )
 
     def _run(self, sequences: list[Sequence]) -> Iterator[tuple[Sequence, str]]:
-        engine, trained = self._engine(sequences), self.checkpoint.trained_length
+        engine, trained = self._engine(sequences), self.model.config.trained_length
         try:
             for sequence in sequences:  # Before any work is done.
-                engine.check(sequence)
+                engine.check(sequence.tokens, sequence.sampling)
             if trained and any(
                 s.prompt_length + s.sampling.max_tokens > trained + 1 for s in sequences
             ):

@@ -41,7 +41,7 @@ class Sequence:
         return self.tokens[self.prompt_length :]
 
     @property
-    def is_reading(self) -> bool:
+    def is_prefilling(self) -> bool:
         """Whether it has more to take in than the token that it drew last."""
         return self.cached < max(self.prompt_length, len(self.tokens) - 1)
 

@@ -74,13 +74,13 @@ class ExpertStore:
     def read_file(self, file: Path) -> ExpertParams:
         return read_matrices(self._places(file), self.pieces.dtype)
 
-    def _read(self, key: int, file: Path | None) -> ExpertParams:
+    def read_original(self, key: int) -> ExpertParams:
+        """Its weights in the checkpoint."""
         layer, expert = divmod(key, self.shape[1])
-        return (
-            self.read_file(file)
-            if file
-            else next(self.pieces.experts(self.layers[layer], [expert]))
-        )
+        return next(self.pieces.experts(self.layers[layer], [expert]))
+
+    def _read(self, key: int, file: Path | None) -> ExpertParams:
+        return self.read_file(file) if file else self.read_original(key)
 
     def read(self, key: int) -> ExpertParams:
         """Its weights as they are on disk."""

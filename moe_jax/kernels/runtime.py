@@ -1,5 +1,6 @@
 """How kernels are compiled, and the few low-level operations that they share."""
 
+import contextlib
 import functools
 import logging
 import threading
@@ -14,6 +15,8 @@ import numba.extending
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.np.arrayobj import populate_array
 
@@ -48,6 +51,29 @@ def _say_why() -> None:
     log.info("Compiling CPU kernels, which later runs will reuse")
 
 
+class _ForgivingCache(FunctionCache):
+    """Numba's own cache fails a compilation if one of its files is damaged or its disk is full."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # A damaged file may raise anything.
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception as error:  # It reads its index first, which may still be damaged.
+            _say_not_saved(self.cache_path, getattr(error, "strerror", None) or "it is damaged")
+
+
+@functools.cache
+def _say_not_saved(folder: str, cause: str) -> None:
+    log.warning("Cannot keep compiled kernels in %s: %s; NUMBA_CACHE_DIR moves it", folder, cause)
+
+
 @functools.cache
 def compile_to_c(function: Any, signature: Any) -> Any:
     """`function` with the C calling convention, at `.address`. It is cached on disk."""
@@ -56,14 +82,16 @@ def compile_to_c(function: Any, signature: Any) -> Any:
     variant = zlib.crc32(f"{signature}{PROCESSOR}".encode() + _SOURCES)
     named = types.FunctionType(function.__code__, function.__globals__)
     named.__qualname__ = f"{function.__name__}_{variant:08x}"
+    compiled = CFunc(named, (signature.args, signature.return_type), locals={}, options=OPTIONS)
+    with contextlib.suppress(RuntimeError):  # No folder to cache in, as in a read-only container.
+        compiled._cache = _ForgivingCache(named)  # type: ignore[attr-defined]
     notice = threading.Timer(_QUIET_SECONDS, _say_why)  # Reading the cache is over by then.
     notice.start()
     try:
-        return numba.cfunc(signature, cache=True, **OPTIONS)(named)
-    except RuntimeError:  # No folder to cache in, as in a read-only container.
-        return numba.cfunc(signature, **OPTIONS)(named)
+        compiled.compile()
     finally:
         notice.cancel()
+    return compiled
 
 
 @helper

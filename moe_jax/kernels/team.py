@@ -18,8 +18,16 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from moe_jax.kernels.runtime import call_c, compile_to_c, helper, intrinsic
+from moe_jax.limits import cpu_quota
 
-THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+
+def count_threads() -> int:
+    """Past a container's quota, threads that wait for work would use up the time of the others."""
+    cores: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+    return cores if "NUMBA_NUM_THREADS" in os.environ else min(cores, cpu_quota() or cores)
+
+
+THREADS = count_threads()
 _MIN_THREAD_WORK = 1 << 19  # Multiply-adds that repay another thread.
 _WATCHES = (
     2000  # How often an idle helper looks at the board before it sleeps: about a millisecond.

@@ -81,10 +81,14 @@ def _attend_in_xla(q: jax.Array, cache: LayerCache, places: Places, window: int)
         is_own = places.sequences[:, None] == owners.at[ids].get(mode="fill", fill_value=-2)[None]
         seen = (is_own[..., None] & (age >= 0) & (age < window))[None, :, None]
         scores = jnp.einsum("htgd,phsd->htgps", q, cache.keys[ids], preferred_element_type="f")
-        scores = jnp.where(seen, scores, -jnp.inf)
+        # A weight of 0 must hide what is unwritten or another sequence's, so values are made
+        # finite. A damaged one reaches the queries that see it through its score instead.
+        is_finite = jnp.isfinite(cache.values[ids])
+        values = jnp.where(is_finite, cache.values[ids], 0)
+        is_sound = is_finite.all(-1).swapaxes(0, 1)[:, None, None]
+        scores = jnp.where(seen, jnp.where(is_sound, scores, jnp.nan), -jnp.inf)
         new_top = jnp.maximum(top, scores.max((3, 4)))
         weights, fade = jnp.exp(scores - new_top[..., None, None]), jnp.exp(top - new_top)
-        values = jnp.nan_to_num(cache.values[ids])  # A weight of 0 must hide what is unwritten.
         own = jnp.einsum(
             "htgps,phsd->htgd", weights.astype(q.dtype), values, preferred_element_type="f"
         )

@@ -17,6 +17,22 @@ from moe_jax.errors import LOST_PEER, InputError, RunError, first_line
 _HEARTBEAT_SECONDS = 30
 _FAREWELL_SECONDS = 3
 _MESSAGE_BYTES = 2048
+_BROKEN_LINK = ("connection", "socket closed", "heartbeat", "timed out", "remote process exit")
+
+
+def _slurm_gpus() -> list[int] | None:
+    """The GPUs that Slurm has bound to this task, or None if the node's tasks all see them all.
+
+    JAX would take the one whose number is the task's rank on the node, which a bound task lacks.
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not visible or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    count = len(visible.split(","))
+    is_bound = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get(
+        "SLURM_TRES_PER_TASK", ""
+    )
+    return list(range(count)) if is_bound or count == 1 else None
 
 
 def connect(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -33,6 +49,7 @@ def connect(coordinator: str | None, num_processes: int | None, process_id: int 
         coordinator,
         num_processes,
         process_id,
+        local_device_ids=None if coordinator else _slurm_gpus(),
         cluster_detection_method="deactivate" if coordinator else "slurm",
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         coordinator_bind_address=coordinator if on_loopback else None,
@@ -56,10 +73,12 @@ def leave(status: int) -> NoReturn:
 
 def explain(error: Exception) -> str:
     """A failed computation's cause in one line."""
-    is_network = any(name in str(error).lower() for name in ("gloo", "nccl", "coordination"))
-    if jax.distributed.is_initialized() and is_network:
-        return LOST_PEER
-    return first_line(error)
+    text = " ".join(str(error).split())
+    if not any(name in text.lower() for name in ("gloo", "nccl", "coordination")):
+        return first_line(error)
+    text = text[:_MESSAGE_BYTES]  # NCCL names the cause last.
+    is_lost = jax.distributed.is_initialized() and any(s in text.lower() for s in _BROKEN_LINK)
+    return f"{LOST_PEER} ({text})" if is_lost else text
 
 
 def is_leader() -> bool:

@@ -1,12 +1,12 @@
 """Whether arrays will fit, judged before any is made."""
 
 import math
-import os
 from typing import Any
 
 import jax
 
 from moe_jax.errors import InputError
+from moe_jax.limits import memory_limit
 
 NOTICEABLE_BYTES = 10**9  # Reading or writing more takes long enough to say so.
 
@@ -22,8 +22,7 @@ def bytes_per_device(shapes: Any) -> int:
 def check_fits(shapes: Any, purpose: str, advice: str = "") -> None:
     """Refuses arrays that cannot fit even before activations are counted."""
     devices = list(jax.tree.leaves(shapes)[0].sharding.addressable_devices)
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    available = (devices[0].memory_stats() or {}).get("bytes_limit", host / len(devices))
+    available = (devices[0].memory_stats() or {}).get("bytes_limit", memory_limit() / len(devices))
     needed = bytes_per_device(shapes)
     if needed > available:
         raise InputError(

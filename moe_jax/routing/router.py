@@ -81,7 +81,9 @@ def _choose(
             jnp.broadcast_to(controls.allowed, logits.shape), preference, -jnp.inf
         )
     if config.num_groups > 1:
-        preference = limit_groups(preference, config.num_groups, config.top_groups, config.top_k)
+        preference = limit_groups(
+            preference, config.num_groups, config.top_groups, config.scored_per_group
+        )
     if controls.forced is not None:
         forced = one_hot(jnp.broadcast_to(controls.forced, logits.shape[:-1]), config.num_experts)
         preference = jnp.where(forced, jnp.inf, preference)

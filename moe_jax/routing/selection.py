@@ -43,13 +43,13 @@ def top_experts(preference: jax.Array, k: int) -> jax.Array:
     return checkpoint_name(jnp.where(values == -jnp.inf, -1, experts), "moe_experts")
 
 
-def limit_groups(scores: jax.Array, num_groups: int, top_groups: int, k: int) -> jax.Array:
+def limit_groups(scores: jax.Array, num_groups: int, top_groups: int, counted: int) -> jax.Array:
     """Sets scores [..., E] to -inf outside each token's best groups of neighbouring experts.
 
-    A group counts as the sum of its best k / top_groups scores (DeepSeek-V3, arXiv:2412.19437).
+    A group's score is the sum of its best `counted` (DeepSeek-V3, arXiv:2412.19437).
     """
     grouped = scores.reshape(*scores.shape[:-1], num_groups, scores.shape[-1] // num_groups)
-    best = _top_k(grouped, max(1, k // top_groups))[0]
+    best = _top_k(grouped, counted)[0]
     worth = jnp.where(best[..., 0] == -jnp.inf, -jnp.inf, best.sum(-1, where=best != -jnp.inf))
     kept = is_chosen(_top_k(worth, top_groups)[1], num_groups)
     return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)

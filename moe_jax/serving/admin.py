@@ -51,6 +51,9 @@ def _status(operations: Operations) -> dict[str, Any]:
         "share": rollout.share,
         "replaced": [store.name(key) for key in sorted(store.versions)],
         "open_breakers": [store.name(key) for key in np.flatnonzero(operations.broken).tolist()],
+        "all_zero": [
+            store.name(key) for key in sorted(operations.health.zero if operations.health else ())
+        ],
         "k": operations.qos.k,
     }
 
@@ -91,6 +94,7 @@ def admin_routes(service: Service) -> fastapi.APIRouter:
                 experts = await asyncio.to_thread(
                     copy_changed_experts, operations.store, source, operations.rollout.folder
                 )
+                await asyncio.to_thread(operations.rollout.digest_weights)
             except OSError as error:
                 raise Refusal(500, first_line(error)) from None
             return await act(lambda o: o.rollout.start(source, experts))

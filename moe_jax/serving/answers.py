@@ -9,31 +9,31 @@ import math
 import random
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any, NoReturn
 
 from starlette.responses import Response, StreamingResponse
 
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, TooLong
 from moe_jax.inference.generator import prompt_tokens
 from moe_jax.inference.sequence import Sequence
-from moe_jax.serving.protocol import (
-    MAX_CHOICES,
-    ChatRequest,
-    Piece,
-    Refusal,
-    Request,
-)
+from moe_jax.serving.connection import SEND_SECONDS
+from moe_jax.serving.logprobs import Aligned, Aligner, Token
+from moe_jax.serving.protocol import MAX_CHOICES, ChatRequest, Delta, Refusal, Request
 from moe_jax.serving.service import Service, json_response
-from moe_jax.serving.worker import Choice
+from moe_jax.serving.worker import Choice, Piece
 
 TOO_FEW_EXPERTS = "a layer has too few healthy experts; the server's log says which"
 _MAX_SCORES = 1_000_000  # Log-probabilities in one answer.
-_SEND_SECONDS = 60  # A client that reads nothing for so long has gone.
-_CHARS_PER_TOKEN = 32  # A longer text cannot fit, and is refused before it is tokenised.
 
 
-def _sequences(service: Service, request: Request, tenant: int, deliver: Any) -> list[Sequence]:
+def _sequences(
+    service: Service,
+    request: Request,
+    tenant: int,
+    deliver: Callable[[Piece], None],
+    arrival: float,
+) -> list[Sequence]:
     engine, sampling = service.ready_worker().engine, request.sampling()
     if request.k and not engine.model.config.moe_layers:
         raise Refusal(400, "the model is dense, so it has no k", "k")
@@ -41,32 +41,29 @@ def _sequences(service: Service, request: Request, tenant: int, deliver: Any) ->
         raise Refusal(400, f"k must be at most the model's {engine.model.moe.top_k}", "k")
     sequences: list[Sequence] = []
     scored = request.alternatives is not None
-    field = "messages" if isinstance(request, ChatRequest) else "prompt"
     # Tenants share the engine evenly, or else requests do.
-    group, lot = tenant if service.settings.tenants else object(), random.random()
+    group = tenant if service.settings.tenants else object()
+    lot = random.random()
     for prompt in request.prompts:
-        if len(str(prompt)) > _CHARS_PER_TOKEN * engine.max_length + 1000:
-            raise Refusal(
-                400,
-                f"the prompt is longer than the context of {engine.max_length:,} tokens",
-                field,
-                "context_length_exceeded",
-            )
-        tokens = prompt_tokens(service.tokenizer, prompt)
-        for repeat in range(request.n):
-            choice = Choice(len(sequences), request.echo, scored, deliver, lot)
-            options = {"owner": choice, "alternatives": request.alternatives or 0, "repeat": repeat}
-            options |= {"group": group, "tenant": tenant}
-            sequences.append(Sequence(list(tokens), sampling, scored and request.echo, **options))  # type: ignore[arg-type]
         try:
-            engine.check(sequences[-1])
+            tokens = prompt_tokens(service.tokenizer, prompt, engine.max_length)
+            engine.check(tokens, sampling)
         except InputError as error:
-            raise Refusal(
-                400,
-                str(error),
-                field,
-                "context_length_exceeded" if len(tokens) >= engine.max_length else None,
-            ) from None
+            field = "messages" if isinstance(request, ChatRequest) else "prompt"
+            code = "context_length_exceeded" if isinstance(error, TooLong) else None
+            raise Refusal(400, str(error), field, code) from None
+        for repeat in range(request.n):
+            sequence = Sequence(
+                list(tokens),
+                sampling,
+                scores_prompt=scored and request.echo,
+                owner=Choice(len(sequences), scored, deliver, lot, arrival),
+                alternatives=request.alternatives or 0,
+                repeat=repeat,
+                group=group,
+                tenant=tenant,
+            )
+            sequences.append(sequence)
     places = (
         request.echo * s.prompt_length + min(sampling.max_tokens, engine.max_length)
         for s in sequences
@@ -78,6 +75,14 @@ def _sequences(service: Service, request: Request, tenant: int, deliver: Any) ->
     return sequences
 
 
+def _scored_prompt(sequence: Sequence) -> list[Token]:
+    first, *others = sequence.tokens[: sequence.prompt_length]
+    if not sequence.prompt_log_probs:
+        return list(map(Token, [first, *others]))
+    top_logprobs = sequence.prompt_alternatives or [{}] * len(others)
+    return [Token(first), *map(Token, others, sequence.prompt_log_probs, top_logprobs)]
+
+
 class Answer:
     """One request's sequences, from their submission until they end or the client goes."""
 
@@ -85,7 +90,10 @@ class Answer:
         self._service, self._request, self._tenant = service, request, tenant
         self._pieces: asyncio.Queue[Piece] = asyncio.Queue()
         self._sequences: list[Sequence] = []
+        self._unfinished = 0  # Of its sequences, those that count towards the tenant's queue.
         self._generated: dict[int, int] = {}
+        self._aligners: dict[int, Aligner] = {}
+        self._arrival = time.perf_counter()
         prefix, whole, chunk = request.kinds
         self._head = {
             "id": f"{prefix}-{secrets.token_hex(12)}",
@@ -108,6 +116,10 @@ class Answer:
         if seconds := service.tenants.wait_for_turn(tenant):
             refuse("rate_limit_exceeded", "this key's limit of requests is reached", seconds)
 
+    def _add_unfinished(self, count: int) -> None:
+        self._unfinished += count
+        self._service.open_sequences[self._tenant] += count
+
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         service = self._service
@@ -119,22 +131,22 @@ class Answer:
                 400, f"prompts × n must be at most {min(MAX_CHOICES, service.max_queue)}", "n"
             )
         self._admit(count)
-        service.open_sequences[self._tenant] += count
+        self._add_unfinished(count)
         try:
             to_loop: Any = loop.call_soon_threadsafe
             deliver = functools.partial(to_loop, self._pieces.put_nowait)
+            arguments = service, self._request, self._tenant, deliver, self._arrival
             self._sequences = await service.encode(
-                self._tenant, _sequences, service, self._request, self._tenant, deliver
+                self._tenant, self._request, functools.partial(_sequences, *arguments)
             )
             worker.submit(self._sequences)
             yield
         finally:
-            service.open_sequences[self._tenant] -= count
+            self._add_unfinished(-self._unfinished)
             worker.cancel(self._sequences)
 
     async def _each_piece(self) -> AsyncIterator[Piece]:
-        unfinished = len(self._sequences)
-        while unfinished:
+        while self._unfinished:
             piece = await self._pieces.get()
             if piece.finish_reason == "unavailable":
                 raise Refusal(503, TOO_FEW_EXPERTS)
@@ -143,7 +155,8 @@ class Answer:
                     500, "the model could not compute this answer; the server's log says why"
                 )
             self._generated[piece.choice] = piece.generated
-            unfinished -= piece.finish_reason is not None
+            if piece.finish_reason:  # At once, as the client may ask again when it has the answer.
+                self._add_unfinished(-1)
             yield piece
 
     def _usage(self) -> dict[str, int]:
@@ -155,19 +168,47 @@ class Answer:
             "total_tokens": prompt + generated,
         }
 
+    def _echo(self, choice: int) -> tuple[str, list[Aligned]]:
+        sequence = self._sequences[choice]
+        prompt = self._request.prompts[choice // self._request.n]
+        tokenizer = self._service.tokenizer
+        first = sequence.tokens[0]
+        if isinstance(prompt, str):  # A special token that it does not begin with was added.
+            hides_first = not prompt.startswith(tokenizer.special_names.get(first, ""))
+        else:
+            hides_first = [first] == tokenizer.opening
+        return self._aligners[choice].echo(_scored_prompt(sequence), hides_first)
+
+    def _choice(self, pieces: list[Piece]) -> dict[str, Any]:
+        """One choice's next pieces, as the protocol sends them."""
+        last = pieces[-1]
+        tokenizer = self._service.tokenizer
+        text = ""
+        tokens: list[Aligned] = []
+        is_first = last.choice not in self._aligners
+        if is_first:
+            sequence = self._sequences[last.choice]
+            self._aligners[last.choice] = Aligner(
+                tokenizer, sequence.tokens[: sequence.prompt_length]
+            )
+            if self._request.echo:
+                text, tokens = self._echo(last.choice)
+        for piece in pieces:
+            is_last = piece.finish_reason is not None
+            tokens += self._aligners[last.choice].add(
+                piece.token, piece.text, is_last, piece.is_eos
+            )
+        text += "".join(piece.text for piece in pieces)
+        delta = Delta(last.choice, text, tokens, is_first, last.finish_reason, last.k)
+        return self._request.choice(delta, tokenizer)
+
     async def whole(self) -> Response:
         pieces = collections.defaultdict(list)
         async for piece in self._each_piece():
             pieces[piece.choice].append(piece)
 
-        def joined(parts: list[Piece]) -> dict[str, Any]:
-            text, tokens = "".join(p.text for p in parts), [t for p in parts for t in p.tokens]
-            return self._request.choice(
-                parts[-1]._replace(text=text, tokens=tokens), self._service.tokenizer, 0
-            )
-
         def body() -> Response:
-            choices = [joined(pieces[i]) for i in sorted(pieces)]
+            choices = [self._choice(pieces[i]) for i in sorted(pieces)]
             return json_response(self._head | {"choices": choices, "usage": self._usage()})
 
         return await asyncio.to_thread(body)  # Many log-probabilities would hold up all streams.
@@ -176,14 +217,13 @@ class Answer:
         def event(body: dict[str, Any]) -> str:
             return f"data: {json.dumps(body)}\n\n"
 
-        tokenizer, offsets = self._service.tokenizer, collections.Counter[int]()
+        def event_of(piece: Piece) -> str:
+            return event(self._head | {"choices": [self._choice([piece])]})
+
         try:
             async for piece in self._each_piece():
-                yield event(
-                    self._head
-                    | {"choices": [self._request.choice(piece, tokenizer, offsets[piece.choice])]}
-                )
-                offsets[piece.choice] += sum(len(tokenizer.spell(t.id)) for t in piece.tokens)
+                has_echo = self._request.echo and piece.choice not in self._aligners
+                yield await asyncio.to_thread(event_of, piece) if has_echo else event_of(piece)
             if self._request.stream_options.include_usage:
                 yield event(self._head | {"choices": [], "usage": self._usage()})
         except Refusal as refusal:
@@ -200,7 +240,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         async def send_in_time(message: Any) -> None:
-            await asyncio.wait_for(send(message), _SEND_SECONDS)
+            await asyncio.wait_for(send(message), SEND_SECONDS)
 
         async def reply() -> None:
             if self._streams:

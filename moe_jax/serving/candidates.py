@@ -1,6 +1,7 @@
 """Finds the experts in which another checkpoint differs, and copies them to the server's state."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from moe_jax.errors import InputError, require
 from moe_jax.files import replacing
 from moe_jax.inference.store import ExpertStore
 
-EXPERT_FILES, _ORIGINAL = "expert-*.bin", "original-"
+_ORIGINAL = "original-"
+EXPERT_FILE = re.compile(rf"expert-({_ORIGINAL})?[0-9a-f]{{32}}\.bin")
 
 
 def _bits(array: Any) -> np.ndarray:
@@ -26,7 +28,7 @@ def _same(a: Any, b: Any) -> bool:
 
 def _name(content: bytes, original: bool) -> str:
     digest = hashlib.sha256(content).hexdigest()[:32]
-    return EXPERT_FILES.replace("*", _ORIGINAL + digest if original else digest)
+    return f"expert-{_ORIGINAL if original else ''}{digest}.bin"
 
 
 def is_original(name: str) -> bool:
@@ -38,14 +40,18 @@ def is_whole(file: Path) -> bool:
     return file.is_file() and _name(file.read_bytes(), is_original(file.name)) == file.name
 
 
+def is_in_checkpoint(store: ExpertStore, key: int, file: Path) -> bool:
+    """Whether the checkpoint's own expert is the one in a file."""
+    return _same(store.read_original(key), store.read_file(file))
+
+
 def _check_the_rest(served: Pieces, new: Pieces) -> None:
-    for name in served.shapes:
-        if ".experts." not in name and not name.endswith("log_noise"):
-            ours, theirs = (_bits(pieces.weights([name])[name]) for pieces in (served, new))
-            require(
-                np.array_equal(ours, theirs),
-                f"a rollout changes only experts, and {new.checkpoint.name} has another {name}",
-            )
+    for name in served.dense_names:
+        ours, theirs = (_bits(pieces.weights([name])[name]) for pieces in (served, new))
+        require(
+            np.array_equal(ours, theirs),
+            f"a rollout changes only experts, and {new.checkpoint.name} has another {name}",
+        )
 
 
 def copy_changed_experts(store: ExpertStore, source: str, folder: Path) -> list[tuple[int, str]]:

@@ -24,9 +24,9 @@ def probe_inputs(d_model: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((_PROBES, d_model), np.float32)
 
 
-def is_sound(outputs: np.ndarray) -> bool:
+def is_finite(outputs: np.ndarray) -> bool:
     with np.errstate(all="ignore"):
-        return bool(0 < np.linalg.norm(outputs) < np.inf)
+        return bool(np.linalg.norm(outputs) < np.inf)
 
 
 @dataclasses.dataclass
@@ -41,6 +41,7 @@ class Health:
 
     Attributes:
         open: by key, the breakers that are open.
+        zero: the keys of experts that give only zeros as stored. That is part of the model.
         neighbours: by key, the experts of its layer whose outputs are like its own, best first.
         trips: how many breakers have opened, by cause.
     """
@@ -56,6 +57,7 @@ class Health:
         self._baseline = np.full(layers * count, np.nan)  # Of the norm's log.
         self._strikes = np.zeros(layers * count, int)
         self.open: dict[int, _Breaker] = {}
+        self.zero: set[int] = set()
         self.trips, self.reloads = collections.Counter(dict.fromkeys(CAUSES, 0)), 0
         self.neighbours: dict[int, list[tuple[int, float]]] = {}
         self._turn, self._probe_at = 0, clock()
@@ -65,6 +67,9 @@ class Health:
                 if not self._passes(first + expert, output):
                     self._trip(first + expert, "probe")
             self._find_neighbours(first, outputs)
+        if self.zero:
+            names = ", ".join(store.name(key) for key in sorted(self.zero)[:10])
+            log.warning("%d experts give only zeros, and are served so: %s", len(self.zero), names)
 
     def _find_neighbours(self, first: int, outputs: np.ndarray) -> None:
         similarity = mean_cosines(outputs)
@@ -77,12 +82,13 @@ class Health:
                 ]
 
     def _passes(self, key: int, outputs: np.ndarray | None = None) -> bool:
-        """The first sound outputs of an expert's version are those that it must go on giving."""
+        """The first finite outputs of an expert's version are those that it must go on giving."""
         outputs = self._store.outputs(key, self._inputs) if outputs is None else outputs
-        if not is_sound(outputs):
+        if not is_finite(outputs):
             return False
         marks = outputs @ self._projection
         recorded = self._recorded.setdefault((key, self._store.versions.get(key)), marks)
+        (self.zero.discard if recorded.any() else self.zero.add)(key)
         return bool(np.linalg.norm(marks - recorded) <= _TOLERANCE * np.linalg.norm(recorded))
 
     def _trip(self, key: int, cause: str) -> None:
@@ -114,6 +120,8 @@ class Health:
             drift = means - self._baseline[used]
         usual = (drift >= np.log(self._settings.low)) & (drift <= np.log(self._settings.high))
         self._baseline[used[usual]] += _BASELINE_RATE * drift[usual]
+        if self.zero:
+            usual |= np.isin(used, list(self.zero)) & (means == -np.inf)
         self._strikes[used] = np.where(usual, 0, self._strikes[used] + 1)
         for key in set(keys[~np.isfinite(norms)].tolist()):
             self._trip(key, "non_finite")

@@ -18,7 +18,6 @@ from moe_jax.inference.engine import Engine, Parts
 from moe_jax.inference.expert_cache import Counts
 from moe_jax.inference.history import History
 from moe_jax.inference.sequence import Sequence
-from moe_jax.model.cache import PAGE_SIZE
 from moe_jax.serving.health import CAUSES
 from moe_jax.serving.operations import Operations
 from moe_jax.serving.qos import SIGNALS
@@ -128,11 +127,14 @@ class Metrics:
         yield Counter("disk_failed_reads", "Of experts", counts.failed_reads)
 
     def _of_the_batch(self) -> Iterator[Any]:
-        running = waiting = use = 0.0
+        running = waiting = use = preemptions = 0.0
         if self._engine:
-            admission = self._engine.admission
-            running, waiting = len(admission.rows), len(admission.waiting)
-            use = admission.pages_in_use * PAGE_SIZE / self._engine.cache_tokens
+            scheduler = self._engine.scheduler
+            running = len(scheduler.running)
+            waiting = len(scheduler.waiting)
+            preemptions = scheduler.preemptions
+            use = self._engine.blocks.use_ratio
+        yield Counter("preemptions", "Times that a running sequence had to give way", preemptions)
         yield Gauge("sequences_running", "In the batch", running)
         yield Gauge("sequences_waiting", "For room in the batch or the KV cache", waiting)
         yield Gauge("kv_cache_use_ratio", "Pages in use", use)
@@ -143,6 +145,9 @@ class Metrics:
         )
         trips = ((cause, health.trips[cause] if health else 0) for cause in CAUSES)
         yield _family(Counter, "expert_breaker_trips", "Breakers opened", "cause", trips)
+        yield Gauge(
+            "experts_all_zero", "Whose weights give only zeros", len(health.zero) if health else 0
+        )
         yield Counter("expert_reloads", "Tries to mend an expert", health.reloads if health else 0)
         yield Gauge(
             "effective_k", "The most that a new request gets", qos.k if qos else self._moe.top_k

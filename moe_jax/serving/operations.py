@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from moe_jax.checkpoints.identity import check_made_for
 from moe_jax.checkpoints.stand_ins import read_stand_ins
 from moe_jax.experts import ExpertParams
 from moe_jax.inference.blocks import Batch, Routed
@@ -40,7 +41,9 @@ class Operations:
         self.store, self._tenants, self._model = store, tenants, model
         self.qos = QoS(settings.qos, model.moe.top_k, sensors, clock)
         plan = settings.qos.stand_ins
-        self._plan = read_stand_ins(plan, list(store.layers), model.moe) if plan else None
+        self._plan = read_stand_ins(plan, model) if plan else None
+        if settings.tenant_embeddings:
+            check_made_for(model, settings.tenant_embeddings, "tenants")
         # What an earlier rollout installed is served even if administration is now off.
         self.rollout = None
         if folder and (settings.admin.token or (folder / STATE_FILE).exists()):
@@ -141,7 +144,7 @@ class Operations:
             self.health.tick()
         if self.rollout:
             self.rollout.tick()
-        self.qos.tick(queue_seconds)
+        self.qos.tick(queue_seconds, engine.blocks.use_ratio)
         rollout = self.rollout if self.rollout and self.rollout.candidate else None
         situation = (
             set(self.health.open) if self.health else None,

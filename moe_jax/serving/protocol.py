@@ -1,18 +1,24 @@
 """OpenAI's requests, answers and errors, as far as this server knows them."""
 
-import itertools
 import math
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import pydantic
-from pydantic import Field, StrictInt, StrictStr
+from pydantic import Discriminator, Field, Tag
 
 from moe_jax.config import Sampling
 from moe_jax.data import Tokenizer
 from moe_jax.inference.blocks import MAX_ALTERNATIVES
+from moe_jax.serving.logprobs import Aligned
 from moe_jax.serving.settings import first_problem
 
 MAX_CHOICES = 128  # Prompts × n, in one request.
+MAX_MESSAGES = 10_000  # And parts of one message.
+_MAX_FIELDS = 100
+
+# Otherwise pydantic would make a record of each wrong item, and a body can have a million.
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]
 
 # Parameters that are accepted only at the value that changes nothing.
 _NEUTRAL: dict[str, tuple] = {
@@ -48,6 +54,13 @@ class Refusal(Exception):
 
 
 class Strict(pydantic.BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, values: Any) -> Any:
+        if isinstance(values, dict) and len(values) > _MAX_FIELDS:
+            raise ValueError(f"it has over {_MAX_FIELDS} fields")
+        return values
+
     @classmethod
     def parse(cls, values: Any) -> Any:
         if not isinstance(values, dict):
@@ -80,7 +93,7 @@ class _Request(Strict):
     top_p: float = Field(1.0, ge=0, le=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = None
-    stop: str | list[str] = []
+    stop: str | _List[str] = []
     k: int | None = Field(None, ge=1, lt=2**31)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -99,32 +112,53 @@ class _Request(Strict):
         )
 
 
-class Token(NamedTuple):
-    id: int
-    log_prob: float | None  # None for a prompt's first.
-    alternatives: dict[int, float] | None
-
-
-class Piece(NamedTuple):
-    """What one choice has gained."""
+class Delta(NamedTuple):
+    """What is sent of one choice at a time: all of it, or one event's part."""
 
     choice: int
     text: str
-    tokens: list[Token]  # Only if log-probabilities are wanted.
-    generated: int  # So far.
-    finish_reason: str | None  # Also "error" or "unavailable", which end the whole request.
-    k: int | None = None
+    tokens: list[Aligned]  # Only if log-probabilities are wanted.
+    is_first: bool
+    finish_reason: str | None
+    k: int | None
 
 
 def _finite(log_prob: float | None) -> float | None:
     return -9999.0 if log_prob == -math.inf else log_prob  # As OpenAI writes it.
 
 
+def _completion_name(data: bytes) -> str:
+    """Part of a character is written as OpenAI's completions write it."""
+    try:
+        return data.decode()
+    except UnicodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _prompt_form(prompt: object) -> str:
+    """A list is known by its first item, so that an error names the item that differs."""
+    if not isinstance(prompt, list):
+        return "[text]"
+    first = prompt[0] if prompt else None
+    if isinstance(first, str):
+        return "[texts]"
+    return "[lists]" if isinstance(first, list) else "[ids]"
+
+
+_Prompt = Annotated[
+    Annotated[str, Tag("[text]")]
+    | Annotated[_List[str], Tag("[texts]")]
+    | Annotated[_List[int], Tag("[ids]")]
+    | Annotated[_List[_List[int]], Field(max_length=MAX_CHOICES), Tag("[lists]")],
+    Discriminator(_prompt_form),
+]
+
+
 class CompletionRequest(_Request):
     default_max_tokens = 16
     kinds: ClassVar = ("cmpl", "text_completion", "text_completion")
 
-    prompt: StrictStr | list[StrictStr] | list[StrictInt] | list[list[StrictInt]]
+    prompt: _Prompt
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
 
@@ -137,30 +171,37 @@ class CompletionRequest(_Request):
     def alternatives(self) -> int | None:
         return self.logprobs
 
-    def choice(self, piece: Piece, tokenizer: Tokenizer, offset: int) -> dict[str, Any]:
-        """`offset` is how many characters the choice's earlier tokens have."""
+    @property
+    def size(self) -> int:
+        """In characters, or in tokens where the prompts are ids."""
+        return sum(map(len, self.prompts))
+
+    def choice(self, delta: Delta, tokenizer: Tokenizer) -> dict[str, Any]:
+        def top_logprobs(aligned: Aligned) -> dict[str, float | None] | None:
+            token = aligned.token
+            if token.top_logprobs is None or token.log_prob is None:
+                return None
+            # The token itself is always among them. Of two that read alike, the likelier stays.
+            named: dict[str, float | None] = {}
+            for other, log_prob in (token.top_logprobs | {token.id: token.log_prob}).items():
+                name = _completion_name(tokenizer.token_bytes(other, aligned.begins_text))
+                named.setdefault(name, _finite(log_prob))
+            return named
+
         scores = None
         if self.logprobs is not None:
-            texts = [tokenizer.spell(token.id) for token in piece.tokens]
             scores = {
-                "tokens": texts,
-                "token_logprobs": [_finite(token.log_prob) for token in piece.tokens],
-                "top_logprobs": [
-                    None
-                    if t.alternatives is None
-                    else {
-                        tokenizer.spell(i): _finite(p) for i, p in reversed(t.alternatives.items())
-                    }
-                    for t in piece.tokens
-                ],
-                "text_offset": list(itertools.accumulate(map(len, texts), initial=offset))[:-1],
+                "tokens": [_completion_name(aligned.data) for aligned in delta.tokens],
+                "token_logprobs": [_finite(aligned.token.log_prob) for aligned in delta.tokens],
+                "top_logprobs": list(map(top_logprobs, delta.tokens)),
+                "text_offset": [aligned.offset for aligned in delta.tokens],
             }
         return {
-            "index": piece.choice,
-            "text": piece.text,
+            "index": delta.choice,
+            "text": delta.text,
             "logprobs": scores,
-            "k": piece.k,
-            "finish_reason": piece.finish_reason,
+            "k": delta.k,
+            "finish_reason": delta.finish_reason,
         }
 
 
@@ -171,7 +212,7 @@ class _TextPart(Strict):
 
 class _Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
+    content: str | Annotated[_List[_TextPart], Field(max_length=MAX_MESSAGES)]
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -187,7 +228,7 @@ class ChatRequest(_Request):
     kinds: ClassVar = ("chatcmpl", "chat.completion", "chat.completion.chunk")
     echo: ClassVar = False
 
-    messages: list[_Message] = Field(min_length=1)
+    messages: _List[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
@@ -209,25 +250,31 @@ class ChatRequest(_Request):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
-    def choice(self, piece: Piece, tokenizer: Tokenizer, offset: int) -> dict[str, Any]:
-        def entry(token: int, log_prob: float | None) -> dict[str, Any]:
-            text = tokenizer.spell(token)
-            data = None if "\ufffd" in text else list(text.encode())
-            return {"token": text, "logprob": _finite(log_prob), "bytes": data}
+    @property
+    def size(self) -> int:
+        """In characters."""
+        return sum(len(message["content"]) for message in self.prompts[0])
 
-        scores = [
-            entry(t.id, t.log_prob)
-            | {"top_logprobs": [entry(*pair) for pair in (t.alternatives or {}).items()]}
-            for t in piece.tokens
-        ]
-        is_first = not self.stream or piece.generated == 1
+    def choice(self, delta: Delta, tokenizer: Tokenizer) -> dict[str, Any]:
+        def entry(data: bytes, log_prob: float | None) -> dict[str, Any]:
+            name = data.decode(errors="backslashreplace")
+            return {"token": name, "logprob": _finite(log_prob), "bytes": list(data)}
+
+        def with_top_logprobs(aligned: Aligned) -> dict[str, Any]:
+            top = [
+                entry(tokenizer.token_bytes(other, aligned.begins_text), log_prob)
+                for other, log_prob in (aligned.token.top_logprobs or {}).items()
+            ]
+            return entry(aligned.data, aligned.token.log_prob) | {"top_logprobs": top}
+
+        scores = list(map(with_top_logprobs, delta.tokens))
+        role = {"role": "assistant"} if delta.is_first else {}
         return {
-            "index": piece.choice,
-            "delta" if self.stream else "message": ({"role": "assistant"} if is_first else {})
-            | {"content": piece.text},
+            "index": delta.choice,
+            "delta" if self.stream else "message": role | {"content": delta.text},
             "logprobs": None if self.alternatives is None else {"content": scores},
-            "k": piece.k,
-            "finish_reason": piece.finish_reason,
+            "k": delta.k,
+            "finish_reason": delta.finish_reason,
         }
 
 

@@ -9,14 +9,15 @@ from typing import Any, Literal
 import numpy as np
 import pydantic
 
+from moe_jax.checkpoints.identity import weights_digest
 from moe_jax.errors import InputError, first_line, require
 from moe_jax.experts import ExpertParams
 from moe_jax.files import read_versioned, replacing
 from moe_jax.inference.blocks import Batch, Routed
 from moe_jax.inference.runner import Runner
 from moe_jax.inference.store import ExpertStore, outputs_of
-from moe_jax.serving.candidates import EXPERT_FILES, is_original, is_whole
-from moe_jax.serving.health import Health, is_sound, probe_inputs
+from moe_jax.serving.candidates import EXPERT_FILE, is_in_checkpoint, is_original, is_whole
+from moe_jax.serving.health import Health, is_finite, probe_inputs
 from moe_jax.serving.settings import RolloutSettings
 from moe_jax.serving.trials import Evidence
 
@@ -31,6 +32,7 @@ Status = Literal["none", "running", "finished", "rolled back", "aborted"]
 class State(pydantic.BaseModel):
     moe_jax_rollout_version: int = STATE_VERSION
     model: str  # A digest of its routers and dtype.
+    weights: str | None = None  # Of the whole checkpoint that the new experts were rolled onto.
     installed: dict[int, str] = {}  # By key, the files from rollouts that finished.
     status: Status = "none"
     cause: str = ""
@@ -73,9 +75,22 @@ class Rollout:
         self._store, self._settings, self.folder, self._clock = store, settings, folder, clock
         self.candidate: tuple[int, ExpertParams] | None = None
         self.health: Health | None = None
-        self.state, self._steps, self._ticked = self._read(), 0, clock()
-        self._saved, self._is_settled = self._ticked, True
+        self._weights_digest: str | None = None
+        self._steps = 0
+        self._ticked = self._saved = clock()
+        self._is_settled = True
+        self.state = self._read()
         self._apply()
+        if store.versions:
+            names = ", ".join(map(store.name, sorted(store.versions)))
+            log.warning("Serving these from %s in the checkpoint's place: %s", folder, names)
+        if self.candidate:
+            log.warning("Rollout of %s: %s", self.state.candidate, self.summary())
+
+    def digest_weights(self) -> str:
+        """The first call reads the whole checkpoint. It may be made beside the engine."""
+        self._weights_digest = self._weights_digest or weights_digest(self._store.pieces.checkpoint)
+        return self._weights_digest
 
     def _read(self) -> State:
         file, digest = self.folder / STATE_FILE, _digest(self._store)
@@ -97,7 +112,26 @@ class Rollout:
         for name in self._needed(state):
             require(is_whole(self.folder / name), f"{self.folder / name} is missing or damaged")
         state.stage = min(state.stage, len(self._settings.stages) - 1)
-        return state
+        return self._on_these_weights(state) if self._needed(state) else state
+
+    def _on_these_weights(self, state: State) -> State:
+        """Refuses to mix a state's experts into another checkpoint than they were tried with."""
+        if state.weights is None:
+            log.warning(
+                "%s does not record its checkpoint, which is taken to be this one", self.folder
+            )
+            state.weights = self.digest_weights()
+            self._patiently(lambda: self._save(state))
+        if state.weights == self.digest_weights():
+            return state
+        running = dict(state.experts) if state.status == "running" else {}
+        for key, name in (state.installed | running).items():
+            require(
+                is_in_checkpoint(self._store, key, self.folder / name),
+                f"{self.folder} would replace {self._store.name(key)}, but it was rolled out onto "
+                "other weights. Start with that checkpoint, or choose another `state`",
+            )
+        return State(model=state.model)  # The checkpoint now has all of the new experts itself.
 
     @staticmethod
     def _needed(state: State) -> set[str]:
@@ -137,8 +171,8 @@ class Rollout:
         self._apply()
         self._save(self.state)
         self._is_settled = True
-        for file in self.folder.glob(EXPERT_FILES):
-            if file.name not in self._needed(self.state):
+        for file in self.folder.iterdir():
+            if EXPERT_FILE.fullmatch(file.name) and file.name not in self._needed(self.state):
                 file.unlink()
 
     def _changed(self, **changes: Any) -> State:
@@ -185,11 +219,13 @@ class Rollout:
 
     def start(self, candidate: str, experts: list[tuple[int, str]]) -> None:
         self._move(
-            status="running", cause="", candidate=candidate, experts=experts, done=0, stage=0
-        )
+            status="running", cause="", candidate=candidate, experts=experts, done=0, stage=0,
+            weights=self.digest_weights(),
+        )  # fmt: skip
         inputs = probe_inputs(self._store.loaded.model.config.d_model)
         for key, name in experts:
-            if not is_sound(outputs_of(self._weights(name), [0], inputs)):
+            outputs = outputs_of(self._weights(name), [0], inputs)
+            if not is_finite(outputs) or not (outputs.any() or is_original(name)):
                 self.stop(
                     "rolled back", f"{self._store.name(key)} gives zeros or non-finite values"
                 )

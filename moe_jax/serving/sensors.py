@@ -1,6 +1,7 @@
 """How hard the machine is pressed. Each reading has the name and unit of its limit in `[qos]`."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -10,6 +11,8 @@ import jax
 import psutil
 import pynvml
 
+from moe_jax.limits import memory_left_in_container, memory_limit
+
 log = logging.getLogger(__name__)
 
 Sensors = Callable[[], dict[str, float]]
@@ -17,8 +20,20 @@ Sensors = Callable[[], dict[str, float]]
 _LANE_KB_PER_SECOND = {1: 250e3, 2: 500e3, 3: 985e3, 4: 1969e3, 5: 3938e3, 6: 7563e3}
 
 
-def host_sensors() -> dict[str, float]:
-    return {"memory": psutil.virtual_memory().percent / 100}
+def host_sensors() -> Sensors:
+    """The share in use of the memory that the model leaves. A large model alone is no pressure."""
+
+    @functools.cache
+    def room() -> int:
+        """Taken at the first reading, once the server is ready."""
+        own = psutil.Process().memory_info()
+        return max(1, memory_limit() - own.rss + getattr(own, "shared", 0))
+
+    def read() -> dict[str, float]:
+        left = min(psutil.virtual_memory().available, memory_left_in_container())
+        return {"memory": min(1, max(0, 1 - left / room()))}
+
+    return read
 
 
 def _nvml_handle(number: int) -> Any:
@@ -32,6 +47,7 @@ def _nvml_handle(number: int) -> Any:
 
 
 def gpu_sensors(device: Any) -> Sensors:
+    """None is of memory: a GPU's is all allocated at the start, and only the KV cache fills up."""
     try:
         handle = _nvml_handle(device.local_hardware_id)
     except pynvml.NVMLError as error:
@@ -39,13 +55,7 @@ def gpu_sensors(device: Any) -> Sensors:
         handle = None
 
     def read() -> dict[str, float]:
-        # To NVML, all that JAX has preallocated looks used.
-        stats = device.memory_stats() or {}
-        readings = (
-            {"memory": stats["bytes_in_use"] / stats["bytes_limit"]}
-            if stats.get("bytes_limit")
-            else {}
-        )
+        readings: dict[str, float] = {}
         if handle is None:
             return readings
         with contextlib.suppress(pynvml.NVMLError):  # A virtual GPU lacks some counters.
@@ -63,4 +73,4 @@ def gpu_sensors(device: Any) -> Sensors:
 
 def default_sensors() -> Sensors:
     device = jax.local_devices()[0]
-    return gpu_sensors(device) if device.platform == "gpu" else host_sensors
+    return gpu_sensors(device) if device.platform == "gpu" else host_sensors()

@@ -14,13 +14,14 @@ import uvicorn
 
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.errors import InputError, RunError, first_line, require
-from moe_jax.files import locked
+from moe_jax.locks import locked
 from moe_jax.serving.app import make_app
+from moe_jax.serving.connection import Connection
 from moe_jax.serving.guards import is_loopback
 from moe_jax.serving.metrics import Metrics
 from moe_jax.serving.service import Service
 from moe_jax.serving.settings import Settings, read_settings
-from moe_jax.serving.startup import make_worker
+from moe_jax.serving.startup import choose_context, make_worker
 from moe_jax.serving.tenants import Tenants
 from moe_jax.units import parse_size
 
@@ -51,8 +52,9 @@ def _state_folder(settings: Settings) -> contextlib.AbstractContextManager:
 
 def serve(
     source: str, *, keys: list[str], host: str = "127.0.0.1", port: int = 8000, max_batch: int = 16,
-    max_queue: int = 256, kv_memory: str = "2GB", step: int | None = None,
-    tokenizer: str | None = None, config: str | None = None, **loading: Any,
+    max_queue: int = 256, kv_memory: str = "2GB", context: int | None = None,
+    step: int | None = None, tokenizer: str | None = None, config: str | None = None,
+    **loading: Any,
 ) -> None:  # fmt: skip
     """Serves until SIGTERM or Ctrl-C. `moe-jax serve --help` has the options."""
     settings = read_settings(config)
@@ -65,6 +67,7 @@ def serve(
         "--max_batch must be from 1 to 1024, and --max_queue above 0",
     )
     kv_bytes, checkpoint = parse_size(kv_memory, "--kv_memory"), open_checkpoint(source, step)
+    context = choose_context(checkpoint.model, context)
     name = (
         Path(source).expanduser().resolve().name if Path(source).expanduser().exists() else source
     )
@@ -75,6 +78,8 @@ def serve(
     )
     options = uvicorn.Config(
         make_app(service),
+        http=Connection,
+        ws="none",
         log_config=None,
         log_level="error",
         timeout_graceful_shutdown=DRAIN_SECONDS,
@@ -84,7 +89,7 @@ def serve(
 
     def work() -> None:
         try:
-            service.worker = make_worker(service, checkpoint, kv_bytes, max_batch, loading)
+            service.worker = make_worker(service, checkpoint, kv_bytes, max_batch, context, loading)
             service.worker.run()
         except Exception as error:  # A server without its engine must not seem alive.
             service.worker, server.should_exit = None, True

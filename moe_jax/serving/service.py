@@ -5,22 +5,26 @@ import collections
 import dataclasses
 import json
 import time
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from starlette.responses import Response
 
 from moe_jax.data import Tokenizer
+from moe_jax.inference.sequence import Sequence
 from moe_jax.serving.metrics import Metrics
-from moe_jax.serving.protocol import Refusal
+from moe_jax.serving.protocol import Refusal, Request
 from moe_jax.serving.settings import Settings
 from moe_jax.serving.tenants import Tenants
 from moe_jax.serving.worker import Worker
 
+_LONG_PROMPT = 20_000  # Characters, which take some ten milliseconds to tokenise.
+
 
 @dataclasses.dataclass
 class Service:
-    """It is ready once it has a worker."""
+    """The state that request handlers share. The worker is set once the model is ready."""
 
     name: str
     tokenizer: Tokenizer
@@ -31,20 +35,26 @@ class Service:
     worker: Worker | None = None
 
     def __post_init__(self) -> None:
-        self.created, self.open_sequences = int(time.time()), collections.Counter[int]()
-        # One thread, since a tokenizer changes its own settings from call to call.
-        self._encoder = ThreadPoolExecutor(1)
-        self._turns: dict[int, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        self.created = int(time.time())
+        self.open_sequences = collections.Counter[int]()
+        self._lanes: dict[Hashable, ThreadPoolExecutor] = collections.defaultdict(
+            lambda: ThreadPoolExecutor(1)
+        )
+        self._turns: dict[Hashable, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
     def ready_worker(self) -> Worker:
         if self.worker is None:
             raise Refusal(503, "the model is not ready")
         return self.worker
 
-    async def encode(self, tenant: int, *call: Any) -> Any:
-        """Makes a call that uses the tokenizer. Tenants take turns at it."""
-        async with self._turns[tenant]:
-            return await asyncio.get_running_loop().run_in_executor(self._encoder, *call)
+    async def encode(
+        self, tenant: int, request: Request, tokenise: Callable[[], list[Sequence]]
+    ) -> list[Sequence]:
+        """Long and short prompts, and chats and completions, each have a thread, so that none
+        waits for another kind. Tenants take turns at each."""
+        lane = type(request), request.size > _LONG_PROMPT
+        async with self._turns[tenant, lane]:
+            return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], tokenise)
 
 
 def json_response(body: Any, status: int = 200, retry_seconds: int = 1) -> Response:

@@ -9,6 +9,7 @@ import pydantic
 from pydantic import Field
 
 from moe_jax.errors import InputError, first_line, require
+from moe_jax.files import local_path
 
 _MAX_BYTES, _MAX_TENANTS = 1_000_000, 1000
 DEFAULT_TENANT = "default"
@@ -21,7 +22,7 @@ Secret = Annotated[str, Field(pattern="^[!-~]+$")]
 
 
 def _beside_the_file(path: Path, info: pydantic.ValidationInfo) -> Path:
-    return Path(info.context or ".") / path.expanduser()
+    return Path(info.context or ".") / local_path(path)
 
 
 Place = Annotated[Path, pydantic.AfterValidator(_beside_the_file)]

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.checkpoints.pieces import Pieces
+from moe_jax.config import ModelConfig
 from moe_jax.errors import require
 from moe_jax.inference.blocks import Routed
 from moe_jax.inference.engine import Engine, Parts
+from moe_jax.inference.generator import MAX_CACHE_TOKENS
 from moe_jax.inference.history import History
 from moe_jax.inference.loading import Loaded, load_for_engine
 from moe_jax.inference.store import ExpertStore
@@ -35,15 +37,26 @@ def _choose_predictor(loaded: Loaded, settings: Settings) -> None:
         loaded.cache.predictor = History(loaded.model, settings.prefetch == "both", file)
 
 
+def choose_context(model: ModelConfig, wanted: int | None) -> int:
+    """Past its trained length a model still runs, but its answers get much worse."""
+    most = model.context or MAX_CACHE_TOKENS
+    require(wanted is None or 4 <= wanted <= most, f"--context must be from 4 to {most:,}")
+    return wanted or model.context or model.trained_length or _MAX_LENGTH
+
+
 def make_worker(
-    service: Service, checkpoint: Any, kv_bytes: int, max_batch: int, loading: dict
+    service: Service, checkpoint: Any, kv_bytes: int, max_batch: int, context: int, loading: dict
 ) -> Worker:
     settings, tenants = service.settings, service.tenants
+    if not service.tokenizer.chat_template:  # Otherwise its renderer starts while the model loads.
+        log.info("The model has no chat template, so only /v1/completions will answer")
     loaded = load_for_engine(checkpoint, **loading, reserved=tenants.reserved)
     config = loaded.model.config
     page = PAGE_SIZE * kv_values(config) * jnp.dtype(config.dtype).itemsize
     require(kv_bytes >= page, f"--kv_memory must be at least {page} bytes, for {PAGE_SIZE} tokens")
-    pages = min(kv_bytes // page, max_batch * ((config.context or _MAX_LENGTH) // PAGE_SIZE + 1))
+    pages = min(kv_bytes // page, max_batch * (context // PAGE_SIZE + 1))
+    if settings.tenants:  # No single sequence may keep other tenants from the whole KV cache.
+        context = min(context, max(1, pages // 2) * PAGE_SIZE)
     _choose_predictor(loaded, settings)
     operations = None
     if config.moe_layers:
@@ -60,9 +73,8 @@ def make_worker(
     engine = Engine(
         loaded.model, [service.tokenizer.separator, *config.end_tokens], max_batch=max_batch,
         cache_tokens=pages * PAGE_SIZE, shared_chunk=_SHARED_CHUNK, experts=loaded.cache,
-        # No single sequence may keep other tenants from the whole KV cache.
-        max_length=max(1, pages // 2) * PAGE_SIZE if settings.tenants else None,
-        tables=operations.tables() if operations and operations.steers else None, observer=observe,
+        max_length=context, observer=observe,
+        tables=operations.tables() if operations and operations.steers else None,
     )  # fmt: skip
     log.info("Compiling for each size of batch")
     if operations:
@@ -70,6 +82,9 @@ def make_worker(
     else:
         engine.warm_up()
     service.metrics.watch(engine, operations)
-    context, size = f"{engine.max_length:,}", size_text(pages * page)
-    log.info("Ready. The context is %s tokens, and the KV cache may grow to %s", context, size)
+    log.info(
+        "Ready. The context is %s tokens, and the KV cache may grow to %s",
+        f"{engine.max_length:,}",
+        size_text(pages * page),
+    )
     return Worker(engine, operations, service.tokenizer, service.metrics)

@@ -8,7 +8,7 @@ import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,25 @@ from moe_jax.inference.engine import Engine
 from moe_jax.inference.generator import new_text
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.text import TextStream
+from moe_jax.serving.logprobs import Token
 from moe_jax.serving.metrics import Metrics
 from moe_jax.serving.operations import Operations
-from moe_jax.serving.protocol import Piece, Token
 
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.05
+
+
+class Piece(NamedTuple):
+    """What one choice has gained in a step."""
+
+    choice: int
+    finish_reason: str | None  # Also "error" or "unavailable", which end the whole request.
+    text: str = ""
+    token: Token | None = None  # Only if log-probabilities are wanted.
+    is_eos: bool = False
+    generated: int = 0  # So far.
+    k: int | None = None
 
 
 @dataclasses.dataclass
@@ -31,11 +43,10 @@ class Choice:
     """The `owner` of a sequence: which answer it is, and where its pieces go."""
 
     index: int
-    echo: bool
     scored: bool
     deliver: Callable[[Piece], None]
     lot: float  # From 0 to 1. A rollout reaches the lowest first.
-    last_time: float = dataclasses.field(default_factory=time.perf_counter)
+    last_time: float  # Of its request's arrival, and then of its last token.
     stream: TextStream | None = None
 
 
@@ -46,12 +57,6 @@ def _newest_token(sequence: Sequence) -> Token:
     best = np.argpartition(-log_probs, min(count, len(log_probs) - 1))[:count]
     ranked = {int(i): float(log_probs[i]) for i in best[np.argsort(-log_probs[best])]}
     return Token(sequence.tokens[-1], float(log_probs[sequence.tokens[-1]]), ranked)
-
-
-def _prompt_tokens(sequence: Sequence) -> list[Token]:
-    first, *others = sequence.tokens[: sequence.prompt_length]
-    alternatives = sequence.prompt_alternatives or [{}] * len(others)
-    return [Token(first, None, None), *map(Token, others, sequence.prompt_log_probs, alternatives)]
 
 
 class Worker:
@@ -104,30 +109,31 @@ class Worker:
                 self._metrics.count_sequence(sequence)
 
     def _piece(self, sequence: Sequence) -> Piece:
-        choice, now, text, tokens = sequence.owner, time.perf_counter(), "", []
+        choice = sequence.owner
+        now = time.perf_counter()
         if sequence.finish_reason == "error":
             log.error("A request failed: %s", self.engine.failure)
-            return Piece(choice.index, "", [], 0, "error")
+            return Piece(choice.index, "error")
         is_first = choice.stream is None
         self._metrics.count_token(sequence, now - choice.last_time, is_first)
         choice.last_time = now
         if is_first:
             prompt = sequence.tokens[: sequence.prompt_length]
             choice.stream = TextStream(self._tokenizer, prompt, sequence.sampling.stop)
-            text = self._tokenizer.decode(prompt) if choice.echo else ""
-            tokens = _prompt_tokens(sequence) if sequence.scores_prompt else []
-        text += new_text(self.engine, sequence, choice.stream)
+        is_eos = sequence.finish_reason == "stop"  # Until its text is searched for stop strings.
+        text = new_text(self.engine, sequence, choice.stream)
         generated = len(sequence.tokens) - sequence.prompt_length
-        if choice.scored and generated:
-            tokens.append(_newest_token(sequence))
-        return Piece(choice.index, text, tokens, generated, sequence.finish_reason, sequence.k)
+        token = _newest_token(sequence) if choice.scored and generated else None
+        return Piece(
+            choice.index, sequence.finish_reason, text, token, is_eos, generated, sequence.k
+        )
 
     def _apply_policies(self, operations: Operations) -> None:
         oldest = next((sequence for sequence in self._open if not sequence.has_begun), None)
         operations.tick(self.engine, time.perf_counter() - oldest.owner.last_time if oldest else 0)
         operations.prepare(self._open)
         for sequence in [s for s in self._open if not operations.can_serve[s.tenant]]:
-            sequence.owner.deliver(Piece(sequence.owner.index, "", [], 0, "unavailable"))
+            sequence.owner.deliver(Piece(sequence.owner.index, "unavailable"))
             self._end([sequence], "error")
 
     def _step(self) -> None:
@@ -155,5 +161,5 @@ class Worker:
                 self._step()
         except Exception:
             for sequence in self._open:
-                sequence.owner.deliver(Piece(sequence.owner.index, "", [], 0, "error"))
+                sequence.owner.deliver(Piece(sequence.owner.index, "error"))
             raise

@@ -4,6 +4,7 @@ Every process of a many-host run goes through it. The leader alone writes the co
 """
 
 import contextlib
+import json
 import logging
 import time
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from moe_jax.config import Config
 from moe_jax.data import Corpus, open_corpus, training_rows
 from moe_jax.errors import Diverged, InputError, RunError
 from moe_jax.experts.apply import check_device, choose_backend
+from moe_jax.files import local_path
 from moe_jax.model import count_parameters
 from moe_jax.parallel import hosts
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device
@@ -25,7 +27,7 @@ from moe_jax.training.metrics import MetricsLog, Record, step_record
 from moe_jax.training.program import Program
 from moe_jax.training.progress import Progress
 from moe_jax.training.signals import deferred_signals
-from moe_jax.training.start import settle
+from moe_jax.training.start import Start, settle
 from moe_jax.training.step import TrainState
 from moe_jax.training.validation import Validation
 
@@ -42,26 +44,25 @@ class Result(NamedTuple):
 def train(settings: Config | Mapping[str, Any], workdir: str | Path) -> Result:
     """Trains in `workdir` up to `steps`, from its newest checkpoint if it has one.
 
-    `settings` is a `Config`, or fields by dotted name.
+    `settings` is a `Config`, or fields by dotted name. On resuming, a field that is not given keeps
+    the run's own value.
     """
-    folder = RunFolder(workdir)
+    folder = RunFolder(local_path(workdir))
     with hosts.together():
-        config, tokenizer, source = settle(settings, folder)
-        text = Path(config.data.path).expanduser()
-        if config.data.path and text.resolve() == folder.path.resolve():
-            raise InputError("--workdir must not be the folder of data.path itself")
+        start = settle(settings, folder)
+        config = start.config
         check_mesh(config, jax.device_count(), jax.process_count())
         backend = choose_backend(config.moe.backend, config.model.dtype)
         check_device(backend)
-        corpus = open_corpus(config.data, tokenizer)
-        rows = training_rows(corpus, config.data.seq_len, config.seed, config.data.domain_weights)
+        corpus = open_corpus(config.data, start.tokenizer, start.data_version)
+        rows = training_rows(
+            corpus, config.data.seq_len, config.seed, config.data.domain_weights, start.data_version
+        )
         program = Program(config, make_mesh(*config.mesh.shape))
         program.check_memory()
 
-    with (
-        _naming_what_is_saved(folder),
-        _opened(folder, StoredRun(config, corpus.digest)) as metrics,
-    ):
+    run = StoredRun(config, corpus.digest, start.data_version, start.init_commit)
+    with _naming_what_is_saved(folder), _opened(folder, run, start) as metrics:
         _introduce(config, corpus, program.shapes, backend)
         done = folder.checkpoints.latest()
         if done == config.steps:
@@ -69,16 +70,25 @@ def train(settings: Config | Mapping[str, Any], workdir: str | Path) -> Result:
             return Result(config, done, metrics.last if metrics else None, None)
         if done:
             log.info("Resuming from step %d", done)
-        elif hosts.is_leader():
-            tokenizer.save(folder.tokenizer)
-        state = folder.checkpoints.restore(done, program.shapes) if done else program.init(source)
+            state = folder.checkpoints.restore(done, program.shapes)
+        else:
+            state = program.init(start.source)
         return _run_steps(
             config, rows, Validation(corpus, config, program), program, state, folder, metrics
         )
 
 
+def _copy_model_files(folder: RunFolder, start: Start) -> None:
+    """What a model needs beside its weights, so that the run outlives its sources."""
+    start.tokenizer.save(folder.tokenizer)
+    if start.source and start.source.generation:
+        folder.generation_file.write_text(json.dumps(start.source.generation, indent=2))
+    else:
+        folder.generation_file.unlink(missing_ok=True)  # Of a run that failed here before it began.
+
+
 @contextlib.contextmanager
-def _opened(folder: RunFolder, run: StoredRun) -> Iterator[MetricsLog | None]:
+def _opened(folder: RunFolder, run: StoredRun, start: Start) -> Iterator[MetricsLog | None]:
     """Claims the folder, if all processes are on the same run. Gives the leader the log."""
     if not hosts.same_everywhere(run.settings()):
         raise InputError("the processes were given different configs")
@@ -89,6 +99,8 @@ def _opened(folder: RunFolder, run: StoredRun) -> Iterator[MetricsLog | None]:
         with hosts.together():
             if hosts.is_leader():
                 stack.enter_context(folder.claim(run))
+                if not folder.begun():
+                    _copy_model_files(folder, start)
                 metrics = stack.enter_context(MetricsLog(folder, folder.checkpoints.latest()))
         seen = folder.config_file.exists(), folder.checkpoints.latest()
         if not hosts.same_everywhere(repr(seen)):

@@ -5,8 +5,9 @@ import functools
 import json
 import math
 import os
-import shutil
+import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,6 +24,8 @@ from moe_jax.training.optimizer import rate_factor
 from moe_jax.training.step import Totals, TrainState
 
 Record = dict[str, Any]
+
+_EVENTS_SUFFIX = ".moe-jax"
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -82,17 +85,30 @@ def _scalars(record: Record) -> Iterator[tuple[str, float]]:
             yield name, value
 
 
+def _remove_own_events(folder: RunFolder, first_line: bytes) -> None:
+    """Other programs' files stay. In format 1 ours had no suffix, but began with the log's time."""
+    first_time = None
+    with contextlib.suppress(ValueError):
+        first_time = struct.pack("<d", json.loads(first_line)["time"])
+    for path in filter(Path.is_file, folder.tensorboard.glob("events.out.tfevents.*")):
+        with path.open("rb") as file:
+            start = file.read(256)
+        if path.name.endswith(_EVENTS_SUFFIX) or (first_time and first_time in start):
+            path.unlink()
+
+
 class MetricsLog(contextlib.AbstractContextManager):
     """`metrics.jsonl`, and TensorBoard events that mirror it."""
 
     def __init__(self, folder: RunFolder, step: int) -> None:
         """Opens the log of a run that goes on from `step`. Later lines will be made again."""
         self.last: Record | None = None
-        shutil.rmtree(folder.tensorboard, ignore_errors=True)
-        folder.tensorboard.mkdir()
-        # This writer has no thread, so a full disk is an error here and not a lost one there.
-        self._events = EventsWriter(str(folder.tensorboard.absolute() / "events"))
         self._file = folder.metrics_file.open("a+b")
+        self._file.seek(0)
+        _remove_own_events(folder, self._file.readline())
+        folder.tensorboard.mkdir(exist_ok=True)
+        # This writer has no thread, so a full disk is an error here and not a lost one there.
+        self._events = EventsWriter(str(folder.tensorboard.absolute() / "events"), _EVENTS_SUFFIX)
         self._file.seek(0)
         kept = 0
         for line in self._file:

@@ -5,26 +5,36 @@ import numpy as np
 
 from moe_jax.config import Config
 from moe_jax.data import Batch, Corpus, Windows
+from moe_jax.data.holdout import Domain
 from moe_jax.model import Transformer
 from moe_jax.training.program import Program
 
 
+def _spans(domain: Domain, count: int, tokens: int) -> list[tuple[int, int]]:
+    """Up to `count` spans that each predict `tokens`, spread evenly over the held-out text."""
+    starts = range(domain.boundary, domain.end - 1, tokens)
+    picks = np.linspace(0, len(starts), min(count, len(starts)), endpoint=False, dtype=int)
+    return [(starts[pick], min(starts[pick] + tokens + 1, domain.end)) for pick in picks]
+
+
 class Validation:
-    """A fixed sample of about `eval_batches` batches, spread evenly over each domain's rows."""
+    """A fixed sample of held-out text, which the domains share equally."""
 
     def __init__(self, corpus: Corpus, config: Config, program: Program) -> None:
         self._program, data = program, config.data
         self._batch_size = data.batch_size // config.optimizer.microbatches
         self._padding = Batch(np.zeros(data.seq_len + 1, np.int32), np.int32(0))
         self._domains = [d for d in corpus.domains if d.end - d.boundary > 1]
+        spans, span_tokens = config.validation_sample
+        quota = -(-spans // max(1, len(self._domains)))
         self._windows = [
-            Windows(corpus.tokens, [(d.boundary, d.end)], data.seq_len) for d in self._domains
+            Windows(corpus.tokens, _spans(domain, quota, span_tokens), data.seq_len)
+            for domain in self._domains
         ]
-        quota = -(-config.eval_batches * data.batch_size // max(1, len(self._domains)))
         self._sample = [
             (domain, index)
             for domain, rows in enumerate(map(len, self._windows))
-            for index in np.linspace(0, rows, min(quota, rows), endpoint=False, dtype=int)
+            for index in range(rows)
         ]
 
     def _row(self, number: int) -> Batch:

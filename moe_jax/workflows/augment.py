@@ -15,10 +15,11 @@ import numpy as np
 
 from moe_jax.config import DataConfig, Sampling
 from moe_jax.data import Corpus, load_tokenizer, open_corpus
-from moe_jax.data.corpus import Domain
+from moe_jax.data.holdout import Domain
 from moe_jax.errors import Busy, require
-from moe_jax.files import locked
+from moe_jax.files import local_path, visible_files
 from moe_jax.inference.generator import Generator
+from moe_jax.locks import locked
 
 log = logging.getLogger(__name__)
 
@@ -78,12 +79,22 @@ def _choose_domain(corpus: Corpus, name: str | None) -> Domain:
 
 
 def _earlier_ids(path: Path) -> set[str]:
-    """Also cuts off the half of a line that a kill may have left."""
+    """Also cuts off the half of a line that a kill may have left, or ends a whole one."""
     ids = set()
     with path.open("r+b") as file:
-        while (line := file.readline()).endswith(b"\n"):
-            ids.update(re.findall(r'^\{"id": "(\w+)"', line.decode(errors="replace")))
-        file.truncate(file.tell() - len(line))
+        for line in file:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                record = None
+            if isinstance(record, dict):
+                ids.add(str(record.get("id")))
+            if line.endswith(b"\n"):
+                continue
+            if record is None:
+                file.truncate(file.tell() - len(line))
+            else:
+                file.write(b"\n")
     return ids
 
 
@@ -116,7 +127,7 @@ def augment(
     source: str | Path, data: str | Path, out: str | Path, *, domain: str | None = None,
     style: str | None = None, via: str = "German", language: str = "English", copies: int = 1,
     temperature: float = 0.7, seed: int = 0, max_passages: int | None = None,
-    text_field: str = "text", exclude: tuple[str, ...] = (),
+    text_field: str = "text", exclude: tuple[str, ...] = (), splits: bool = True,
     validation_fraction: float = DataConfig.validation_fraction, **model: Any,
 ) -> Counts:  # fmt: skip
     """Adds rewritings to model-written.jsonl in `out`. `moe-jax augment --help` has the options."""
@@ -125,9 +136,10 @@ def augment(
         copies > 0 and (max_passages is None or max_passages > 0),
         "copies and max_passages must be above 0",
     )
-    folder, corpus_folder = Path(out).expanduser().resolve(), Path(data).expanduser().resolve()
+    folder = local_path(out).resolve()
+    corpus_folder = Path(data).expanduser().resolve()
     file = folder / OUTPUT_FILE
-    others = [p for p in folder.iterdir() if p != file] if folder.is_dir() else folder.exists()
+    others = folder.is_file() or set(visible_files(folder)) - {OUTPUT_FILE}
     require(not others, f"{out} holds other files; model-written text needs a folder of its own")
     inside = folder.is_relative_to(corpus_folder)
     require(
@@ -140,6 +152,7 @@ def augment(
         path=str(data),
         text_field=text_field,
         exclude=exclude,
+        splits=splits,
         validation_fraction=validation_fraction,
     )
     corpus = open_corpus(text, load_tokenizer("bytes"))
@@ -158,7 +171,7 @@ def augment(
 
     folder.mkdir(parents=True, exist_ok=True)
     written = earlier = dropped = 0
-    with locked(file, refuse), file.open("a", encoding="utf-8") as output:
+    with locked(folder / ".lock", refuse), file.open("a", encoding="utf-8") as output:
         done = _earlier_ids(file)
         for copy_seed in range(seed, seed + copies):
             passages = itertools.islice(

@@ -8,7 +8,7 @@ import numpy as np
 
 from moe_jax.analysis import compression
 from moe_jax.analysis.measures import output_similarity
-from moe_jax.checkpoints.export import choose_family, copy_generation_settings, write_model
+from moe_jax.checkpoints.export import choose_family, generation_settings, write_model
 from moe_jax.checkpoints.loading import (
     Source,
     open_checkpoint,
@@ -16,12 +16,14 @@ from moe_jax.checkpoints.loading import (
     require_floats,
     tokenizer_of,
 )
+from moe_jax.checkpoints.saving import write_as_run
 from moe_jax.checkpoints.stand_ins import write_plan
-from moe_jax.config import DataConfig
-from moe_jax.errors import import_extra, require
-from moe_jax.files import new_folder
+from moe_jax.config import DataConfig, SpecialTokens
+from moe_jax.data.windows import Window, hold_out_quarter, read_windows
+from moe_jax.errors import InputError, import_extra, require
+from moe_jax.files import check_new_folder, new_folder
 from moe_jax.inference import evaluation
-from moe_jax.inference.evaluation import Evaluation, Window
+from moe_jax.inference.evaluation import Evaluation
 from moe_jax.inference.loading import Loaded
 from moe_jax.model import Transformer
 
@@ -48,7 +50,10 @@ def shrink(
     merges_over, aligns, refits = compression.METHODS[method]
     similarity = (output_similarity(Loaded(model), *pair) for pair in enumerate(calibration.inputs))
     pairs = zip(calibration.importance, similarity, strict=True)
-    stand_ins = np.array([compression.choose_stand_ins(*pair, keep, merges_over) for pair in pairs])
+    groups = model.moe.num_groups
+    stand_ins = np.array(
+        [compression.choose_within_groups(*pair, keep, merges_over, groups) for pair in pairs]
+    )
     small = compression.compressed(model, stand_ins, calibration.load, aligns)
     layers = zip(
         small.moe_layers.items(), model.moe_layers.values(), calibration.inputs, strict=True
@@ -59,37 +64,52 @@ def shrink(
     return small, stand_ins
 
 
+def _has_family(model: Transformer) -> bool:
+    try:
+        choose_family(model.config, model.moe)
+    except InputError as error:
+        log.info("Writing a run folder, since %s", error)
+        return False
+    return True
+
+
 def compress(
     source: Source, data: str | Path, out: str | Path, *, keep_experts: int, method: str = "auto",
     max_tokens: int = 12_000, seq_len: int | None = None, text_field: str = "text",
-    exclude: tuple[str, ...] = (), dtype: Any = None, step: int | None = None,
-    tokenizer: str | None = None,
+    exclude: tuple[str, ...] = (), special_tokens: SpecialTokens = "auto", splits: bool = True,
+    dtype: Any = None, step: int | None = None, tokenizer: str | None = None,
 ) -> Compression:  # fmt: skip
-    """Writes a Hugging Face folder with `keep_experts` in each layer into `out`, new or empty.
+    """Writes a model with `keep_experts` in each layer into `out`, a new or empty folder.
 
-    The last quarter of each domain's text is held out. `method` is "auto", "prune", "merge" or
-    "average". The other arguments are those of `moe_jax.evaluate`.
+    It is a Hugging Face folder, or a run folder if no family can express the model. A quarter of
+    the sampled text is held out. `method` is "auto", "prune", "merge" or "average". The other
+    arguments are those of `moe_jax.evaluate`.
     """
     import_extra("safetensors", "hf")  # Before the long work, not after it.
     require(
         method in compression.METHODS, f"method must be one of {', '.join(compression.METHODS)}"
     )
     checkpoint = open_checkpoint(source, step)
-    moe, layers = checkpoint.moe, checkpoint.model.moe_layers
-    require(layers, f"{checkpoint.name} is a dense model, so it has no experts")
     require(
-        moe.top_k <= keep_experts < moe.num_experts,
-        f"keep_experts must be from k = {moe.top_k} to under the model's {moe.num_experts}",
+        checkpoint.model.moe_layers, f"{checkpoint.name} is a dense model, so it has no experts"
     )
+    compression.smaller_config(checkpoint.moe, keep_experts)
     require_floats(checkpoint, dtype, "compress")
-    choose_family(checkpoint.model, moe)
-    words = tokenizer_of(checkpoint, tokenizer)
+    check_new_folder(out)
+    own_tokenizer = tokenizer_of(checkpoint, tokenizer)
     length = evaluation.window_length(checkpoint, seq_len)
-    length = seq_len or min(length, _WINDOW)
-    text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
-    windows = evaluation.read_windows(text, words, length, max_tokens, turns=4)
-    fitted, held_out = evaluation.split(windows)
-    require(held_out, f"{data} is too short to hold some of it out; give more text")
+    length = seq_len or min(length, _WINDOW, max(1, max_tokens // 4))
+    text = DataConfig(
+        path=str(data), text_field=text_field, exclude=exclude, special_tokens=special_tokens,
+        splits=splits,
+    )  # fmt: skip
+    windows = read_windows(text, own_tokenizer, length, max_tokens, "training")
+    fitted, held_out = hold_out_quarter(windows)
+    require(
+        held_out,
+        f"{data} gives one window of {length} tokens, so none can be held out; give more text or "
+        "max_tokens, or a lower seq_len",
+    )
     with new_folder(out) as folder:
         model = read_model(checkpoint, dtype)
         log.info("Calibrating on %s tokens", f"{sum(len(w.tokens) - 1 for w in fitted):,}")
@@ -99,11 +119,11 @@ def compress(
             "Scoring both models on %s others", f"{sum(len(w.tokens) - 1 for w in held_out):,}"
         )
         result = Compression(score(model, held_out), score(small, held_out), stand_ins)
-        copy_generation_settings(checkpoint, folder)
-        write_model(small, folder, words)
+        write = write_model if _has_family(small) else write_as_run
+        write(small, folder, own_tokenizer, generation_settings(checkpoint, tokenizer))
         perplexity = {
             "before": result.before.overall.perplexity,
             "after": result.after.overall.perplexity,
         }
-        write_plan(folder, layers, stand_ins, method=method, perplexity=perplexity)
+        write_plan(folder, model, stand_ins, method=method, perplexity=perplexity)
     return result

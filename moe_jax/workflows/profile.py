@@ -22,11 +22,12 @@ from moe_jax.checkpoints.loading import (
 )
 from moe_jax.checkpoints.run_folder import SavedStep
 from moe_jax.checkpoints.usage import write_usage
-from moe_jax.config import DataConfig
+from moe_jax.config import DataConfig, SpecialTokens
+from moe_jax.data.windows import Window, read_windows, resample
 from moe_jax.errors import import_extra, require
 from moe_jax.files import new_folder
 from moe_jax.inference import evaluation
-from moe_jax.inference.evaluation import Evaluation, Window, read_windows, window_length
+from moe_jax.inference.evaluation import Evaluation, window_length
 from moe_jax.inference.loading import Loaded, load_for_engine
 from moe_jax.model import Transformer, count_parameters
 from moe_jax.model.counts import expert_bytes
@@ -73,6 +74,7 @@ def _settling(checkpoint: Checkpoint, dtype: Any, windows: list[Window]) -> Sett
 def profile(
     source: Source, data: str | Path, out: str | Path, *, max_tokens: int = 50_000,
     seq_len: int | None = None, text_field: str = "text", exclude: tuple[str, ...] = (),
+    special_tokens: SpecialTokens = "auto", splits: bool = True,
     dtype: Any = None, step: int | None = None, tokenizer: str | None = None,
     expert_memory: int | str | None = None, profile: str | Path | None = None,
 ) -> Profile:  # fmt: skip
@@ -86,13 +88,16 @@ def profile(
         checkpoint.model.moe_layers, f"{checkpoint.name} is a dense model, so it has no routing"
     )
     words, length = tokenizer_of(checkpoint, tokenizer), window_length(checkpoint, seq_len)
-    text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
-    windows = read_windows(text, words, length, max_tokens)
+    text = DataConfig(
+        path=str(data), text_field=text_field, exclude=exclude, special_tokens=special_tokens,
+        splits=splits,
+    )  # fmt: skip
+    windows = list(read_windows(text, words, length, max_tokens))
     with new_folder(out) as folder:
         loaded = load_for_engine(checkpoint, dtype, expert_memory, profile)
         shapes = planned(checkpoint, dtype, jax.sharding.get_mesh())
         repeated = _repeated_tokens(shapes, max_tokens)
-        short = list(read_windows(text, words, min(length, _SHORT_WINDOW), repeated))
+        short = resample(windows, words, _SHORT_WINDOW, repeated)
         log.info("Recording the routing of up to %s tokens", f"{max_tokens:,}")
         scores, sample = record(loaded, windows, length, folder / TRACE_FILE)
         trace, by_k = Trace(folder / TRACE_FILE), _by_k(loaded, short)
@@ -108,7 +113,7 @@ def profile(
             tokenizer=words,
             trace=trace,
             evaluation=scores,
-            is_whole=scores.overall.tokens < max_tokens,
+            is_whole=all(window.weight == 1 for window in windows),
             sample=sample,
             domain_load=domain_load,
             vocabulary=measures.vocabulary_load(trace),

@@ -10,7 +10,8 @@ from pathlib import Path
 from moe_jax.analysis import sweeps
 from moe_jax.analysis.sweep_report import write_sweep_report
 from moe_jax.errors import Busy, Diverged, InputError, require
-from moe_jax.files import locked, replacing
+from moe_jax.files import SWEEP_LOCK, local_path, replacing
+from moe_jax.locks import locked
 from moe_jax.training import train
 from moe_jax.workflows.grid import Cell
 
@@ -20,16 +21,15 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def _only_progress() -> Iterator[None]:
     """Each run would introduce its corpus and model again."""
-    logger = logging.getLogger("moe_jax.training.loop")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
+    with contextlib.ExitStack() as stack:
+        for name in ("loop", "start"):
+            logger = logging.getLogger(f"moe_jax.training.{name}")
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
         yield
-    finally:
-        logger.setLevel(level)
 
 
-def _run_cell(cell: Cell, folder: Path) -> tuple[str, int | None]:
+def _run_cell(cell: Cell, folder: Path, validation: dict[str, int]) -> tuple[str, int | None]:
     """What became of the cell, and the signal that interrupted it if one did."""
     mark = folder / sweeps.DIVERGED_FILE
     settings = json.dumps(cell.fields, sort_keys=True, default=str)
@@ -38,7 +38,7 @@ def _run_cell(cell: Cell, folder: Path) -> tuple[str, int | None]:
     mark.unlink(missing_ok=True)
     try:
         with _only_progress():
-            result = train(cell.fields, folder)
+            result = train(cell.fields | validation, folder)
     except Diverged:
         with replacing(mark) as file:
             file.write(settings.encode())
@@ -60,12 +60,12 @@ def run_sweep(cells: list[Cell], workdir: str | Path, only: int | None = None) -
     Returns the signal that ended it early, if one did.
     """
     require(only is None or 0 <= only < len(cells), f"--cell must be from 0 to {len(cells) - 1}")
-    root = Path(workdir).expanduser()
+    root = local_path(workdir)
     sweeps.check_folder(root)
     root.mkdir(parents=True, exist_ok=True)
-    lock = root / ".moe-jax-sweep.lock"  # A Slurm array's tasks all write the same files.
+    lock = root / SWEEP_LOCK  # A Slurm array's tasks all write the same files.
     with locked(lock, lambda: None):
-        sweeps.write_index(root, list(cells))
+        validation = sweeps.write_index(root, list(cells))
 
     for index in range(len(cells)) if only is None else [only]:
         cell, start = cells[index], time.monotonic()
@@ -75,7 +75,7 @@ def run_sweep(cells: list[Cell], workdir: str | Path, only: int | None = None) -
             len(cells) - 1,
             sweeps.setting_name(cell.labels | {"seed": str(cell.seed)}),
         )
-        outcome, signal = _run_cell(cell, root / sweeps.CELLS / cell.name)
+        outcome, signal = _run_cell(cell, root / sweeps.CELLS / cell.name, validation)
         log.info("  %s, in %.0f s", outcome, time.monotonic() - start)
         if signal:
             return signal

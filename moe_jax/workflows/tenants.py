@@ -1,6 +1,7 @@
 """Trains an embedding for each tenant's routing on that tenant's text. The model is frozen."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +18,13 @@ from moe_jax.checkpoints.loading import (
     require_floats,
     tokenizer_of,
 )
-from moe_jax.config import DataConfig
+from moe_jax.config import DataConfig, SpecialTokens
 from moe_jax.data.batches import Batch
 from moe_jax.data.sources import find_source
+from moe_jax.data.windows import Window, hold_out_quarter, read_windows
 from moe_jax.errors import require
-from moe_jax.inference.evaluation import Window, read_windows, split, window_length
+from moe_jax.files import local_path
+from moe_jax.inference.evaluation import window_length
 from moe_jax.model import Transformer
 from moe_jax.routing import Controls
 from moe_jax.training.step import row_losses
@@ -84,6 +87,7 @@ def train_tenants(
     source: Source, data: str | Path, out: str | Path, *, steps: int = 20,
     learning_rate: float = 0.01, max_tokens: int | None = None, seq_len: int | None = None,
     text_field: str = "text", exclude: tuple[str, ...] = (), dtype: Any = None,
+    special_tokens: SpecialTokens = "auto", splits: bool = True,
     step: int | None = None, tokenizer: str | None = None,
 ) -> dict[str, Tenant]:  # fmt: skip
     """Writes the new file `out`. Each subfolder of `data` is a tenant, and gets `steps` steps.
@@ -91,7 +95,7 @@ def train_tenants(
     The other arguments are those of `moe_jax.evaluate`.
     """
     require(steps > 0 and 0 < learning_rate < np.inf, "steps and learning_rate must be above 0")
-    out = Path(out).expanduser()
+    out = local_path(out)
     require(not out.exists(), f"{out} already exists; choose another")
     checkpoint = open_checkpoint(source, step)
     require(
@@ -99,19 +103,26 @@ def train_tenants(
     )
     require_floats(checkpoint, dtype, "training an embedding")
     length = seq_len or min(window_length(checkpoint, None), _WINDOW)
-    text = DataConfig(path=str(data), text_field=text_field, exclude=exclude)
-    names = list(find_source(text).domains)
+    text = DataConfig(
+        path=str(data), text_field=text_field, exclude=exclude, special_tokens=special_tokens,
+        splits=splits,
+    )  # fmt: skip
+    names = list(find_source(text, "tenants").domains)
     limit = max_tokens or len(names) * steps * _ROWS * length * 4 // 3
-    words = tokenizer_of(checkpoint, tokenizer)
-    parts = split(read_windows(text, words, window_length(checkpoint, length), limit))
-    texts = {name: [[w for w in part if w.domain == name] for part in parts] for name in names}
+    own_tokenizer = tokenizer_of(checkpoint, tokenizer)
+    windows = list(
+        read_windows(text, own_tokenizer, window_length(checkpoint, length), limit, "tenants")
+    )
+    texts = {name: hold_out_quarter(w for w in windows if w.domain == name) for name in names}
     for name, (_, held_out) in texts.items():
         require(held_out, f"{name} has too little text to hold some of it out")
     out.parent.mkdir(parents=True, exist_ok=True)
+    require(os.access(out.parent, os.W_OK), f"cannot write in {out.parent}")
     model = read_model(checkpoint, dtype)
     tenants = {
         name: _train(model, fitted, held_out, length, steps, learning_rate)
         for name, (fitted, held_out) in texts.items()
     }
-    write_embeddings(out, checkpoint.name, {name: t.embedding for name, t in tenants.items()})
+    embeddings = {name: tenant.embedding for name, tenant in tenants.items()}
+    write_embeddings(out, model, checkpoint.name, embeddings)
     return tenants

@@ -10,11 +10,12 @@ from common import GRANITE, table
 from moe_jax.analysis.compression import METHODS, calibrate
 from moe_jax.checkpoints.loading import open_checkpoint, read_model, tokenizer_of
 from moe_jax.config import DataConfig
-from moe_jax.inference.evaluation import read_windows, split
+from moe_jax.data.windows import hold_out_quarter, read_windows
 from moe_jax.training import train
 from moe_jax.workflows.compress import score, shrink
 
 LENGTH, TOKENS = 511, 12_000
+TRAINING_CHARS = 200_000  # The end of the manual, which is not scored.
 UPCYCLING = {
     "init_from": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "moe.num_experts": 4,
@@ -29,7 +30,9 @@ UPCYCLING = {
 def measure(source, keep, text):
     checkpoint = open_checkpoint(source)
     model, data = read_model(checkpoint), DataConfig(path=str(text))
-    fitted, held_out = split(read_windows(data, tokenizer_of(checkpoint), LENGTH, TOKENS))
+    fitted, held_out = hold_out_quarter(
+        read_windows(data, tokenizer_of(checkpoint), LENGTH, TOKENS)
+    )
     calibration = calibrate(model, fitted, LENGTH)
     before = score(model, held_out).overall.perplexity
     yield f"{before:.2f}"
@@ -44,9 +47,10 @@ if __name__ == "__main__":
     row = table("Held-out perplexity, and each method's own time", "Model", "Before", *METHODS)
     with tempfile.TemporaryDirectory() as folder:
         text, run = Path(folder, "manual.txt"), Path(folder, "run")
-        text.write_text("\n".join(dict.fromkeys(topics.values())))
+        manual = "\n".join(dict.fromkeys(topics.values()))
+        text.write_text(manual[:-TRAINING_CHARS])
         row("Granite, 32 to 24", *measure(GRANITE, 24, text))
-        rest = Path(folder, "rest.txt")  # Far from what is scored.
-        rest.write_text(text.read_text()[-200_000:])
+        rest = Path(folder, "rest.txt")
+        rest.write_text(manual[-TRAINING_CHARS:])
         train(UPCYCLING | {"data.path": str(rest)}, run)
         row("SmolLM2-135M upcycled, 4 to 2", *measure(run, 2, text))

@@ -11,7 +11,8 @@ import moe_jax
 from moe_jax.analysis.recording import record
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.config import DataConfig
-from moe_jax.inference.evaluation import read_windows, scored, scoring_engine, summarise
+from moe_jax.data.windows import read_windows
+from moe_jax.inference.evaluation import scored, scoring_engine, summarise
 from moe_jax.inference.loading import Loaded
 
 

@@ -6,10 +6,12 @@ import chex
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import assert_close, random_model, run
 from safetensors.numpy import load_file, save_file
 
 import moe_jax
+from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.data import load_tokenizer
 from moe_jax.errors import InputError
 from moe_jax.parallel import make_mesh
@@ -38,6 +40,15 @@ def edit_bytes(folder, change):
     file.write_bytes(change(file.read_bytes()))
 
 
+def add_to_header(folder, **entries):
+    def change(data):
+        end = 8 + int.from_bytes(data[:8], "little")
+        header = json.dumps(json.loads(data[8:end]) | entries).encode()
+        return len(header).to_bytes(8, "little") + header + data[end:]
+
+    edit_bytes(folder, change)
+
+
 def point_index_at(folder, name):
     (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
@@ -63,6 +74,15 @@ DAMAGE = {
     "num_experts_per_tok must be": lambda f: edit_config(f, num_experts_per_tok="two"),
     "limits are 1,024 layers": lambda f: edit_config(f, num_hidden_layers=10**9),
     "unused tensor model.layers.1": lambda f: edit_config(f, num_hidden_layers=1),
+    "has the empty shape": lambda f: add_to_header(
+        f, **{"lm_head.weight": {"dtype": "F32", "shape": [10**15, 0], "data_offsets": [0, 0]}}
+    ),
+    "offsets of extra are no integers": lambda f: add_to_header(
+        f, extra={"dtype": "F32", "shape": [1], "data_offsets": [0, float("inf")]}
+    ),
+    "RoPE's factor is nan": lambda f: edit_config(
+        f, rope_scaling={"rope_type": "yarn", "factor": float("nan")}
+    ),
     "cannot read .*config.json": lambda f: (f / "config.json").write_text("{"),
 }
 
@@ -123,7 +143,7 @@ assert not {{"torch", "transformers"}} & sys.modules.keys()"""
         ({"moe.scores": "sigmoid"}, "can express moe.scores=sigmoid$"),
         ({"moe.router": "mlp", "moe.bias_rate": 0.1}, "moe.router=mlp, moe.bias_rate=0.1$"),
         ({"model.qk_norm": "all_heads", "model.head_dim": 16}, "together; the nearest"),
-        ({"moe.num_groups": 2}, "moe.num_groups=2$"),
+        ({"moe.num_groups": 2}, "moe.num_groups=2, moe.group_top_k=2$"),
         ({"model.logit_divisor": 2, "model.sliding_window": 4}, "together; the nearest, .* lacks"),
     ],
 )
@@ -143,3 +163,44 @@ def test_bytes_export_as_a_real_tokenizer(tmp_path):
     theirs, text = load_tokenizer(str(tmp_path)), "".join(map(chr, range(2000))) + "😀  a ."
     assert theirs.encode_prompt(text) == list(text.encode())
     assert (theirs.decode(list(text.encode())), theirs.separator) == (text, 255)
+
+
+class Doubled(moe_jax.MoE):
+    def __call__(self, *args, **kwargs):
+        return 2 * super().__call__(*args, **kwargs)
+
+
+def test_a_changed_model_is_never_replaced_by_the_stock_one(corpus_folder, tmp_path):
+    model = random_model()
+    model.blocks[1].ffn = Doubled(model.moe, rngs=nnx.Rngs(0))
+    calls = (
+        lambda: moe_jax.evaluate(model, corpus_folder),
+        lambda: moe_jax.Generator(model),
+        lambda: moe_jax.export(model, tmp_path),
+    )
+    for call in calls:
+        with pytest.raises(InputError, match=r"blocks\.1\.ffn is a Doubled"):
+            call()
+
+
+ODD_VALUES = [0, -1, 10**15, 10**400, 1e308, float("nan"), float("inf"), "x", [], {}, [[1]], True]
+
+
+def test_no_value_in_a_config_gives_a_traceback(folder):
+    stored = json.loads((folder / "config.json").read_text())
+    stored["rope_scaling"] = {"rope_type": "yarn", "factor": 2.0}
+    rope_keys = "factor", "original_max_position_embeddings", "beta_fast", "attention_factor"
+    changes = [{key: value} for key in [*stored, "head_dim"] for value in ODD_VALUES]
+    changes += [
+        {"rope_scaling": stored["rope_scaling"] | {key: value}}
+        for key in rope_keys
+        for value in ODD_VALUES
+    ]
+    refused = 0
+    for change in changes:
+        (folder / "config.json").write_text(json.dumps(stored | change))
+        try:
+            open_checkpoint(folder)
+        except InputError:
+            refused += 1
+    assert len(changes) / 2 < refused < len(changes)

@@ -42,7 +42,7 @@ def test_kills_signals_and_a_full_disk_change_no_logged_loss(settings, tmp_path)
     # Between two checkpoints, and then in the middle of writing one.
     assert stop(signal.SIGKILL, lambda: lines_logged(workdir) >= 9) == -signal.SIGKILL
     saved = checkpoints.steps()[-1]
-    unfinished = f"{saved + 14}.orbax-checkpoint-tmp*/*"
+    unfinished = f"{saved + 14}.unfinished*/*"
     stop(signal.SIGKILL, lambda: any(checkpoints.folder.glob(unfinished)))
 
     for number in (signal.SIGINT, signal.SIGTERM):

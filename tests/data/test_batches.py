@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from moe_jax.config import DataConfig
 from moe_jax.data import Corpus, Windows, read_batch, training_rows
-from moe_jax.data.corpus import Domain
+from moe_jax.data.holdout import Domain
 from moe_jax.errors import InputError
 
 
@@ -51,3 +51,14 @@ def test_each_epoch_has_all_training_rows_in_a_new_order():
     assert sorted(first) == sorted(second) == [*range(1, 81), *range(101, 181)]
     assert second != first == targets(epoch(0))
     assert targets(epoch(0, seed=1)) != first
+
+
+def test_no_seed_repeats_an_epoch_of_another():
+    corpus = Corpus(np.arange(201), [Domain("a", 0, 201, 201)], "")
+    orders = [
+        tuple(rows[row].tokens[0] for row in range(50 * epoch, 50 * epoch + 50))
+        for rows in (training_rows(corpus, 4, seed) for seed in range(4))
+        for epoch in range(4)
+    ]
+    assert all(sorted(order) == list(range(0, 200, 4)) for order in orders)
+    assert len(set(orders)) == 16

@@ -8,30 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from corpora import corpus_of, documents, write
 
 from moe_jax.config import DataConfig
 from moe_jax.data import corpus as corpus_module
-from moe_jax.data import load_tokenizer, open_corpus, readers
+from moe_jax.data import json_records, load_tokenizer, open_corpus
 from moe_jax.errors import InputError
 
 TEXTS = ["first\nline two\n", "naïve 汉字 😀", "third"]
 LINES = "".join(json.dumps({"id": 1, "text": text}) + "\n" for text in TEXTS)
-
-
-def corpus_of(path, tokenizer="bytes", **settings):
-    config = DataConfig(path=str(path), **{"validation_fraction": 0} | settings)
-    return open_corpus(config, load_tokenizer(str(tokenizer)))
-
-
-def documents(tokens):
-    return [part.decode() for part in bytes(tokens).split(b"\xff")[:-1]]
-
-
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return root
 
 
 @pytest.mark.parametrize(
@@ -135,7 +120,7 @@ def test_unusable_corpora_are_refused_by_name(tmp_path, files, message):
 def test_missing_files_and_overlong_lines_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="is no file or folder"):
         corpus_of(tmp_path / "absent")
-    monkeypatch.setattr(readers, "MAX_LINE_CHARS", 20)
+    monkeypatch.setattr(json_records, "MAX_RECORD_CHARS", 20)
     with pytest.raises(InputError, match="line 1 is over the limit of 20"):
         corpus_of(write(tmp_path, {"a.jsonl": LINES}))
     (tmp_path / "broken.txt").symlink_to(tmp_path / "absent")

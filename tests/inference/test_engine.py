@@ -8,6 +8,7 @@ from moe_jax.errors import InputError, RunError
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sampling import sample
 from moe_jax.inference.sequence import Sequence
+from moe_jax.model import with_top_k
 from moe_jax.parallel import make_mesh, parameter_shardings
 from moe_jax.routing import Controls
 
@@ -160,3 +161,38 @@ def test_draws_follow_the_distribution(temperature, top_p, weights):
     )
     np.testing.assert_allclose(counts / 4000, np.divide(weights, sum(weights)), atol=0.025)
     np.testing.assert_array_equal(counts > 0, np.array(weights) > 0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("projection", ["queries", "keys", "values"])
+def test_one_row_of_nan_in_attention_is_an_error(backend, projection):
+    model = random_model({"moe.backend": backend, "model.num_layers": 1})
+    weight = getattr(model.blocks[0].attention, projection)
+    weight[...] = weight[...].at[3].set(np.nan)
+    with pytest.raises(RunError, match="not finite"):
+        list(engine(model).run([Sequence([1, 2], Sampling())]))
+
+
+def test_sequences_that_outgrow_the_cache_are_evicted_and_give_the_same_tokens():
+    def sequences():
+        sampling = Sampling(max_tokens=150, temperature=1, seed=0)
+        return [Sequence(TEXT[i : i + 120], sampling, True, group=i) for i in range(3)]
+
+    model, crowded = random_model(VARIED), sequences()
+    running = engine(model)
+    list(running.run(crowded))
+    assert running.scheduler.preemptions > 0
+    for alone, expected in zip(sequences(), crowded, strict=True):
+        list(running.run([alone]))
+        assert alone.tokens == expected.tokens
+        assert_close(np.array(alone.prompt_log_probs), np.array(expected.prompt_log_probs))
+
+
+def test_k_means_the_same_for_a_request_and_for_a_model_with_groups():
+    model = random_model({"moe.top_k": 4, "moe.num_groups": 2, "moe.num_experts": 16})
+    first_two = model([TEXT[:200]]).routing.experts[0, ..., :2]
+    lowered = with_top_k(model, 2)([TEXT[:200]])
+    np.testing.assert_array_equal(lowered.routing.experts[0], first_two)
+    sequence = Sequence(TEXT[:200], Sampling(max_tokens=1, k=2))
+    list(engine(model).run([sequence]))
+    assert_close(sequence.logits, lowered.logits[0, -1], 1e-4)

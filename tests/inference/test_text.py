@@ -63,7 +63,7 @@ def test_a_tokenizer_that_falls_back_on_bytes():
     from tokenizers.decoders import ByteFallback
 
     words = types.SimpleNamespace(
-        decode=lambda ids: ByteFallback().decode([f"<0x{i:02X}>" for i in ids])
+        special_names={}, decode=lambda ids: ByteFallback().decode([f"<0x{i:02X}>" for i in ids])
     )
     pieces = [[byte] for byte in "\n😀a".encode()]
     assert "".join(streamed(pieces, (), words, list("a😀\n".encode()))) == "\n😀a"
@@ -180,4 +180,18 @@ def test_evaluation_scores_every_token_of_every_document(model_folder, tmp_path,
     )
     assert f"{result['loss']:.4f}" in command(*flags)[1].splitlines()[-1]
     limited = moe_jax.evaluate(model_folder, tmp_path, seq_len=16, max_tokens=19, k=k)
-    assert [score.tokens for score in limited.domains.values()] == [12, 7]  # All of b.
+    assert (limited.overall.tokens, limited.window, list(limited.domains)) == (19, 16, ["a", "b"])
+
+
+def test_a_special_token_that_is_not_eos_can_stop_the_text(chatml_folder):
+    generator = moe_jax.Generator(chatml_folder)
+    im_end = generator.tokenizer.encode_prompt("<|im_end|>")[-1]
+    options = {"max_tokens": 200, "temperature": 3, "seed": 0}
+    prompts = [f"the cat {number}" for number in range(8)]
+    wholes = generator.generate(prompts, **options)
+    stopped = generator.generate(prompts, stop="<|im_end|>", **options)
+    assert any(im_end in whole.tokens[:-1] for whole in wholes)
+    for whole, short in zip(wholes, stopped, strict=True):
+        end = whole.tokens.index(im_end) + 1 if im_end in whole.tokens else None
+        assert short.tokens == whole.tokens[:end]
+        assert short.text == generator.tokenizer.decode(short.tokens)

@@ -2,32 +2,21 @@
 
 import os
 import shutil
-import types
 
 import jax
 import numpy as np
 import pytest
 from helpers import assert_close, random_model
+from rig import ADMIN, Rig, reference
 
 import moe_jax
-from moe_jax.checkpoints.loading import open_checkpoint
-from moe_jax.checkpoints.pieces import Pieces
+from moe_jax.checkpoints.embeddings import write_embeddings
 from moe_jax.checkpoints.stand_ins import write_plan
-from moe_jax.config import Sampling
 from moe_jax.errors import InputError, RunError
-from moe_jax.inference.engine import Engine
-from moe_jax.inference.loading import load_for_engine
-from moe_jax.inference.sequence import Sequence
-from moe_jax.inference.store import ExpertStore
-from moe_jax.serving.candidates import copy_changed_experts
-from moe_jax.serving.operations import Operations
-from moe_jax.serving.settings import RolloutSettings, Settings
-from moe_jax.serving.tenants import Tenants
+from moe_jax.serving.settings import RolloutSettings
 from moe_jax.serving.trials import Evidence
 
-TEXT = np.random.default_rng(0).integers(0, 256, 40).tolist()
 BUDGETS = pytest.mark.parametrize("budget", [None, "140kB"])
-ADMIN = {"admin": {"token": "t"}, "rollout": {"min_tokens": 5, "trial_every": 1, "max_kl": 9}}
 
 
 def with_twins(change=lambda experts: None):
@@ -44,56 +33,6 @@ def with_twins(change=lambda experts: None):
 def folder(tmp_path_factory):
     moe_jax.export(with_twins(), folder := tmp_path_factory.mktemp("twins"))
     return folder
-
-
-class Rig:
-    def __init__(self, folder, budget=None, dtype=None, **settings):
-        self.now, self.readings, self.routed = 0.0, {}, []
-        settings, checkpoint = Settings(**settings), open_checkpoint(folder)
-        tenants = Tenants(settings, [], checkpoint.model, checkpoint.moe, lambda: self.now)
-        loaded = load_for_engine(checkpoint, dtype, budget, reserved=tenants.reserved)
-        self.store = ExpertStore(loaded, Pieces(checkpoint, dtype))
-        self.ops = Operations(
-            self.store, settings, tenants, lambda: self.readings, lambda: self.now
-        )
-        options = {"experts": loaded.cache, "tables": self.ops.tables(), "observer": self._observe}
-        self.engine = Engine(loaded.model, max_batch=4, cache_tokens=512, chunk=160, **options)
-        self.store.rebind = self.engine.runner.bind
-
-    def _observe(self, parts, layers):
-        experts = np.array([layer.experts for layer in layers])
-        self.routed = [experts[:, part] for part in parts.values()]
-        self.ops.observe(experts[:, : max(part.stop for part in parts.values())], layers)
-
-    def scores(self, tenants=(0,), lot=0.0):
-        """Of the text, for each tenant in one batch."""
-        owner = types.SimpleNamespace(lot=lot)
-        batch = [Sequence(TEXT, Sampling(max_tokens=0), True, owner, tenant=t) for t in tenants]
-        self.ops.tick(self.engine, 0)
-        self.ops.prepare(batch)
-        list(self.engine.run(batch, self.ops.rollout and self.ops.rollout.trial))
-        return np.array([sequence.prompt_log_probs for sequence in batch])
-
-    def damage(self, key, factor):
-        weights = self.store.read(key)
-        self.store.put(key, weights._replace(down=weights.down * np.float32(factor)))
-
-    def lose(self, *keys):
-        """Damages experts for good."""
-        self.store.reload = lambda key: None
-        for key in keys:
-            self.damage(key, np.nan)
-            self.ops.health.check(key)
-
-    def start(self, model, folder):
-        moe_jax.export(model, folder)
-        changed = copy_changed_experts(self.store, str(folder), self.ops.rollout.folder)
-        self.ops.rollout.start(str(folder), changed)
-
-
-def reference(model, **controls):
-    logits = model([TEXT], controls=moe_jax.routing.Controls(**controls)).logits[0, :-1]
-    return np.asarray(jax.nn.log_softmax(logits))[np.arange(len(TEXT) - 1), TEXT[1:]][None]
 
 
 @BUDGETS
@@ -139,7 +78,8 @@ def test_reserved_and_barred_experts_hold_in_a_mixed_batch_beside_open_breakers(
 
 
 def test_short_memory_turns_stand_ins_on_and_they_are_not_read(folder, tmp_path):
-    write_plan(tmp_path, [0, 1], np.array([[0, 1, 2, 3, 4, -1, 6, 7], [0, 0, 0, 3, 4, -1, 6, 7]]))
+    stand_ins = np.array([[0, 1, 2, 3, 4, -1, 6, 7], [0, 0, 0, 3, 4, -1, 6, 7]])
+    write_plan(tmp_path, with_twins(), stand_ins)
     rig = Rig(folder, "140kB", qos={"stand_ins": tmp_path})
     rig.readings = {"memory": 0.9}
     assert_close(rig.scores(), reference(with_twins(), allowed=np.arange(8) != 5), 1e-4)
@@ -334,3 +274,45 @@ def test_latency_fails_a_stage_only_beyond_its_noise():
         for rise in (1, 1.6)
     ]
     assert (any(objections[0]), all(objections[1])) == (False, True)
+
+
+def test_new_experts_are_not_mixed_into_a_later_fine_tune(folder, tmp_path, caplog):
+    rig = Rig(folder, state=tmp_path, **ADMIN)
+    rig.start(scaled({3: 2}), tmp_path / "first")
+    for _ in range(6):
+        rig.scores()
+        rig.now += 3600
+    caplog.clear()
+    Rig(folder, state=tmp_path)
+    assert "in the checkpoint's place: expert 3 of layer 1" in caplog.text
+
+    for number, factors in enumerate([{3: 5}, {4: 5}]):
+        moe_jax.export(scaled(factors), later := tmp_path / f"later{number}")
+        with pytest.raises(InputError, match="would replace expert 3 of layer 1"):
+            Rig(later, state=tmp_path)
+    moe_jax.export(scaled({3: 2, 4: 5}), tmp_path / "has_it")
+    rig = Rig(tmp_path / "has_it", state=tmp_path)
+    assert_close(rig.scores(), reference(scaled({3: 2, 4: 5})), 1e-4)
+
+
+def test_an_expert_that_is_stored_as_zeros_is_served_so_and_reported(tmp_path, caplog):
+    moe_jax.export(scaled({3: 0}), tmp_path)
+    rig = Rig(tmp_path, health={"batches": 1})
+    for _ in range(3):
+        assert_close(rig.scores(), reference(scaled({3: 0})), 1e-4)
+    assert 3 in rig.routed[0][1]
+    assert "only zeros, and are served so: expert 3 of layer 1" in caplog.text
+    rig.damage(12, 0)
+    rig.ops.health.check(12)
+    assert rig.ops.health.trips.total() == 1
+
+
+def test_files_that_were_made_for_another_model_of_the_same_shape_are_refused(folder, tmp_path):
+    other = with_twins()
+    other.blocks[0].ffn.router.weight[...] *= 2
+    write_embeddings(tmp_path / "tenants.json", other, "other", {"a": np.ones(32)})
+    write_plan(tmp_path, other, np.tile(np.arange(8), (2, 1)))
+    tenants = {"tenant_embeddings": tmp_path / "tenants.json", "tenants": {"a": {"keys": ["a"]}}}
+    for settings in (tenants, {"qos": {"stand_ins": tmp_path}}):
+        with pytest.raises(InputError, match="made for another model"):
+            Rig(folder, **settings)

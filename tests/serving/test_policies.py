@@ -48,7 +48,7 @@ def test_a_request_gets_the_lowest_k_that_applies():
 
 
 def test_the_sensors(monkeypatch):
-    assert 0 < host_sensors()["memory"] < 1
+    assert 0 < host_sensors()()["memory"] < 1
     answers = {
         "Init": lambda: None,
         "DeviceGetHandleByIndex": lambda index: index,
@@ -60,9 +60,12 @@ def test_the_sensors(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    stats = {"bytes_in_use": 1, "bytes_limit": 4}
+    stats = {
+        "bytes_in_use": 99,
+        "bytes_limit": 100,
+    }  # All taken at the start, which is no pressure.
     read = gpu_sensors(types.SimpleNamespace(local_hardware_id=1, memory_stats=lambda: stats))
-    assert read() == pytest.approx({"memory": 0.25, "temperature": 75, "pcie": 0.5}, 1e-3)
+    assert read() == pytest.approx({"temperature": 75, "pcie": 0.5}, 1e-3)
 
 
 def tenants_of(tmp_path, text, clock=lambda: 0):
@@ -102,3 +105,13 @@ def test_a_bad_config_names_its_cause_and_no_key(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause) as caught:
         tenants_of(tmp_path, text)
     assert "secret" not in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_memory_is_pressure_only_once_the_kv_cache_fills():
+    now = 0
+    qos = QoS(QoSSettings(min_k=4), 8, dict, lambda: now)
+    ks = []
+    for now in range(40):
+        qos.tick(0, kv_cache_use=0.95 if now >= 20 else 0)
+        ks.append(qos.k)
+    assert (ks[19], ks[39]) == (8, 4)

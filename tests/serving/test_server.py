@@ -1,23 +1,19 @@
 """A real server process, and OpenAI's own client."""
 
-import contextlib
 import json
 import os
 import re
 import shutil
 import signal
 import sys
-import types
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import openai
 import pytest
-from helpers import ROOT, run, start, wait_until
-from prometheus_client.parser import text_string_to_metric_families
+from helpers import ROOT, run, wait_until
+from servers import fetch, metrics, serving
 
 import moe_jax
 
@@ -25,44 +21,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's wor
 
 CHAT = [{"role": "user", "content": "the cat"}]
 ENDLESS = {"model": "m", "prompt": "1", "max_tokens": 10**5, "temperature": 0}
-
-
-def fetch(url, data=None, **headers):
-    try:
-        with urllib.request.urlopen(
-            urllib.request.Request(url, data, headers), timeout=60
-        ) as answer:
-            return answer.status, answer.read().decode()
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.code, error.read().decode()
-
-
-@contextlib.contextmanager
-def serving(folder, *flags, key="any"):
-    with start(
-        [sys.executable, "-m", "moe_jax", "serve", f"--model={folder}", "--port=0", *flags]
-    ) as process:
-        try:
-            url = re.search(r"http://[\d.:]+", process.stderr.readline())[0]
-            statuses = []
-            wait_until(
-                lambda: statuses.append(fetch(f"{url}/health")[0]) or statuses[-1] == 200, process
-            )
-            assert set(statuses[:-1]) == {503}
-            with openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as client:
-                yield types.SimpleNamespace(url=url, client=client, process=process)
-        finally:
-            process.kill()
-
-
-def metrics(server):
-    families = text_string_to_metric_families(fetch(f"{server.url}/metrics")[1])
-    return {
-        (s.name, *(value for value in s.labels.values() if value != "default")): s.value
-        for family in families
-        for s in family.samples
-    }
 
 
 def check_completions(server, generator):

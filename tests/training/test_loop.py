@@ -57,8 +57,8 @@ def test_a_run_learns_and_logs(finished):
     assert RunFolder(finished).checkpoints.steps() == [8, 12]
 
 
-def test_stored_names_are_those_of_format_1(finished):
-    """Released runs hold these names. Changing one takes a new version and a migration."""
+def test_stored_names_are_those_that_released_runs_have(finished):
+    """Changing one takes a new version and a migration."""
     block = """attention.queries attention.keys attention.values attention.out attention_norm.scale
         ffn_norm.scale ffn.experts.gate ffn.experts.up ffn.experts.down
         ffn.router.weight ffn.router.log_noise"""
@@ -74,7 +74,7 @@ def test_stored_names_are_those_of_format_1(finished):
         "skipped_in_a_row",
     }
     assert {file.parent.name for file in finished.glob("checkpoints/12/*/.zarray")} == expected
-    assert json.loads((finished / "config.json").read_text())["moe_jax_run_version"] == 1
+    assert json.loads((finished / "config.json").read_text())["moe_jax_run_version"] == 2
 
 
 def test_tensorboard_reads_the_same_curves(finished):
@@ -174,7 +174,7 @@ def test_a_config_that_does_not_fit_is_refused_and_changes_nothing(copy, setting
     ("change", "message"),
     [
         ({"corpus_digest": "0"}, "data.path has changed"),
-        ({"moe_jax_run_version": 2}, "newer moe-jax"),
+        ({"moe_jax_run_version": 99}, "newer moe-jax"),
     ],
 )
 def test_other_text_or_a_newer_format_is_refused(copy, settings, change, message):
@@ -192,7 +192,7 @@ def test_a_log_without_checkpoints_is_protected_too(copy, settings):
 
 
 def test_the_corpus_cannot_be_its_own_run_folder(settings):
-    with pytest.raises(InputError, match="must not be the folder of data"):
+    with pytest.raises(InputError, match="is no run folder but has sums"):
         train(tiny_config(settings), settings["data.path"])
 
 

@@ -2,12 +2,14 @@ import json
 
 import numpy as np
 import pytest
+from corpora import write
 from helpers import assert_close, random_model
 
 import moe_jax
 from moe_jax.analysis.compression import choose_stand_ins, refit
 from moe_jax.checkpoints.embeddings import read_embeddings
 from moe_jax.routing import Controls
+from moe_jax.training import train
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 30))
 TEXT = {"max_tokens": 1500, "seq_len": 16}
@@ -83,3 +85,33 @@ def test_each_tenant_learns_an_embedding(model_folder, corpus_folder, tmp_path, 
     zero, own = (model(TOKENS, controls=Controls(tenant=s * embeddings["sums"])) for s in (0, 1))
     assert_close(zero.logits, model(TOKENS).logits)
     assert (zero.routing.experts != own.routing.experts).any()
+
+
+def test_the_reported_damage_is_that_on_all_of_the_text(tmp_path):
+    letters = "".join(np.random.default_rng(0).choice(list("abcdefghijklmnop"), 8000))
+    text = write(tmp_path / "text", {"a_table.txt": "0" * 3000, "prose.txt": letters})
+    model = random_model({"model.num_layers": 1})
+    model.head[...] = model.head[...].at[ord("0")].multiply(30)  # So the table stands out.
+    result = moe_jax.compress(model, text, tmp_path / "out", keep_experts=2, **TEXT)
+    for reported, source in ((result.before, model), (result.after, tmp_path / "out")):
+        whole = moe_jax.evaluate(source, text, seq_len=16).overall.loss
+        table = moe_jax.evaluate(source, text / "a_table.txt", seq_len=16).overall.loss
+        assert abs(reported.overall.loss - whole) < abs(table - whole) / 3
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"moe.scores": "sigmoid", "moe.bias_rate": 0.1, "moe.num_shared_experts": 1},
+        {"moe.router": "mlp", "moe.router_hidden": 8, "moe.num_groups": 2},
+    ],
+)
+def test_a_model_of_no_family_is_written_as_a_run(corpus_folder, tmp_path, changes):
+    model = random_model({"model.num_layers": 1} | changes)
+    result = moe_jax.compress(
+        model, corpus_folder, tmp_path, keep_experts=6, method="prune", **TEXT
+    )
+    masked = model(TOKENS, controls=Controls(result.stand_ins[0] >= 0))
+    assert_close(moe_jax.load(tmp_path)(TOKENS).logits, masked.logits)
+    tuning = {"init_from": str(tmp_path), "data.path": str(corpus_folder), "data.seq_len": 16}
+    assert train(tuning | {"steps": 1, "eval_batches": 1}, tmp_path / ".tuned").step == 1

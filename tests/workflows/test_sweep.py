@@ -9,6 +9,7 @@ import scipy.stats
 from helpers import ROOT, TINY, lines_logged, logged_losses, read_metrics, start, wait_until
 
 from moe_jax import Config
+from moe_jax.analysis.sweep_report import findings
 from moe_jax.analysis.sweeps import compare, least_clear_difference, read_sweep
 from moe_jax.cli.config_flags import call_config_file, read_config_file
 from moe_jax.data import Batch
@@ -18,6 +19,7 @@ from moe_jax.training import train
 from moe_jax.training.program import Program
 from moe_jax.training.step import init_state, train_step
 from moe_jax.workflows.grid import make_cells
+from moe_jax.workflows.sweep import run_sweep
 
 ODD = '=1+1 <script>alert("$噪声$")</script>'
 RATES = {
@@ -173,3 +175,11 @@ def test_a_cell_of_the_gpu_grid_runs_when_shrunk(base, tmp_path, command):
         "sweep", f"--workdir={tmp_path}", f"--config={file}", "--cell=215", *flags
     )
     assert (status, "215 pending, 1 finished" in output) == (0, True)
+
+
+def test_cells_of_any_batch_size_are_scored_on_the_same_text(base, tmp_path):
+    still = base | {"steps": 1, "optimizer.learning_rate": 1e-12}
+    run_sweep(make_cells(still, {"data.batch_size": [2, 8], "seed": [0, 1]}), tmp_path)
+    sweep = read_sweep(tmp_path)
+    assert compare(sweep).difference.iloc[1] == pytest.approx(0, abs=1e-5)
+    assert findings(sweep)[-1].startswith("Within the variation between seeds")

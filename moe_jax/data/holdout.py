@@ -1,0 +1,114 @@
+"""Which text of a corpus is held out for validation.
+
+This is decided on the text's UTF-8 bytes, so that it is the same text under every tokenizer.
+"""
+
+import hashlib
+import io
+import mmap
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from moe_jax.data.documents import PIECE_CHARS, Document, pieces_of
+from moe_jax.data.tokenizers import ByteTokenizer
+
+_SHARE_TOLERANCE = 4  # How many times off the held-out share may be, to keep documents whole.
+_SEARCH_TOKENS = 1 << 22
+_DOCUMENT_END = bytes([ByteTokenizer.separator])
+
+
+class Domain(NamedTuple):
+    """tokens[start:boundary] are for training and tokens[boundary:end] for validation."""
+
+    name: str
+    start: int
+    boundary: int
+    end: int
+
+
+class Piece(NamedTuple):
+    text: str
+    held_out: bool
+    is_first: bool  # Of its document.
+    is_last: bool
+
+
+def split_by_hash(documents: Iterable[Document], fraction: float) -> Iterator[Piece]:
+    """A hash of its text holds a document out, and so its copies too."""
+    for document in documents:
+        pieces = iter(document)
+        text = next(pieces, "")
+        held_out = zlib.crc32(text.encode()) < fraction * 2**32
+        is_first = True
+        while text:
+            following = next(pieces, "")
+            yield Piece(text, held_out, is_first, not following)
+            text = following
+            is_first = False
+
+
+def find_boundary(tokens: np.ndarray, held_out: int, fraction: float, separator: int) -> int:
+    """Where validation starts in a domain whose last `held_out` tokens were chosen for it."""
+    wanted = fraction * len(tokens)
+    fewest = wanted / _SHARE_TOLERANCE
+    most = min(wanted * _SHARE_TOLERANCE, (len(tokens) + wanted) / 2)
+    if fewest <= held_out <= most:
+        return len(tokens) - held_out
+    # With few documents the hash picks far too much or little. Take the end of the domain
+    # instead, from the start of a document if there is one near enough.
+    ideal = len(tokens) - int(wanted)
+    first = max(0, ideal - _SEARCH_TOKENS)
+    starts = first + 1 + np.flatnonzero(tokens[first : ideal + _SEARCH_TOKENS] == separator)
+    starts = starts[(fewest <= len(tokens) - starts) & (len(tokens) - starts <= most)]
+    return int(starts[np.abs(starts - ideal).argmin()]) if len(starts) else ideal
+
+
+def _documents(text: mmap.mmap, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Where each document that ends between these bytes starts and ends, without its end mark."""
+    start = text.rfind(_DOCUMENT_END, 0, start) + 1
+    while (stop := text.find(_DOCUMENT_END, start, end)) >= 0:
+        yield start, stop
+        start = stop + 1
+
+
+def find_copies(text: mmap.mmap, domains: list[Domain]) -> set[int]:
+    """Where those held-out documents start that some domain also has for training."""
+
+    def digest(start: int, stop: int) -> bytes:
+        return hashlib.sha256(memoryview(text)[start:stop]).digest()
+
+    held_out = [span for d in domains for span in _documents(text, d.boundary, d.end)]
+    lengths = {stop - start for start, stop in held_out}
+    digests = {start: digest(start, stop) for start, stop in held_out}
+    unseen = set(digests.values())
+    for domain in domains if held_out else ():
+        for start, stop in _documents(text, domain.start, domain.boundary):
+            if stop - start in lengths:
+                unseen.discard(digest(start, stop))
+    return {start for start, own in digests.items() if own not in unseen}
+
+
+def _decoded(text: mmap.mmap, start: int, stop: int) -> Document:
+    if stop - start <= PIECE_CHARS:
+        return [text[start:stop].decode()]
+    reader = pa.BufferReader(memoryview(text)[start:stop])
+    return pieces_of(io.TextIOWrapper(reader, "utf-8", newline="\n"))
+
+
+def read_back(text: mmap.mmap, domain: Domain, copies: set[int]) -> Iterator[Piece]:
+    """A domain's pieces on their sides of its boundary, less the held-out text of `copies`."""
+    boundary = domain.boundary
+    while boundary < domain.end and text[boundary] & 0xC0 == 0x80:  # Within a character.
+        boundary += 1
+    for start, stop in _documents(text, domain.start, domain.end):
+        cut = min(max(start, boundary), stop)
+        if start in copies:
+            stop = cut
+        for piece in split_by_hash([_decoded(text, start, cut)], fraction=0):
+            yield piece._replace(is_last=piece.is_last and cut == stop)
+        for piece in split_by_hash([_decoded(text, cut, stop)], fraction=1):
+            yield piece._replace(is_first=piece.is_first and cut == start)

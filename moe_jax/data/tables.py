@@ -1,0 +1,75 @@
+"""The documents in a column of a CSV or TSV file."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from moe_jax.data.documents import Document, as_document, find_field
+from moe_jax.errors import InputError
+
+MAX_CELL_CHARS = 1 << 28
+
+_SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\0"
+
+
+def _rows(lines: Iterator[str], separator: str, is_spaced: bool = False) -> Iterator[list[str]]:
+    # Unless it is strict, one stray quote joins rows or drops characters without a word.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    while True:
+        limit = csv.field_size_limit(MAX_CELL_CHARS)  # The limit is the whole process's.
+        try:
+            row = next(reader, None)
+        finally:
+            csv.field_size_limit(limit)
+        if row is None:
+            return
+        yield row
+
+
+def _separator(header: str, field: str) -> str:
+    """The one that sets the text's column apart, or else the one that gives most columns."""
+
+    def merit(separator: str) -> tuple[bool, int]:
+        names = [name.strip(' "\n').lower() for name in header.split(separator)]
+        return field.lower() in names, len(names)
+
+    # In a table of one column, a comma is part of the text.
+    return max(_NO_SEPARATOR + _SEPARATORS, key=merit)
+
+
+def read_table(file: TextIO, path: Path, field: str) -> Iterator[Document]:
+    lines = iter(lambda: file.readline(MAX_CELL_CHARS), "")
+    # Spreadsheets may put empty rows, or a line such as `sep=;`, above the header.
+    lines = itertools.dropwhile(re.compile(rf"(sep=.)?[\s{_SEPARATORS}]*").fullmatch, lines)
+    header = next(lines, None)
+    if header is None:
+        return
+    separator = _separator(header, field)
+    rows = _rows(itertools.chain([header], lines), separator, f"{separator} " in header)
+    number = 0  # Of the last row that was read.
+    try:
+        names = [name.strip() for name in next(rows)]
+        number = 1
+        name = find_field(names, field, path)
+        if names.count(name) > 1:
+            raise InputError(f"{path} has more than one column {name!r}")
+        column = names.index(name)
+        named = max(index for index, name in enumerate(names) if name) + 1
+        for number, row in enumerate(rows, 2):
+            if not "".join(row).strip() or row == names:  # Joined files repeat their header.
+                continue
+            if len(row) <= column or any(row[named:]):
+                raise InputError(
+                    f"{path} row {number} has {len(row)} cells, and its header {named}; "
+                    f"a text with {separator!r} or a line break must be in double quotes"
+                )
+            yield as_document(row[column], path)
+    except csv.Error as error:
+        raise InputError(
+            f"{path} row {number + 1}: {error}; a text with a double quote must be in double "
+            "quotes, with each of its own doubled"
+        ) from None

@@ -1,0 +1,73 @@
+"""From a folder's or a hub model's name to files on disk."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from moe_jax.errors import InputError, first_line, import_extra
+from moe_jax.files import local_path
+
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "*.jinja"),
+]
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """The repository of OWNER/NAME@REVISION, and its branch, tag or commit if one is named."""
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    hub = import_extra("huggingface_hub", "hf")
+    # Only the weights take long enough for a progress bar.
+    quietly = import_extra("huggingface_hub.utils", "hf").disable_progress_bars
+    with quietly() if patterns is _SMALL_FILES else contextlib.nullcontext():
+        return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
+
+
+def _not_given(source: str | Path, error: Exception) -> InputError:
+    return InputError(
+        f"{source} is no folder, and the Hugging Face hub did not give it: {first_line(error)}"
+    )
+
+
+def find_folder(source: str | Path) -> Path:
+    """A local folder as it is. Of a hub model, the folder with its config and tokenizer."""
+    path = local_path(source)
+    if source and path.is_dir():
+        return path
+    if source and path.exists():
+        raise InputError(f"{source} is a file; name the model's folder")
+    repository, revision = split_revision(str(source))
+    # A mistyped path such as runs/mien should not be sent to the hub.
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or Path(repository).parent.exists():
+        raise InputError(f"there is no folder {str(source)!r} (a hub name is written OWNER/MODEL)")
+    hub = import_extra("huggingface_hub", "hf")
+    try:
+        return _download(repository, revision, _SMALL_FILES)
+    except hub.errors.LocalEntryNotFoundError as error:
+        # The hub is out of reach. transformers caches only the files that it reads, which will do.
+        config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+        if not isinstance(config, str):
+            raise _not_given(source, error) from None
+        return Path(config).parent
+    except Exception as error:  # The hub, the network and the disk each raise their own kinds.
+        raise _not_given(source, error) from None
+
+
+def commit_of(source: str | Path, folder: Path) -> str | None:
+    """The commit that `find_folder` gave, if the source is a hub model."""
+    return None if folder == Path(source).expanduser() else folder.name
+
+
+def fetch(source: str | Path, folder: Path, files: list[str]) -> None:
+    """Completes the folder of `find_folder` with `files`, if it is a hub model's."""
+    commit = commit_of(source, folder)
+    if commit and not all((folder / name).exists() for name in files):
+        try:
+            _download(split_revision(str(source))[0], commit, files)
+        except Exception as error:  # As in `find_folder`.
+            raise _not_given(source, error) from None

@@ -1,0 +1,204 @@
+"""Decides which sequences run in each step, and how many of their tokens.
+
+Sequences belong to groups, such as tenants or requests, which share the engine evenly. A sequence
+that is preempted keeps its pages until another needs them. It is then evicted, and its keys and
+values are computed again when it next runs.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Hashable
+
+import numpy as np
+
+from moe_jax.inference.block_manager import BlockManager, pages_for
+from moe_jax.inference.sequence import Sequence
+
+TURN_TOKENS = 256  # After generating so many, a sequence gives way to a group that has fewer.
+
+Parts = dict[Sequence, slice]  # A step's sequences, and where in its batch their tokens are.
+
+
+@dataclasses.dataclass
+class _Running:
+    row: int  # Of the page table.
+    ticket: int  # Its place in the order of joining the queue.
+    turn_end: int  # The length at which it has had its turn.
+
+
+def _may_grow(sequence: Sequence) -> bool:
+    longest = sequence.prompt_length + sequence.sampling.max_tokens
+    return pages_for(longest) > pages_for(len(sequence.tokens))
+
+
+class Scheduler:
+    """Keeps the running and the waiting sequences, and moves them between the two.
+
+    Args:
+        blocks: the pages to run in.
+        max_batch: how many sequences run at once.
+        max_length: of one sequence, which must fit into those pages alone.
+        chunk: the most tokens in a step.
+        shared_chunk: how many of those may be prefill while other sequences decode.
+
+    Attributes:
+        running: in the order in which they are prefilled.
+        preemptions: how many times a running sequence has had to give way.
+    """
+
+    def __init__(
+        self, blocks: BlockManager, max_batch: int, max_length: int, chunk: int, shared_chunk: int
+    ) -> None:
+        self.running: dict[Sequence, _Running] = {}
+        self.preemptions = 0
+        self._blocks = blocks
+        self._max_batch = max_batch
+        self._table_width = pages_for(max_length)
+        self._chunk = chunk
+        self._shared_chunk = shared_chunk
+        self._queues: dict[Hashable, collections.deque[Sequence]] = {}
+        self._tickets: dict[Sequence, int] = {}  # Of the waiting sequences, the oldest first.
+        self._next_ticket = itertools.count()
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return list(self._tickets)
+
+    def add(self, sequence: Sequence) -> None:
+        self._tickets[sequence] = next(self._next_ticket)
+        self._queues.setdefault(sequence.group, collections.deque()).append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._blocks.free(sequence)
+        self.running.pop(sequence, None)
+        if sequence in self._tickets:
+            self._leave_queue(sequence)
+
+    def _leave_queue(self, sequence: Sequence) -> None:
+        del self._tickets[sequence]
+        queue = self._queues[sequence.group]
+        queue.remove(sequence)
+        if not queue:
+            del self._queues[sequence.group]
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It goes behind the other groups, but ahead of the rest of its own."""
+        del self.running[sequence]
+        self.add(sequence)
+        self._queues[sequence.group].rotate(1)
+        self.preemptions += 1
+
+    def _group_sizes(self) -> collections.Counter[Hashable]:
+        return collections.Counter(sequence.group for sequence in self.running)
+
+    def _holders(self) -> list[Sequence]:
+        """The waiting sequences that still have pages, those with the least to lose first."""
+        holders = filter(self._blocks.pages_of, self._tickets)
+        return sorted(holders, key=lambda sequence: sequence.cached)
+
+    def _allocate(self, sequence: Sequence) -> bool:
+        """Gives a running sequence its pages, evicting waiting ones. False if too few are left."""
+        blocks = self._blocks
+        while blocks.pages_missing(sequence) > blocks.free_pages:
+            holders = self._holders()
+            if not holders:
+                return False
+            blocks.free(holders[0])
+            holders[0].rewind()
+        blocks.allocate(sequence)
+        return True
+
+    def _grow(self) -> None:
+        """When pages run out, the newest sequence of the largest group gives up its own."""
+        for sequence in list(filter(self._blocks.pages_missing, self.running)):
+            while sequence in self.running and not self._allocate(sequence):
+                sizes = self._group_sizes()
+                ranks = {s: (sizes[s.group], state.ticket) for s, state in self.running.items()}
+                self._preempt(max(ranks, key=ranks.__getitem__))
+
+    def _must_give_way(self, sequence: Sequence, waiter: Sequence, lead: int) -> bool:
+        """`lead` is how many more sequences its group has running than the waiter's has."""
+        state = self.running[sequence]
+        had_its_turn = len(sequence.tokens) >= state.turn_end
+        overtook = state.ticket > self._tickets[waiter]
+        return lead > 1 or (lead == 1 and (had_its_turn or overtook))
+
+    def _to_preempt_for(self, waiter: Sequence, spare_pages: int) -> list[Sequence] | None:
+        """Those whose row or pages it needs and may take, or None if that would not be enough."""
+        staying = sorted(self.running, key=lambda sequence: sequence.cached)
+        sizes = self._group_sizes()
+        victims = []
+        needed = pages_for(len(waiter.tokens))
+        # A spare page for each other that may grow keeps it from being evicted again at once.
+        while len(staying) == self._max_batch or spare_pages < needed + sum(
+            map(_may_grow, staying)
+        ):
+            yielding = [
+                sequence
+                for sequence in staying
+                if self._must_give_way(
+                    sequence, waiter, sizes[sequence.group] - sizes[waiter.group]
+                )
+            ]
+            if not yielding:
+                return None
+            victim = max(yielding, key=lambda sequence: sizes[sequence.group])
+            victims.append(victim)
+            staying.remove(victim)
+            sizes[victim.group] -= 1
+            spare_pages += len(self._blocks.pages_of(victim))
+        return victims
+
+    def _start(self, sequence: Sequence) -> None:
+        row = min(set(range(self._max_batch)) - {state.row for state in self.running.values()})
+        # A long prefill earns a long turn, so that computing it again never takes most of the time.
+        turn = max(TURN_TOKENS, len(sequence.tokens) - sequence.cached)
+        self.running[sequence] = _Running(row, self._tickets[sequence], len(sequence.tokens) + turn)
+        self._leave_queue(sequence)
+        self._allocate(sequence)
+
+    def _admit_one(self) -> bool:
+        """The smallest group goes first. One whose next sequence has no room holds up no other."""
+        if not self._queues:
+            return False
+        sizes = self._group_sizes()
+        spare_pages = self._blocks.free_pages
+        spare_pages += sum(len(self._blocks.pages_of(sequence)) for sequence in self._tickets)
+        firsts = [queue[0] for queue in self._queues.values()]
+        for waiter in sorted(firsts, key=lambda s: (sizes[s.group], self._tickets[s])):
+            victims = self._to_preempt_for(waiter, spare_pages)
+            if victims is not None:
+                for victim in victims:
+                    self._preempt(victim)
+                self._start(waiter)
+                return True
+        return False
+
+    def schedule(self) -> Parts:
+        """The next step: one token of each decoding sequence, then as much prefill as fits."""
+        self._grow()
+        while self._admit_one():
+            pass
+        prefilling = [sequence for sequence in self.running if sequence.is_prefilling]
+        decoding = [sequence for sequence in self.running if not sequence.is_prefilling]
+        budget = min(self._chunk, len(decoding) + self._shared_chunk) if decoding else self._chunk
+        parts = {}
+        used = 0
+        for sequence in decoding + prefilling:
+            count = min(len(sequence.tokens) - sequence.cached, budget - used)
+            if count:
+                parts[sequence] = slice(used, used + count)
+                used += count
+        if prefilling:  # The groups take turns at prefill.
+            served = prefilling[0].group
+            self.running = dict(sorted(self.running.items(), key=lambda i: i[0].group == served))
+        return parts
+
+    def page_table(self) -> np.ndarray:
+        """[rows, pages] each running sequence's pages in order, then -1."""
+        table = np.full((self._max_batch, self._table_width), -1, np.int32)
+        for sequence, state in self.running.items():
+            pages = self._blocks.pages_of(sequence)
+            table[state.row, : len(pages)] = pages
+        return table

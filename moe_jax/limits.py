@@ -1,0 +1,83 @@
+"""The cores and memory that this process may use: the machine's, or less in a container or job."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class _MemoryFiles(NamedTuple):
+    limit: str
+    usage: str
+    page_cache: tuple[str, ...]  # Keys of memory.stat. These bytes are given up under pressure.
+
+
+_MEMORY_FILES = (
+    _MemoryFiles("memory.max", "memory.current", ("active_file", "inactive_file")),
+    _MemoryFiles(
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+)
+
+
+def _words(file: Path) -> list[str]:
+    try:
+        return file.read_text().split()
+    except OSError:  # Not Linux, or the other version of cgroups.
+        return []
+
+
+def _numbers(*files: Path) -> list[int]:
+    """Those that the files hold. No limit is written as `max` or -1, and gives none."""
+    return [int(word) for file in files for word in _words(file) if word.isdecimal()]
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and all above it, whose limits also bind it, in version 1 or 2."""
+    for line in _words(_MEMBERSHIP):
+        fields = line.split(":", 2)
+        if len(fields) < 3 or (fields[1] and controller not in fields[1].split(",")):
+            continue
+        group = Path(fields[2].lstrip("/"))
+        yield from (_CGROUPS / fields[1] / level for level in (group, *group.parents))
+
+
+def cpu_quota() -> int | None:
+    """How many cores' time the process may use, rounded up. None if there is no quota."""
+    quotas = []
+    for group in _groups("cpu"):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        match _numbers(*(group / name for name in files)):
+            case [quota, period]:
+                quotas.append(math.ceil(quota / period))
+    return min(quotas, default=None)
+
+
+def _memory_limits() -> Iterator[tuple[int, Path, _MemoryFiles]]:
+    for group in _groups("memory"):
+        for files in _MEMORY_FILES:
+            for limit in _numbers(group / files.limit):
+                yield limit, group, files
+
+
+def memory_limit() -> int:
+    """The most bytes that the process can have."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine, *(limit for limit, _, _ in _memory_limits())])
+
+
+def memory_left_in_container() -> float:
+    """The bytes until the tightest limit of a cgroup is reached, or infinity."""
+    left = math.inf
+    for limit, group, files in _memory_limits():
+        words = _words(group / "memory.stat")
+        statistics = dict(zip(words[::2], words[1::2], strict=True))
+        page_cache = sum(int(statistics.get(key, 0)) for key in files.page_cache)
+        left = min(left, limit - sum(_numbers(group / files.usage)) + page_cache)
+    return left
