@@ -1,6 +1,5 @@
 """From a folder's or a hub model's name to files on disk."""
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -22,10 +21,7 @@ def split_revision(name: str) -> tuple[str, str | None]:
 
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
     hub = import_extra("huggingface_hub", "hf")
-    # Only the weights take long enough for a progress bar.
-    quietly = import_extra("huggingface_hub.utils", "hf").disable_progress_bars
-    with quietly() if patterns is _SMALL_FILES else contextlib.nullcontext():
-        return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
+    return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 
 def _not_given(source: str | Path, error: Exception) -> InputError:
@@ -47,7 +43,9 @@ def find_folder(source: str | Path) -> Path:
         raise InputError(f"there is no folder {str(source)!r} (a hub name is written OWNER/MODEL)")
     hub = import_extra("huggingface_hub", "hf")
     try:
-        return _download(repository, revision, _SMALL_FILES)
+        # Only the weights take long enough for a progress bar.
+        with import_extra("huggingface_hub.utils", "hf").disable_progress_bars():
+            return _download(repository, revision, _SMALL_FILES)
     except hub.errors.LocalEntryNotFoundError as error:
         # The hub is out of reach. transformers caches only the files that it reads, which will do.
         config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)

@@ -3,9 +3,12 @@
 import contextlib
 import errno
 import fcntl
+import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+log = logging.getLogger(__name__)
 
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # As Lustre and NFS may answer.
 _LEASE_SECONDS = 30.0
@@ -28,6 +31,8 @@ def _leased(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
     import filelock  # Slow, and seldom needed.
 
     lease = filelock.SoftFileLease(f"{path}.lease", lease_duration=_LEASE_SECONDS)
+    if os.path.exists(lease.lock_file):
+        log.info("Waiting up to %.0f s to see whether %s is still held", 1.2 * _LEASE_SECONDS, path)
     try:
         lease.acquire(timeout=1.2 * _LEASE_SECONDS)
     except filelock.Timeout:

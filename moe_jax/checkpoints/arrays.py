@@ -52,6 +52,7 @@ class Checkpoints:
         try:
             with _checkpointer() as writer:
                 writer.save(unfinished, named_leaves(tree))
+            hosts.meet()
             with hosts.together():
                 write_checksums(unfinished)
             with hosts.together():

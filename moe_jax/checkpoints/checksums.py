@@ -13,7 +13,6 @@ import jax
 
 from moe_jax.files import read_json, replacing
 
-_FILE = "checksums-{}.json"
 _READ_BYTES = 1 << 20
 _READERS = 8
 
@@ -24,6 +23,11 @@ def _checksum(file: Path) -> int:
         while block := stream.read(_READ_BYTES):
             checksum = zlib.crc32(block, checksum)
     return checksum
+
+
+def _file_name(folder: Path, process: int | str) -> str:
+    """Orbax's record of the save has its time, so files of an overwritten save do not count."""
+    return f"checksums-{_checksum(folder / '_CHECKPOINT_METADATA'):08x}-{process}.json"
 
 
 def _own_checksums(folder: Path, names: Iterable[str]) -> dict[str, int]:
@@ -37,14 +41,14 @@ def write_checksums(folder: Path) -> None:
     """Each array is a subfolder, and these are covered."""
     names = (file.relative_to(folder).as_posix() for file in folder.glob("*/*") if file.is_file())
     checksums = _own_checksums(folder, names)
-    with replacing(folder / _FILE.format(jax.process_index())) as file:
+    with replacing(folder / _file_name(folder, jax.process_index())) as file:
         file.write(json.dumps(checksums).encode())
 
 
 def verify_checksums(folder: Path, arrays: Container[str]) -> None:
     """Raises if a file of these arrays has changed. Checkpoints of format 1 have no checksums."""
     recorded: dict[str, int] = {}
-    for file in folder.glob(_FILE.format("*")):
+    for file in folder.glob(_file_name(folder, "*")):
         recorded |= read_json(file)
     names = [name for name in recorded if name.partition("/")[0] in arrays]
     for name, checksum in _own_checksums(folder, names).items():

@@ -140,7 +140,7 @@ class RunFolder:
         """
         require(not self.path.is_file(), f"{self.path} is a file, not a folder")
         others = [name for name in visible_files(self.path) if name != "config.json.partial"]
-        if not self._is_run():
+        if not self.is_run():
             if others:
                 raise InputError(
                     f"{self.path} is no run folder but has {others[0]}; choose a new or empty one"
@@ -174,7 +174,7 @@ class RunFolder:
                 self.write(run)
             yield
 
-    def _is_run(self) -> bool:
+    def is_run(self) -> bool:
         return self.config_file.is_file() and VERSION_KEY.encode() in self.config_file.read_bytes()
 
     def _check_fits(self, stored: StoredRun, run: StoredRun, done: int) -> None:
@@ -184,7 +184,6 @@ class RunFolder:
             old, new, _FREE_ON_RESUME + (_CORPUS_FIELDS if same_text else ())
         )
         if changes:
-            changes += [] if same_text else ["other text"]
             raise InputError(
                 f"the run in {self.path} has {'; '.join(changes)}. "
                 "Resume with its config, or choose another --workdir"

@@ -34,7 +34,8 @@ def main(argv: list[str]) -> int:
     from moe_jax.inference.evaluation import evaluate  # Slow, so only once the flags are good.
 
     result = evaluate(given.pop("model"), **given)
-    overall, domains = result
+    overall = result.overall
+    domains = result.domains
     if as_json:
         by_domain = {name: score._asdict() for name, score in domains.items()}
         print(json.dumps(overall._asdict() | {"window": result.window, "domains": by_domain}))

@@ -42,7 +42,8 @@ class Windows:
 
 def _shares(corpus: Corpus, weights: Mapping[str, float]) -> dict[Domain, float]:
     names = [domain.name for domain in corpus.domains]
-    unknown, unweighted = weights.keys() - {*names, "*"}, set(names) - weights.keys()
+    unknown = weights.keys() - {*names, "*"}
+    unweighted = {d.name for d in corpus.domains if d.boundary > d.start} - weights.keys()
     require(
         not unknown,
         f"data.weights names {min(unknown, default='')!r}; the domains are {names[:20]}",

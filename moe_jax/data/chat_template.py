@@ -15,7 +15,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 
-from moe_jax.errors import InputError, first_line
+from moe_jax.errors import InputError, RunError, first_line
 
 MAX_SECONDS = 2
 MAX_MEMORY_BYTES = 10**9
@@ -72,7 +72,10 @@ class ChatTemplate:
                 self._restart()
             line = self._ask(request.encode() + b"\n")
             if not line.endswith(b"\n"):
+                status = self._process.wait()
                 self._restart()
+                if status != -signal.SIGALRM:
+                    raise RunError(f"the chat template's process ended with status {status}")
                 raise InputError(f"the chat template did not finish within {MAX_SECONDS} seconds")
         answer = json.loads(line)
         if "error" in answer:

@@ -115,10 +115,12 @@ def _write_split(
     """Writes the source as plain text, and settles what each domain holds out."""
     writer = _TokenWriter(file, folder, tokenizer, "text")
     domains = []
-    for name, documents in source.domains.items():
-        if fraction and name in source.validation:
-            training = holdout.split_by_hash(documents, fraction=0)
-            validation = holdout.split_by_hash(source.validation[name], fraction=1)
+    splits = source.validation if fraction else {}
+    for name in source.domains | splits:
+        documents = source.domains.get(name, ())
+        if name in splits:
+            training = holdout.on_one_side(documents, held_out=False)
+            validation = holdout.on_one_side(splits[name], held_out=True)
             domain = writer.add(name, itertools.chain(training, validation))
         else:
             domain = writer.add(name, holdout.split_by_hash(documents, fraction))

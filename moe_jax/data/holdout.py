@@ -7,7 +7,7 @@ import hashlib
 import io
 import mmap
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -37,18 +37,26 @@ class Piece(NamedTuple):
     is_last: bool
 
 
-def split_by_hash(documents: Iterable[Document], fraction: float) -> Iterator[Piece]:
-    """A hash of its text holds a document out, and so its copies too."""
+def _pieces(documents: Iterable[Document], holds_out: Callable[[str], bool]) -> Iterator[Piece]:
     for document in documents:
         pieces = iter(document)
         text = next(pieces, "")
-        held_out = zlib.crc32(text.encode()) < fraction * 2**32
+        held_out = holds_out(text)
         is_first = True
         while text:
             following = next(pieces, "")
             yield Piece(text, held_out, is_first, not following)
             text = following
             is_first = False
+
+
+def split_by_hash(documents: Iterable[Document], fraction: float) -> Iterator[Piece]:
+    """A hash of its text holds a document out, and so its copies too."""
+    return _pieces(documents, lambda text: zlib.crc32(text.encode()) < fraction * 2**32)
+
+
+def on_one_side(documents: Iterable[Document], held_out: bool) -> Iterator[Piece]:
+    return _pieces(documents, lambda _: held_out)
 
 
 def find_boundary(tokens: np.ndarray, held_out: int, fraction: float, separator: int) -> int:
@@ -108,7 +116,7 @@ def read_back(text: mmap.mmap, domain: Domain, copies: set[int]) -> Iterator[Pie
         cut = min(max(start, boundary), stop)
         if start in copies:
             stop = cut
-        for piece in split_by_hash([_decoded(text, start, cut)], fraction=0):
+        for piece in on_one_side([_decoded(text, start, cut)], held_out=False):
             yield piece._replace(is_last=piece.is_last and cut == stop)
-        for piece in split_by_hash([_decoded(text, cut, stop)], fraction=1):
+        for piece in on_one_side([_decoded(text, cut, stop)], held_out=True):
             yield piece._replace(is_first=piece.is_first and cut == start)

@@ -79,10 +79,12 @@ class _Scanner:
                 value, self._place = _DECODER.raw_decode(self._text, self._place)
                 return value
             except (ValueError, RecursionError):  # It may only be cut short.
-                if len(self._text) - self._place >= MAX_RECORD_CHARS or not self._read_more():
-                    raise InputError(
-                        f"{where} is not valid JSON of up to {MAX_RECORD_CHARS:,} characters"
-                    ) from None
+                require(
+                    len(self._text) - self._place < MAX_RECORD_CHARS,
+                    f"{where} is not valid JSON, or is over {MAX_RECORD_CHARS:,} characters",
+                )
+                if not self._read_more():
+                    raise InputError(f"{where} is not valid JSON") from None
 
 
 def read_array(file: TextIO, path: Path, field: str) -> Iterator[Document]:
@@ -93,7 +95,9 @@ def read_array(file: TextIO, path: Path, field: str) -> Iterator[Document]:
         if scanner.take("]"):
             break
         where = f"{path} item {number}"
-        require(number == 1 or scanner.take(","), f"{where} lacks a comma, or the array its end")
+        require(number == 1 or scanner.take(","), f"{path} needs , or ] after item {number - 1}")
+        if scanner.take("]"):  # A trailing comma can mean nothing else.
+            break
         item = scanner.value(where)
         yield _document(item, field, where) if isinstance(item, dict) else as_document(item, where)
     require(scanner.take(""), f"{path} goes on after its array; write one object on each line")
@@ -113,7 +117,16 @@ def is_lines(start: str, field: str) -> bool:
     return record is not None and (field in record or bool(rest.strip()))
 
 
+def is_one_record(start: str, field: str) -> bool:
+    """Whether a whole file is one object on one line, with the field in any letter case."""
+    record = _parse(start) if "\n" not in start.strip() else None
+    return field.lower() in map(str.lower, record or ())
+
+
 def has_records_within(start: str, field: str) -> bool:
-    """Whether an object that starts so wraps its records, as in {"data": [{"text": ...}]}."""
-    pattern = r"\[\s*\{[^{}\[\]]*" + re.escape(json.dumps(field, ensure_ascii=False)) + r"\s*:"
-    return re.search(pattern, start, re.IGNORECASE) is not None
+    """Whether a file that starts so wraps its texts, as {"data": [{"text": ...}]} or
+    {"text": [...]} do."""
+    key = re.escape(json.dumps(field, ensure_ascii=False)) + r"\s*:"
+    array = re.search(r"\[\s*\{", start)
+    in_array = array and re.search(key, start[array.end() :], re.IGNORECASE)
+    return bool(in_array or re.search(key + r"\s*[\[{]", start, re.IGNORECASE))

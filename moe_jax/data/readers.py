@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from moe_jax.data import json_records
 from moe_jax.data.documents import Document, as_document, find_field, pieces_of
 from moe_jax.data.tables import read_table
-from moe_jax.errors import InputError, first_line
+from moe_jax.errors import InputError, first_line, require
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -41,7 +41,8 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except UnicodeError:
         raise InputError(
-            f"{path} is not UTF-8 text; convert it, or leave it out with data.exclude"
+            f"{path} is not UTF-8 text, or has NUL bytes; "
+            "convert it, or leave it out with data.exclude"
         ) from None
     except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
         raise InputError(f"cannot read {path}: {first_line(error)}") from None
@@ -99,17 +100,21 @@ def read_documents(path: Path, field: str, alone: bool) -> Iterable[Document]:
     A `.json` file that holds no records is source text, unless it is the corpus `alone`.
     """
     suffix = format_suffix(path)
-    if suffix not in RECORD_SUFFIXES or suffix == ".parquet":
-        return read_documents_v1(path, field, alone)
+    if suffix not in RECORD_SUFFIXES:
+        return [_text_pieces(path)]
+    if suffix == ".parquet":
+        return _parquet(path, field)
     start = _start_of(path)
     if suffix in (".csv", ".tsv"):
         return _records(read_table, path, field)
     if json_records.is_array(start):
         return _records(json_records.read_array, path, field)
-    is_lines = suffix != ".json" or json_records.is_lines(start, field)
-    if not is_lines and json_records.has_records_within(start, field):
-        raise InputError(
-            f"{path} has its records within an object; save them as an array or one on each line, "
-            "or leave the file out with data.exclude"
-        )
-    return read_documents_v1(path, field, alone)
+    is_lines = json_records.is_lines(start, field) or json_records.is_one_record(start, field)
+    if suffix != ".json" or is_lines:
+        return _records(json_records.read_lines, path, field)
+    require(
+        not json_records.has_records_within(start, field),
+        f"{path} has its records within something else; save just an array of them or one on "
+        "each line, or leave the file out with data.exclude",
+    )
+    return _records(json_records.read_lines, path, field) if alone else [_text_pieces(path)]

@@ -1,12 +1,16 @@
 """Finds the documents that `data.path` names, grouped into domains."""
 
 import collections
+import contextlib
 import fnmatch
+import functools
+import hashlib
+import itertools
 import logging
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Literal, NamedTuple
 
@@ -41,7 +45,7 @@ class Source(NamedTuple):
     name: str  # Which corpus this is, wherever it was named from.
     stamp: object  # A cheap value that changes when its text does.
     domains: dict[str, Iterable[Document]]  # Read lazily, and once.
-    validation: dict[str, Iterable[Document]]  # Of the domains that bring a validation split.
+    validation: dict[str, Iterable[Document]]  # By domain, the validation splits.
 
 
 def _printable(name: str) -> str:
@@ -111,19 +115,44 @@ def _domain_of(file: PurePath, split: Split, purpose: Purpose) -> str:
     return next(filter(None, folders), "")
 
 
-def _say_splits(splits: dict[PurePath, Split], purpose: Purpose) -> None:
-    files = collections.defaultdict(list)
-    for file, split in splits.items():
-        files[split].append(file)
-    found = "; ".join(
-        f"{split.name.lower()}: {own[0]}" + (f" and {len(own) - 1:,} more" if own[1:] else "")
-        for split, own in sorted(files.items())
-        if split != Split.NONE
-    )
-    if found and purpose == "scoring":
-        log.info("Splits, each scored as a domain: %s", found)
-    elif found:
-        log.info("Splits, of which validation, test and unused are not trained on: %s", found)
+def _log_splits(splits: dict[PurePath, Split], purpose: Purpose) -> None:
+    if not any(splits.values()):
+        return
+    use = "Each is scored as a domain" if purpose == "scoring" else "Only train is learned from"
+    log.info("Found splits. %s. (data.splits=false reads all files alike.)", use)
+    for split in Split:
+        names = [str(file) for file, own in splits.items() if own == split]
+        more = f" and {len(names) - 3:,} more" if names[3:] else ""
+        if names and split != Split.NONE and not (split == Split.UNUSED and purpose == "scoring"):
+            log.info("  %s: %s%s", split.name.lower(), ", ".join(names[:3]), more)
+
+
+def _digest(first_piece: str) -> bytes:
+    return hashlib.blake2b(first_piece.encode(), digest_size=12).digest()
+
+
+def _digests(files: list[Path], field: str) -> set[bytes]:
+    digests: set[bytes] = set()
+    for file in files:
+        with contextlib.suppress(InputError):  # A test split may have other fields.
+            documents = read_documents(file, field, alone=False)
+            digests.update(_digest(next(iter(document), "")) for document in documents)
+    return digests
+
+
+def _without_copies(
+    documents: Iterable[Document], held_out: Callable[[], set[bytes]]
+) -> Iterator[Document]:
+    """Leaves out those that a held-out split has too. A long one is known by its first piece."""
+    copies = 0
+    for pieces in map(iter, documents):
+        first = next(pieces, "")
+        if first and _digest(first) in held_out():
+            copies += 1
+        else:
+            yield itertools.chain([first], pieces)
+    if copies:
+        log.info("Left out %s documents that a held-out split has too", f"{copies:,}")
 
 
 def _folder(root: Path, config: DataConfig, purpose: Purpose, version: int) -> Source:
@@ -131,33 +160,35 @@ def _folder(root: Path, config: DataConfig, purpose: Purpose, version: int) -> S
     splits = dict.fromkeys(files, Split.NONE)
     if config.splits and version > 1:
         splits = find_splits(files, skip_top_folders=purpose == "tenants")
-    _say_splits(splits, purpose)
-    domains = collections.defaultdict(list)
+    _log_splits(splits, purpose)
+    used = collections.defaultdict(list)
     validation = collections.defaultdict(list)
-    with_train_split = set()
+    held_out = []
     for file, split in splits.items():
         name = _domain_of(file, split, purpose)
         if purpose == "scoring" and split in (Split.TRAIN, Split.VALIDATION, Split.TEST):
             name = f"{name}/{split.name.lower()}".removeprefix("/")
-            split = Split.NONE
         name = _printable(name or root.name)
-        if split in (Split.NONE, Split.TRAIN):
-            domains[name].append(root / file)
-        if split == Split.TRAIN:
-            with_train_split.add(name)
-        if split == Split.VALIDATION:
-            validation[name].append(root / file)
+        if purpose == "scoring" or split in (Split.NONE, Split.TRAIN):
+            used[name].append(root / file)
+        elif split != Split.UNUSED:
+            held_out.append(root / file)
+            if split == Split.VALIDATION:
+                validation[name].append(root / file)
     require(
-        domains or not files,
+        used or not files,
         f"every file in {root} is named like a held-out split; data.splits=false uses them",
     )
 
     def read(groups: dict[str, list[Path]]) -> dict[str, Iterable[Document]]:
         return {name: _documents(own, config.text_field, version) for name, own in groups.items()}
 
-    used = {name: own for name, own in validation.items() if name in with_train_split}
-    stamp = [stamps(group) for group in (*domains.values(), *used.values())]
-    return Source(str(root), stamp, read(domains), read(used))
+    domains = read(used)
+    if held_out:
+        digests = functools.cache(lambda: _digests(held_out, config.text_field))
+        domains = {name: _without_copies(own, digests) for name, own in domains.items()}
+    stamp = [stamps(group) for group in (*used.values(), held_out)]
+    return Source(str(root), stamp, domains, read(validation))
 
 
 def _standard_library(config: DataConfig) -> Source:

@@ -18,7 +18,6 @@ class SpecialTokenRule:
         self._anywhere = re.compile(name)
         self._at_start = re.compile(rf"\s*{name}")
         self._at_line_end = re.compile(rf"{name}[ \t]*$", re.MULTILINE)
-        self._alone_or_last = re.compile(rf"^{name}[ \t]*$|{name}\s*\Z", re.MULTILINE)
 
     def means_tokens(self, piece: str, is_first: bool) -> bool:
         """Takes each document's pieces in order."""
@@ -29,9 +28,10 @@ class SpecialTokenRule:
         if self._is_rendered or not self._anywhere.search(piece):
             return self._is_rendered
         opening = self._at_start.match(piece) if is_first else None
-        if opening and self._at_line_end.search(piece):
+        line_end = self._at_line_end.search(piece)
+        if opening and line_end:
             self._is_rendered = True
-        elif unclear := opening or self._alone_or_last.search(piece):
+        elif unclear := opening or line_end:
             context = piece[max(0, unclear.start() - 30) : unclear.end() + 30]
             raise InputError(
                 f"the text {context!r} may mean the special token {unclear[0].strip()}; set "

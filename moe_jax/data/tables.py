@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TextIO
 
 from moe_jax.data.documents import Document, as_document, find_field
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, require
 
 MAX_CELL_CHARS = 1 << 28
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\0"
+_QUOTING = "a text with a double quote must be in double quotes, with each of its own doubled"
 
 
 def _rows(lines: Iterator[str], separator: str, is_spaced: bool = False) -> Iterator[list[str]]:
@@ -41,6 +42,16 @@ def _separator(header: str, field: str) -> str:
     return max(_NO_SEPARATOR + _SEPARATORS, key=merit)
 
 
+def _swallows_rows(text: str, separator: str, columns: int) -> bool:
+    """Many TSV files have no quoting. In those, a stray quote would join the rows that follow."""
+    if separator != "\t" or "\t" not in text:
+        return False
+    later_lines = text.split("\n")[1:]
+    return bool(later_lines) and all(
+        line.count("\t") == columns - 1 > 0 and line[0] != "\t" for line in later_lines
+    )
+
+
 def read_table(file: TextIO, path: Path, field: str) -> Iterator[Document]:
     lines = iter(lambda: file.readline(MAX_CELL_CHARS), "")
     # Spreadsheets may put empty rows, or a line such as `sep=;`, above the header.
@@ -62,14 +73,20 @@ def read_table(file: TextIO, path: Path, field: str) -> Iterator[Document]:
         for number, row in enumerate(rows, 2):
             if not "".join(row).strip() or row == names:  # Joined files repeat their header.
                 continue
-            if len(row) <= column or any(row[named:]):
-                raise InputError(
-                    f"{path} row {number} has {len(row)} cells, and its header {named}; "
-                    f"a text with {separator!r} or a line break must be in double quotes"
-                )
+            where = f"{path} row {number}"
+            require(column < len(row), f"{where} ends before its column {name!r}")
+            # Spare separators at a row's end are harmless only if the text comes last.
+            is_too_long = any(row[named:]) or (len(row) > len(names) and column < named - 1)
+            require(
+                not is_too_long,
+                f"{where} has {len(row)} cells, and its header {named}; "
+                f"a text with {separator!r} or a line break must be in double quotes",
+            )
+            require(
+                not _swallows_rows(row[column], separator, named),
+                f"{where} opens a double quote that seems to take in the next rows; {_QUOTING}",
+            )
             yield as_document(row[column], path)
     except csv.Error as error:
-        raise InputError(
-            f"{path} row {number + 1}: {error}; a text with a double quote must be in double "
-            "quotes, with each of its own doubled"
-        ) from None
+        cause = str(error).replace("\t", r"\t")
+        raise InputError(f"{path} row {number + 1}: {cause}; {_QUOTING}") from None

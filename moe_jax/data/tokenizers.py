@@ -189,7 +189,8 @@ class HuggingFaceTokenizer:
         added = inner.added_tokens_decoder.items()
         self.special_names = {token: entry.content for token, entry in added if entry.special}
         self._any_special = re.compile(f"({_any_of(self.special_names.values())})")
-        self.special_pattern = _any_of(set(self.special_names.values()) - {inner.unk_token})
+        unknown = {inner.unk_token} - {inner.eos_token, inner.bos_token}  # Granite's is its EOS.
+        self.special_pattern = _any_of(set(self.special_names.values()) - unknown)
         self.special_ids = {key: getattr(inner, key) for key in ("bos_token_id", "pad_token_id")}
         self.opening: list[int] = [i for i in inner.encode("")[:1] if i == inner.bos_token_id]
 

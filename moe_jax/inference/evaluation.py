@@ -1,6 +1,7 @@
 """Loss and perplexity on any text, read as it is needed."""
 
 import collections
+import dataclasses
 import logging
 import math
 import time
@@ -38,19 +39,16 @@ class Score(NamedTuple):
     tokens: int  # How many were predicted.
 
 
-class _Scores(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """A model's scores on a text. It also unpacks as `overall, domains`."""
+
     overall: Score
     domains: dict[str, Score]
+    window: int  # The most tokens that one window predicted.
 
-
-class Evaluation(_Scores):
-    """It unpacks as `overall, domains`.
-
-    Attributes:
-        window: the most tokens that one window predicted.
-    """
-
-    window: int = 0
+    def __iter__(self) -> Iterator[Score | dict[str, Score]]:
+        return iter((self.overall, self.domains))
 
 
 def window_length(checkpoint: Checkpoint, seq_len: int | None) -> int:
@@ -107,9 +105,7 @@ def summarise(sequences: Iterable[Sequence]) -> Evaluation:
         return Score(loss, math.exp(min(loss, 700)), int(count))
 
     domains = {name: score(totals[name]) for name in sorted(totals)}
-    evaluation = Evaluation(score(np.sum(list(totals.values()), 0)), domains)
-    evaluation.window = longest
-    return evaluation
+    return Evaluation(score(np.sum(list(totals.values()), 0)), domains, longest)
 
 
 def evaluate(

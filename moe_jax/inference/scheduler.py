@@ -24,7 +24,8 @@ Parts = dict[Sequence, slice]  # A step's sequences, and where in its batch thei
 class _Running:
     row: int  # Of the page table.
     ticket: int  # Its place in the order of joining the queue.
-    turn_end: int  # The length at which it has had its turn.
+    start_length: int  # When this turn began.
+    prefilled: int  # How many tokens this turn had to prefill.
 
 
 def _may_grow(sequence: Sequence) -> bool:
@@ -118,9 +119,15 @@ class Scheduler:
                 self._preempt(max(ranks, key=ranks.__getitem__))
 
     def _must_give_way(self, sequence: Sequence, waiter: Sequence, lead: int) -> bool:
-        """`lead` is how many more sequences its group has running than the waiter's has."""
+        """`lead` is how many more sequences its group has running than the waiter's has.
+
+        With a lead of one, it gives way once it has had its turn, or if it came after the waiter.
+        """
         state = self.running[sequence]
-        had_its_turn = len(sequence.tokens) >= state.turn_end
+        turn = TURN_TOKENS
+        if self._blocks.pages_missing(waiter) + len(self.running) > self._blocks.free_pages:
+            turn = max(turn, state.prefilled)  # So prefilling again never takes most of the time.
+        had_its_turn = len(sequence.tokens) >= state.start_length + turn
         overtook = state.ticket > self._tickets[waiter]
         return lead > 1 or (lead == 1 and (had_its_turn or overtook))
 
@@ -152,17 +159,32 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> None:
         row = min(set(range(self._max_batch)) - {state.row for state in self.running.values()})
-        # A long prefill earns a long turn, so that computing it again never takes most of the time.
-        turn = max(TURN_TOKENS, len(sequence.tokens) - sequence.cached)
-        self.running[sequence] = _Running(row, self._tickets[sequence], len(sequence.tokens) + turn)
+        length = len(sequence.tokens)
+        ticket = self._tickets[sequence]
+        self.running[sequence] = _Running(row, ticket, length, length - sequence.cached)
         self._leave_queue(sequence)
         self._allocate(sequence)
+
+    def _anyone_may_give_way(self, sizes: collections.Counter[Hashable]) -> bool:
+        """A quick test that is true whenever `_must_give_way` is, for some pair."""
+        fewest = min(sizes[group] for group in self._queues)
+        oldest = next(iter(self._tickets.values()))
+        return any(
+            sizes[sequence.group] > fewest + 1
+            or len(sequence.tokens) >= state.start_length + TURN_TOKENS
+            or state.ticket > oldest
+            for sequence, state in self.running.items()
+            if sizes[sequence.group] > fewest
+        )
 
     def _admit_one(self) -> bool:
         """The smallest group goes first. One whose next sequence has no room holds up no other."""
         if not self._queues:
             return False
         sizes = self._group_sizes()
+        is_crowded = len(self.running) == self._max_batch
+        if is_crowded and not self._anyone_may_give_way(sizes):  # Most steps of a busy server.
+            return False
         spare_pages = self._blocks.free_pages
         spare_pages += sum(len(self._blocks.pages_of(sequence)) for sequence in self._tickets)
         firsts = [queue[0] for queue in self._queues.values()]

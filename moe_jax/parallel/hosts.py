@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -29,10 +30,10 @@ def _slurm_gpus() -> list[int] | None:
     if not visible or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
     count = len(visible.split(","))
-    is_bound = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get(
-        "SLURM_TRES_PER_TASK", ""
-    )
-    return list(range(count)) if is_bound or count == 1 else None
+    # Such as 2, a100:2, or cpu=8,gres/gpu=2. With --gpu-bind=none, more than those are visible.
+    asked = re.search(r"gpu[^,]*?(\d+)(,|$)", os.environ.get("SLURM_TRES_PER_TASK", ""))
+    per_task = os.environ.get("SLURM_GPUS_PER_TASK") or (asked[1] if asked else "")
+    return list(range(count)) if count == 1 or per_task.rpartition(":")[2] == str(count) else None
 
 
 def connect(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -76,7 +77,7 @@ def explain(error: Exception) -> str:
     text = " ".join(str(error).split())
     if not any(name in text.lower() for name in ("gloo", "nccl", "coordination")):
         return first_line(error)
-    text = text[:_MESSAGE_BYTES]  # NCCL names the cause last.
+    text = text[-_MESSAGE_BYTES:]  # NCCL names the cause last.
     is_lost = jax.distributed.is_initialized() and any(s in text.lower() for s in _BROKEN_LINK)
     return f"{LOST_PEER} ({text})" if is_lost else text
 

@@ -127,9 +127,8 @@ class Answer:
         worker = self._service.ready_worker()
         count = len(self._request.prompts) * self._request.n
         if count > min(MAX_CHOICES, service.max_queue):
-            raise Refusal(
-                400, f"prompts × n must be at most {min(MAX_CHOICES, service.max_queue)}", "n"
-            )
+            limit = f"{MAX_CHOICES}, and the server's --max_queue of {service.max_queue}"
+            raise Refusal(400, f"prompts × n must be at most {limit}", "n")
         self._admit(count)
         self._add_unfinished(count)
         try:

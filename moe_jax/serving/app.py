@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, RunError
 from moe_jax.serving.admin import admin_routes
 from moe_jax.serving.answers import TOO_FEW_EXPERTS, Answer, Reply
 from moe_jax.serving.guards import find_tenant, is_admin, read_json
@@ -33,10 +33,11 @@ def make_app(service: Service) -> fastapi.FastAPI:
     async def refuse(_http: fastapi.Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = Refusal(error.status_code, error.detail)
-        refusal = error if isinstance(error, Refusal) else Refusal(400, str(error))
+        status = 500 if isinstance(error, RunError) else 400
+        refusal = error if isinstance(error, Refusal) else Refusal(status, str(error))
         return json_response(refusal.body, refusal.status, refusal.retry_seconds)
 
-    for kind in (Refusal, InputError, HTTPException, ClientDisconnect):
+    for kind in (Refusal, InputError, RunError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
 
     @app.get("/health")

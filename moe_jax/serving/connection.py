@@ -1,6 +1,7 @@
 """Cuts off a client that is slow to send its request, or to take the end of its answer."""
 
 import asyncio
+import math
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -27,6 +28,17 @@ class Connection(H11Protocol):
         if not self._deadline:
             self._deadline = self.loop.call_later(seconds, self.transport.abort)
 
+    def _watch_sending(self, unsent_before: float = math.inf) -> None:
+        """Gives the client more time for as long as it goes on reading."""
+        unsent = self.transport.get_write_buffer_size()
+        self._cancel_deadline()
+        if not unsent:
+            self._watch(RECEIVE_SECONDS)
+        elif unsent < unsent_before:
+            self._deadline = self.loop.call_later(SEND_SECONDS, self._watch_sending, unsent)
+        else:
+            self.transport.abort()
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._watch(RECEIVE_SECONDS)
@@ -42,7 +54,7 @@ class Connection(H11Protocol):
         super().on_response_complete()
         has_next_request = not self.cycle.response_complete and not self._is_receiving
         if not has_next_request:
-            self._watch(SEND_SECONDS if self.transport.get_write_buffer_size() else RECEIVE_SECONDS)
+            self._watch_sending()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_deadline()

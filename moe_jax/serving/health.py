@@ -88,7 +88,10 @@ class Health:
             return False
         marks = outputs @ self._projection
         recorded = self._recorded.setdefault((key, self._store.versions.get(key)), marks)
-        (self.zero.discard if recorded.any() else self.zero.add)(key)
+        if recorded.any():
+            self.zero.discard(key)
+        else:
+            self.zero.add(key)
         return bool(np.linalg.norm(marks - recorded) <= _TOLERANCE * np.linalg.norm(recorded))
 
     def _trip(self, key: int, cause: str) -> None:

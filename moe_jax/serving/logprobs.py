@@ -28,7 +28,9 @@ class Aligner:
         self._tokenizer = tokenizer
         self._begins_text = all(token in tokenizer.special_names for token in prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._decoded = 0  # Characters that the tokens so far have completed.
+        # A prompt of ids may end within a character, whose other bytes then add no text.
+        self._decoder.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
+        self._decoded = -1 if self._decoder.getstate()[0] else 0  # Characters that are complete.
         self._shown = 0  # Characters that the answer has so far.
         self._held: collections.deque[tuple[Aligned, Sequence[int]]] = collections.deque()
 
@@ -43,6 +45,9 @@ class Aligner:
         for byte in data:
             self._decoded += len(self._decoder.decode(bytes([byte])))
             places.append(self._length() - 1)
+        in_prompt = places.count(-1)
+        data = data[in_prompt:]
+        places = places[in_prompt:]
         offset = min(places, default=offset)
         self._held.append((Aligned(token, data, offset, self._begins_text), places))
         self._begins_text &= token.id in self._tokenizer.special_names
@@ -59,6 +64,8 @@ class Aligner:
     def echo(self, prompt: list[Token], hides_first: bool) -> tuple[str, list[Aligned]]:
         """The prompt's text and tokens. Special tokens are shown, but for an added BOS."""
         self._begins_text = True
+        self._decoder.reset()
+        self._decoded = 0
         for index, token in enumerate(prompt):
             self._hold(token, is_shown=index > 0 or not hides_first)
         text = b"".join(aligned.data for aligned, _ in self._held).decode(errors="replace")

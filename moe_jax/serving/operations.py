@@ -144,7 +144,7 @@ class Operations:
             self.health.tick()
         if self.rollout:
             self.rollout.tick()
-        self.qos.tick(queue_seconds, engine.blocks.use_ratio)
+        self.qos.tick(queue_seconds)
         rollout = self.rollout if self.rollout and self.rollout.candidate else None
         situation = (
             set(self.health.open) if self.health else None,

@@ -56,13 +56,12 @@ class QoS:
             state = "on" if self.uses_stand_ins else "off"
             log.warning("Stand-ins for cold experts are %s: memory is at %.2f", state, memory)
 
-    def tick(self, queue_seconds: float, kv_cache_use: float = 0) -> None:
+    def tick(self, queue_seconds: float) -> None:
         settings, now = self._settings, self._clock()
         if now < self._read_at or not (settings.min_k or settings.stand_ins):
             return
         self._read_at = now + min(_READ_SECONDS, settings.down_seconds)
         self.readings = self._sensors() | {"queue_seconds": queue_seconds}
-        self.readings["memory"] = max(self.readings.get("memory", 0), kv_cache_use)
         if settings.stand_ins:
             self._choose_stand_ins(now)
         ratios = {name: value / getattr(settings, name) for name, value in self.readings.items()}

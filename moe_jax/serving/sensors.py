@@ -71,6 +71,13 @@ def gpu_sensors(device: Any) -> Sensors:
     return read
 
 
-def default_sensors() -> Sensors:
+def default_sensors(kv_memory_use: Callable[[], float]) -> Sensors:
+    """`kv_memory_use` gives the share of the KV cache's budget that is in use."""
     device = jax.local_devices()[0]
-    return gpu_sensors(device) if device.platform == "gpu" else host_sensors()
+    read_device = gpu_sensors(device) if device.platform == "gpu" else host_sensors()
+
+    def read() -> dict[str, float]:
+        readings = read_device()
+        return readings | {"memory": max(readings.get("memory", 0), kv_memory_use())}
+
+    return read

@@ -50,8 +50,8 @@ class Service:
     async def encode(
         self, tenant: int, request: Request, tokenise: Callable[[], list[Sequence]]
     ) -> list[Sequence]:
-        """Long and short prompts, and chats and completions, each have a thread, so that none
-        waits for another kind. Tenants take turns at each."""
+        """Long and short prompts, and chats and completions, each have a thread, so that a slow
+        request holds up only its own kind. Tenants take turns at each."""
         lane = type(request), request.size > _LONG_PROMPT
         async with self._turns[tenant, lane]:
             return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], tokenise)

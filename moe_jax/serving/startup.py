@@ -58,10 +58,16 @@ def make_worker(
     if settings.tenants:  # No single sequence may keep other tenants from the whole KV cache.
         context = min(context, max(1, pages // 2) * PAGE_SIZE)
     _choose_predictor(loaded, settings)
+
+    def kv_memory_use() -> float:
+        return engine.blocks.use_ratio * pages * page / kv_bytes
+
     operations = None
     if config.moe_layers:
         store = ExpertStore(loaded, Pieces(checkpoint, loading.get("dtype")))
-        operations = Operations(store, settings, tenants, default_sensors(), time.monotonic)
+        operations = Operations(
+            store, settings, tenants, default_sensors(kv_memory_use), time.monotonic
+        )
 
     def observe(parts: Parts, layers: list[Routed]) -> None:
         count = max(part.stop for part in parts.values())

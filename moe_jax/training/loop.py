@@ -98,9 +98,12 @@ def _opened(folder: RunFolder, run: StoredRun, start: Start) -> Iterator[Metrics
         metrics = None
         with hosts.together():
             if hosts.is_leader():
+                before = folder.begun()
                 stack.enter_context(folder.claim(run))
                 if not folder.begun():
                     _copy_model_files(folder, start)
+                elif before and before.config.data.tokenizer != folder.read().config.data.tokenizer:
+                    start.tokenizer.save(folder.tokenizer)  # Such as one with another template.
                 metrics = stack.enter_context(MetricsLog(folder, folder.checkpoints.latest()))
         seen = folder.config_file.exists(), folder.checkpoints.latest()
         if not hosts.same_everywhere(repr(seen)):

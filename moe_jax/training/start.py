@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import logging
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from moe_jax.config import (
 from moe_jax.data import Tokenizer, load_tokenizer
 from moe_jax.data.sources import DATA_VERSION
 from moe_jax.errors import require
+from moe_jax.files import local_path
 from moe_jax.hub import split_revision
 from moe_jax.parallel.mesh import AXES
 from moe_jax.schema import flatten
@@ -148,6 +150,12 @@ def _resumed(folder: RunFolder, stored: StoredRun, chosen: dict[str, Any]) -> St
 def settle(settings: Config | Mapping[str, Any], folder: RunFolder | None) -> Start:
     chosen = chosen_fields(settings)
     check_field_names(chosen)
+    path = chosen.get("data.path")
+    if isinstance(path, str | os.PathLike) and path and not str(path).startswith("hf:"):
+        # So that the run can resume from any directory.
+        chosen["data.path"] = os.path.abspath(local_path(os.fspath(path)))
     if folder and (stored := folder.begun()):
         return _resumed(folder, stored, chosen)
+    if folder and folder.is_run() and not chosen.keys() & {"init_from", "data.tokenizer"}:
+        chosen = _kept_fields(folder.read().config, chosen) | chosen  # It stopped before a step.
     return _from_model(chosen) if chosen.get("init_from") else _from_scratch(chosen)

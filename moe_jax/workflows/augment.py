@@ -71,11 +71,12 @@ def _training_passages(corpus: Corpus, domain: Domain) -> Iterator[str]:
 
 
 def _choose_domain(corpus: Corpus, name: str | None) -> Domain:
-    names = [domain.name for domain in corpus.domains]
+    trained = [domain for domain in corpus.domains if domain.boundary > domain.start]
+    names = [domain.name for domain in trained]
     require(
         name is None or name in names, f"there is no domain {name!r}; the domains are {names[:20]}"
     )
-    return min((d for d in corpus.domains if name in (None, d.name)), key=lambda d: d.end - d.start)
+    return min((d for d in trained if name in (None, d.name)), key=lambda d: d.end - d.start)
 
 
 def _earlier_ids(path: Path) -> set[str]:

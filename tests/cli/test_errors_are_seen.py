@@ -44,6 +44,7 @@ def test_an_nccl_error_keeps_its_cause(monkeypatch):
         ({"CUDA_VISIBLE_DEVICES": "0", "SLURM_GPUS_PER_TASK": "1"}, [0]),
         ({"CUDA_VISIBLE_DEVICES": "6,7", "SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=2"}, [0, 1]),
         ({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [3]),
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_GPUS_PER_TASK": "a100:1"}, [3]),
     ],
 )
 def test_a_slurm_task_takes_gpus_that_it_can_see(monkeypatch, allocation, expected):

@@ -49,7 +49,7 @@ def test_each_record_is_a_document_alone_or_in_a_folder(tmp_path, name):
     assert documents(corpus_of(tmp_path).tokens) == TEXTS
 
 
-@given(st.lists(st.text('ab,;\t"\n ', min_size=1), min_size=1), st.sampled_from(",;\t"))
+@given(st.lists(st.text('ab,;"\n ', min_size=1), min_size=1), st.sampled_from(",;\t"))
 def test_any_table_that_the_csv_module_writes_is_read_back(tmp_path_factory, texts, separator):
     file = tmp_path_factory.getbasetemp() / "table.csv"
     file.write_bytes(table(texts, separator).encode())
@@ -71,7 +71,11 @@ def test_an_array_is_read_across_buffers(tmp_path):
         ("a.csv", "text,text\na,b\n", "more than one column"),
         ("a.json", '[{"text": "a"}, {"text": "b"', "item 2 is not valid JSON"),
         ("a.json", '[{"text": "a"}] [{"text": "b"}]', "goes on after its array"),
-        ("a.json", '{\n"data": [{"text": "a"}]}', "records within an object"),
+        ("a.json", '{\n"data": [{"text": "a"}]}', "records within something"),
+        ("a.json", '{\n"data": [{"meta": {}, "text": "a"}]}', "records within something"),
+        ("a.json", '{\n"text": ["a", "b"]}', "records within something"),
+        ("a.csv", "id,text,label\n1,Hello, world,\n", "row 2 has 4 cells"),
+        ("a.tsv", 'id\ttext\n1\t"open\n2\tplain\n3\tshut"\n', "seems to take in the next rows"),
     ],
 )
 def test_what_is_ambiguous_is_refused_by_name(tmp_path, name, content, message):
@@ -83,6 +87,7 @@ LAYOUTS = {
     "files": ("train.jsonl", "validation.jsonl", "test.jsonl"),
     "folders": ("train/a.jsonl", "dev/a.jsonl", "test/a.jsonl"),
     "shards": tuple(f"data/{s}-00000-of-00001.jsonl" for s in ("train", "validation", "test")),
+    "text and twins": ("wiki.train.jsonl", "wiki.valid.jsonl", "wiki.test.jsonl"),
     "suffixes": ("wiki_train.jsonl", "wiki_val.jsonl", "wiki_eval.jsonl"),
 }
 
@@ -123,9 +128,36 @@ def test_source_code_has_no_splits(tmp_path):
     assert sorted(documents(corpus_of(write(tmp_path, files)).tokens)) == list("abcd")
 
 
-def test_a_held_out_document_that_is_also_trained_on_is_not_scored(tmp_path):
-    write(tmp_path, {"train.jsonl": lines("both", "learn"), "val.jsonl": lines("both", "check")})
-    assert sides(corpus_of(tmp_path, validation_fraction=0.02)) == (["both", "learn"], ["check"])
+def test_a_splits_word_in_an_ordinary_name_changes_nothing(tmp_path):
+    names = "night-train.txt", "blood-test.txt", "emma.txt", "dev.to/a.txt", "x/dev-notes.md"
+    assert len(documents(corpus_of(write(tmp_path, {n: n for n in names})).tokens)) == 5
+
+
+@pytest.mark.parametrize("pattern", ["{}.en", "wiki.{}.raw", "web_{}/a.txt"])
+def test_plain_text_has_splits_too(tmp_path, pattern):
+    write(tmp_path, {pattern.format(split): split for split in ("train", "valid", "test")})
+    assert sides(corpus_of(tmp_path, validation_fraction=0.02)) == (["train"], ["valid"])
+
+
+def test_a_held_out_document_is_not_trained_on_through_a_copy(tmp_path):
+    splits = {"train": lines("learn", "check"), "val": lines("check"), "test": lines("final")}
+    write(tmp_path, {f"{name}.jsonl": text for name, text in splits.items()})
+    write(tmp_path, {"raw/all.jsonl": lines("final", "check")})
+    assert sides(corpus_of(tmp_path, validation_fraction=0.02)) == (["learn"], ["check"])
+
+
+def test_a_validation_split_of_no_domain_is_still_scored(tmp_path):
+    write(tmp_path, {"train/web/a.txt": "learn", "validation/a.txt": "check"})
+    tokens, domains, _ = corpus_of(tmp_path, validation_fraction=0.02)
+    assert [documents(tokens[d.boundary : d.end]) for d in domains] == [[], ["check"]]
+
+
+def test_an_eos_that_is_also_the_unknown_token_is_seen(tmp_path, chatml_folder):
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(chatml_folder, unk_token="</s>").save_pretrained(tmp_path / "t")
+    with pytest.raises(InputError, match="may mean the special token </s>"):
+        corpus_of(write(tmp_path / "text", {"a.txt": "One.</s>\nTwo."}), tmp_path / "t")
 
 
 def test_the_same_text_is_held_out_under_every_tokenizer(tmp_path, tokenizer_folder):

@@ -8,7 +8,7 @@ from corpora import write
 
 from moe_jax.config import DataConfig
 from moe_jax.data import load_tokenizer
-from moe_jax.data.windows import hold_out_quarter, read_windows
+from moe_jax.data.windows import hold_out_quarter, read_windows, resample
 
 
 def sample(folder, length, max_tokens):
@@ -46,3 +46,9 @@ def test_a_sample_as_large_as_the_text_is_the_text(tmp_path):
     write(tmp_path, {"a/1": "one two three " * 9, "a/2": "four", "b/1": "five six " * 30})
     whole, sampled = sample(tmp_path, 16, None), sample(tmp_path, 16, 10**6)
     np.testing.assert_equal(sampled, whole)
+
+
+def test_a_sample_of_a_sample_still_covers_all_of_the_text(tmp_path):
+    write(tmp_path, {"a": "a" * 20_000, "b": "b" * 60_000})
+    smaller = resample(sample(tmp_path, 64, 12_800), load_tokenizer("bytes"), 16, 1600)
+    assert shares(smaller) == pytest.approx({"a": 0.25, "b": 0.75}, abs=0.03)

@@ -77,8 +77,10 @@ def test_a_large_max_tokens_reserves_nothing():
 def test_a_batch_full_of_endless_requests_gives_a_newcomer_a_turn():
     simulation = Simulation(pages=256, max_batch=2)
     for client in range(2):
-        simulation.add(10, 10_000, client)
-    simulation.step()
+        simulation.add(2000, 10_000, client)
+    while simulation.computed < 4100:
+        simulation.step()
+    simulation.computed = 0
     short = simulation.add(10, 1, "short")
     for _ in range(258):
         simulation.step()

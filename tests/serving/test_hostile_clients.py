@@ -45,7 +45,7 @@ def test_a_wrong_item_in_a_huge_list_is_named_cheaply(kind, body, item):
         tracemalloc.stop()
 
 
-def test_the_context_follows_the_trained_length():
+def test_a_model_without_a_stated_context_gets_its_trained_length():
     assert choose_context(ModelConfig(trained_length=128), None) == 128
     assert choose_context(ModelConfig(trained_length=128), 512) == 512
     assert choose_context(ModelConfig(trained_length=128, max_positions=4096), None) == 4096

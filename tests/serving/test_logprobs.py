@@ -6,6 +6,10 @@ import re
 import pytest
 from servers import serving
 
+from moe_jax.data import load_tokenizer
+from moe_jax.inference.text import TextStream
+from moe_jax.serving.logprobs import Aligner, Token
+
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for completions.
 
 PROMPT = "the cat 猫 sat"
@@ -58,3 +62,13 @@ def test_logprobs_line_up_with_the_text(chatml_folder):
     with serving(chatml_folder, "--max_batch=1") as server:
         check_echo(server.client, AutoTokenizer.from_pretrained(chatml_folder))
         check_chat_bytes(server.client)
+
+
+def test_bytes_that_finish_the_prompts_last_character_add_no_text():
+    tokenizer, data = load_tokenizer("bytes"), "a猫b".encode()
+    stream, aligner = TextStream(tokenizer, data[:2]), Aligner(tokenizer, data[:2])
+    texts, tokens = [], []
+    for byte in data[2:]:
+        texts.append(stream.add([byte]))
+        tokens += aligner.add(Token(byte), texts[-1], is_last=False, is_eos=False)
+    assert b"".join(token.data for token in tokens).decode() == "".join(texts) == "b"

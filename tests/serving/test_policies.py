@@ -8,7 +8,7 @@ from helpers import tiny_config
 
 from moe_jax.errors import InputError
 from moe_jax.serving.qos import QoS
-from moe_jax.serving.sensors import gpu_sensors, host_sensors
+from moe_jax.serving.sensors import default_sensors, gpu_sensors, host_sensors
 from moe_jax.serving.settings import QoSSettings, read_settings
 from moe_jax.serving.tenants import Tenants
 
@@ -107,11 +107,10 @@ def test_a_bad_config_names_its_cause_and_no_key(tmp_path, text, cause):
     assert "secret" not in str(caught.value).replace(str(tmp_path), "")
 
 
-def test_memory_is_pressure_only_once_the_kv_cache_fills():
-    now = 0
-    qos = QoS(QoSSettings(min_k=4), 8, dict, lambda: now)
-    ks = []
-    for now in range(40):
-        qos.tick(0, kv_cache_use=0.95 if now >= 20 else 0)
-        ks.append(qos.k)
+def test_a_gpus_memory_is_pressure_only_once_the_kv_cache_fills(monkeypatch):
+    full = {"bytes_in_use": 99, "bytes_limit": 100}
+    gpu = types.SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: full)
+    monkeypatch.setattr("jax.local_devices", lambda: [gpu])
+    idle, busy = (default_sensors(lambda use=use: use) for use in (0, 0.95))
+    ks = run_qos(lambda second, _: idle() if second < 20 else busy(), 40, min_k=4)
     assert (ks[19], ks[39]) == (8, 4)

@@ -1,8 +1,10 @@
 """A resume keeps what the run has, takes what a cluster needs, and sees damage."""
 
+import dataclasses
 import json
 import logging
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from helpers import TINY, assert_close, logged_losses, random_model
 
 import moe_jax
 from moe_jax.checkpoints.run_folder import RunFolder
-from moe_jax.config import Config, DataConfig, MoEConfig, OptimizerConfig
+from moe_jax.config import Config, DataConfig, MoEConfig, OptimizerConfig, chosen_fields
 from moe_jax.errors import InputError
 from moe_jax.training import train
 
@@ -130,3 +132,21 @@ def test_a_run_scores_the_same_as_a_folder_in_memory_and_exported(run, tmp_path,
         assert (result.overall.loss, result.window) == (pytest.approx(expected, 1e-5), 16)
     output = command("evaluate", f"--model={tmp_path / 'out'}", f"--data={tmp_path / 'a.txt'}")[1]
     assert "windows of up to 16 tokens" in output
+
+
+def test_a_run_that_stopped_before_its_first_step_resumes_from_anywhere(
+    settings, finished, corpus_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(corpus_folder)
+    with monkeypatch.context() as patch:
+        patch.setattr("moe_jax.training.loop._introduce", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            train(settings | {"data.path": "."}, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    train({}, ".")
+    assert logged_losses(tmp_path) == logged_losses(finished)
+
+
+def test_a_copy_of_a_config_knows_what_was_chosen():
+    config = dataclasses.replace(Config(keep_checkpoints=3), seed=0)
+    assert chosen_fields(config) == {"keep_checkpoints": 3, "seed": 0}
