@@ -1,21 +1,20 @@
 """The default settings as a ConfigDict, for config files to start from."""
 
-from typing import Any
-
 from ml_collections import ConfigDict
 
 from moe_jax.config import Config
+from moe_jax.schema import Fields, Value
 
 
 class _Defaults(ConfigDict):
     """Notes what is assigned, since `init_from` and sweeps tell a choice from a default."""
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: Value) -> None:
         super().__setitem__(key, value)
         self.__dict__.setdefault("assigned_keys", set()).add(key)
 
 
-def _defaults(values: dict[str, Any]) -> _Defaults:
+def _defaults(values: Fields) -> _Defaults:
     # Types and names are checked once, when this becomes a `Config`.
     section = _Defaults(type_safe=False)
     for key, value in values.items():

@@ -14,6 +14,8 @@ from moe_jax.errors import InputError, RunError, first_line, require
 
 MAX_JSON_BYTES = 100_000_000  # Also safetensors' own limit for a header.
 
+Json = dict[str, Any]  # A JSON object, whose values are checked where they are used.
+
 # These also mark a folder as a run or a sweep, which is never read as a corpus.
 RUN_LOCK = ".moe-jax.lock"
 SWEEP_LOCK = ".moe-jax-sweep.lock"
@@ -35,7 +37,7 @@ def visible_files(folder: Path) -> list[str]:
     return sorted(name for name in names if not name.startswith(".") and name not in litter)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
@@ -47,7 +49,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
-def read_versioned(path: Path, key: str, version: int, command: str) -> dict[str, Any]:
+def read_versioned(path: Path, key: str, version: int, command: str) -> Json:
     """One of our own JSON files, which has its format's version under `key`."""
     values = read_json(path)
     if key not in values:

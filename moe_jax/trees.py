@@ -1,22 +1,36 @@
-"""Names for a pytree's leaves. Optimizer groups, shardings and checkpoints all go by them."""
+"""Names for a pytree's leaves, by which checkpoints store them."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
+
+Tree = TypeVar("Tree")
+Array = jax.Array | np.ndarray  # On a device or on the host.
+Leaf = Array | jax.ShapeDtypeStruct  # An array, or just its shape and dtype.
+PyTree = Any  # Nested containers of arrays, for which Python has no better type.
 
 
-def path_names(path: tuple) -> list[str]:
-    """Such as ["blocks", "0", "ffn", "router", "weight"], for a module or a dict of it."""
+def _name(path: tuple[object, ...]) -> str:
     # An NNX variable holds its array as `value`, so no parameter may have that name itself.
-    return jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value").split("/")
+    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """Leaves by dotted path, in order. Such names depend on no library's container classes."""
-    return {".".join(path_names(path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+def named_leaves(tree: PyTree) -> dict[str, PyTree]:
+    """Leaves in order, by dotted paths such as `blocks.0.ffn.router.weight`."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:
+def with_leaves(tree: Tree, leaves: Iterable[object]) -> Tree:
     """A tree of the same structure, with other leaves."""
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def shapes_of(tree: Tree) -> Tree:
+    """The same tree, with only the shape and dtype of each array."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def count_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import platform
 import shutil
@@ -8,6 +9,9 @@ import hypothesis
 import jax
 import pytest
 
+from moe_jax import registry
+
+gc.set_threshold(100_000, 20, 10)  # As the command line does. Tracing makes many lasting objects.
 os.environ["JAX_PLATFORMS"] = "cpu"  # For the processes that tests start, too.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
@@ -49,7 +53,7 @@ def mosaic_on_cpu(monkeypatch):
     import grouped_products
 
     for name in ("product", "outer_product"):
-        monkeypatch.setattr(f"moe_jax.kernels.hopper.{name}", getattr(grouped_products, name))
+        monkeypatch.setattr(f"moe_jax.kernels.gpu.hopper.{name}", getattr(grouped_products, name))
 
 
 @pytest.fixture(scope="session")
@@ -165,3 +169,10 @@ def open_page():
             return page.inner_text("body")
 
     return open_page
+
+
+@pytest.fixture
+def own_registries(monkeypatch):
+    """Forgets what a test registers."""
+    for table in (registry.ROUTERS, registry.BALANCE_LOSSES, registry.EXPERTS, registry.FAMILIES):
+        monkeypatch.setattr(table, "_entries", dict(table.entries()))

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from moe_jax.kernels.hopper import ROW_TILE, WIDTH_TILE
+from moe_jax.kernels.gpu.hopper import ROW_TILE, WIDTH_TILE
 
 
 def _membership(sizes, *operands):

@@ -1,7 +1,5 @@
 """A server's engine and policies in one process, on a clock that the test moves."""
 
-import types
-
 import jax
 import numpy as np
 
@@ -10,16 +8,16 @@ from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.config import Sampling
 from moe_jax.inference.engine import Engine
-from moe_jax.inference.loading import load_for_engine
 from moe_jax.inference.sequence import Sequence
-from moe_jax.inference.store import ExpertStore
-from moe_jax.serving.candidates import copy_changed_experts
-from moe_jax.serving.operations import Operations
-from moe_jax.serving.settings import Settings
-from moe_jax.serving.tenants import Tenants
+from moe_jax.offload.loading import load_for_engine
+from moe_jax.offload.store import ExpertStore
+from moe_jax.operations.candidates import copy_changed_experts
+from moe_jax.operations.policies import Policies
+from moe_jax.operations.settings import Settings
+from moe_jax.operations.tenants import Tenants
 
 TEXT = np.random.default_rng(0).integers(0, 256, 40).tolist()
-ADMIN = {"admin": {"token": "t"}, "rollout": {"min_tokens": 5, "trial_every": 1, "max_kl": 9}}
+ADMIN = {"admin": {"token": "t"}, "rollout": {"min_tokens": 3, "trial_every": 1, "max_kl": 9}}
 
 
 class Rig:
@@ -29,30 +27,28 @@ class Rig:
         tenants = Tenants(settings, [], checkpoint.model, checkpoint.moe, lambda: self.now)
         loaded = load_for_engine(checkpoint, dtype, budget, reserved=tenants.reserved)
         self.store = ExpertStore(loaded, Pieces(checkpoint, dtype))
-        self.ops = Operations(
-            self.store, settings, tenants, lambda: self.readings, lambda: self.now
-        )
+        self.ops = Policies(self.store, settings, tenants, lambda: self.readings, lambda: self.now)
         options = {"experts": loaded.cache, "tables": self.ops.tables(), "observer": self._observe}
         self.engine = Engine(loaded.model, max_batch=4, cache_tokens=512, chunk=160, **options)
-        self.store.rebind = self.engine.runner.bind
+        self.store.rebind = self.engine.runner.rebind
 
-    def _observe(self, parts, layers):
-        experts = np.array([layer.experts for layer in layers])
+    def _observe(self, parts, records):
+        experts = np.array([record.computed.experts for record in records])
         self.routed = [experts[:, part] for part in parts.values()]
-        self.ops.observe(experts[:, : max(part.stop for part in parts.values())], layers)
+        self.ops.observe(records, max(part.stop for part in parts.values()))
 
     def scores(self, tenants=(0,), lot=0.0):
         """Of the text, for each tenant in one batch."""
-        owner = types.SimpleNamespace(lot=lot)
-        batch = [Sequence(TEXT, Sampling(max_tokens=0), True, owner, tenant=t) for t in tenants]
+        batch = [Sequence(TEXT, Sampling(max_tokens=0), True, tenant=t) for t in tenants]
         self.ops.tick(self.engine, 0)
-        self.ops.prepare(batch)
+        for sequence in batch:
+            self.ops.prepare(sequence, lot)
         list(self.engine.run(batch, self.ops.rollout and self.ops.rollout.trial))
         return np.array([sequence.prompt_log_probs for sequence in batch])
 
     def damage(self, key, factor):
         weights = self.store.read(key)
-        self.store.put(key, weights._replace(down=weights.down * np.float32(factor)))
+        self.store.put(key, weights.replace(down=weights.down * np.float32(factor)))
 
     def lose(self, *keys):
         """Damages experts for good."""

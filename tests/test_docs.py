@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -51,6 +52,7 @@ EXAMPLES = {f"{page}-{i}": code for page in PAGES for i, code in enumerate(block
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.usefixtures("own_registries")
 def test_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with jax.numpy_rank_promotion("allow"):
@@ -71,6 +73,7 @@ def server_url(arguments):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@pytest.mark.usefixtures("own_registries")
 def test_commands_run(page, command, model_folder, corpus_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "experiments", "experiments")
@@ -120,3 +123,15 @@ def test_every_field_is_documented_with_its_default():
     page = PAGES["configuration"]
     documented = dict(re.findall(r"^\| `([\w.]+)(?<!\.py)` \| (.*?) \|", page, re.M))
     assert documented == {name: str(value) for name, value in flatten(Config().to_dict()).items()}
+
+
+def test_the_api_reference_is_current_and_has_every_public_name():
+    rendered = runpy.run_path(str(ROOT / "scripts" / "api_reference.py"))["render"]()
+    assert PAGES["api"] == rendered, "run python scripts/api_reference.py"
+    assert set(moe_jax.__all__) <= set(re.findall(r"^### moe_jax\.(\w+)$", rendered, re.M))
+
+
+def test_the_tutorial_shows_the_files_that_it_runs():
+    router, sweep = blocks("tutorial", "python")
+    assert (ROOT / "experiments" / "routers" / "cosine.py").read_text().endswith(router)
+    assert (ROOT / "experiments" / "cosine_scale.py").read_text().endswith(sweep)

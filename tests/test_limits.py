@@ -6,9 +6,9 @@ from corpora import write
 
 from moe_jax import limits
 from moe_jax.errors import InputError
-from moe_jax.kernels.team import count_threads
+from moe_jax.kernels.cpu.team import count_threads
+from moe_jax.operations.sensors import host_sensors
 from moe_jax.parallel.memory import check_fits
-from moe_jax.serving.sensors import host_sensors
 
 GB = 10**9
 CGROUPS = {

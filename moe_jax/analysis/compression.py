@@ -1,29 +1,31 @@
 """Makes an MoE layer of E experts smaller, by merging some and pruning others."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import linear_sum_assignment
-from scipy.special import expit
 
-from moe_jax.checkpoints.pieces import expert_names
 from moe_jax.config import MoEConfig
 from moe_jax.data.windows import Window
 from moe_jax.errors import require
-from moe_jax.experts import ExpertParams
-from moe_jax.inference.blocks import Routed
+from moe_jax.experts import Expert, ExpertParams
+from moe_jax.experts.forms import OUTPUT, bias_name, fused_gate
 from moe_jax.inference.engine import Parts
 from moe_jax.inference.evaluation import scored, scoring_engine, summarise
-from moe_jax.inference.loading import Loaded
-from moe_jax.inference.steering import Tables
-from moe_jax.model import MoE, Transformer, model_shapes
+from moe_jax.inference.steering import neutral_tables
+from moe_jax.model import MoE, Router, Transformer, model_shapes
+from moe_jax.offload.loading import Loaded
+from moe_jax.parallel.sharding import feed_forward_axes
+from moe_jax.routing import Routing
 from moe_jax.trees import named_leaves, with_leaves
 
 _SAMPLE_VALUES = 1 << 29
-_RIDGE, _ENOUGH_ROWS = 2.0, 2000
+_RIDGE = 2.0
+_ENOUGH_ROWS = 2000
 
 
 class Method(NamedTuple):
@@ -48,25 +50,25 @@ class Calibration(NamedTuple):
 
 def calibrate(model: Transformer, windows: list[Window], length: int) -> Calibration:
     load, importance = np.zeros((2, len(model.moe_layers), model.moe.num_experts))
-    share = _SAMPLE_VALUES / (
-        len(load) * model.config.d_model * sum(len(w.tokens) for w in windows)
-    )
-    rng, inputs = np.random.default_rng(0), []
+    tokens = sum(len(window.tokens) for window in windows)
+    share = _SAMPLE_VALUES / (len(load) * model.config.d_model * tokens)
+    rng = np.random.default_rng(0)
+    inputs: list[np.ndarray] = []
 
-    def observe(parts: Parts, layers: list[Routed]) -> None:
+    def observe(parts: Parts, records: list[Routing]) -> None:
         count = max(part.stop for part in parts.values())
-        for number, layer in enumerate(layers):
-            experts, gates, norms = (np.asarray(a)[:count] for a in (*layer[:2], layer.norms))
-            np.add.at(load[number], experts, 1)
-            np.add.at(importance[number], experts, gates * norms)
+        for number, record in enumerate(records):
+            assert record.computed
+            experts, gates, norms = (np.asarray(array)[:count] for array in record.computed)
+            used = experts >= 0
+            np.add.at(load[number], experts[used], 1)
+            np.add.at(importance[number], experts[used], (np.abs(gates) * norms)[used])
         sampled = np.flatnonzero(rng.random(count) < share)
-        inputs.append(
-            np.stack([np.asarray(layer.inputs)[sampled] for layer in layers]).astype(jnp.bfloat16)
-        )
+        by_layer = [np.asarray(record.inputs)[sampled] for record in records]
+        inputs.append(np.stack(by_layer).astype(jnp.bfloat16))
 
-    summarise(
-        scored(scoring_engine(Loaded(model), length, observe, Tables.neutral(model)), windows)
-    )
+    engine = scoring_engine(Loaded(model), length, observe, neutral_tables(model))
+    summarise(scored(engine, windows))
     return Calibration(load, importance, rng.permutation(np.concatenate(inputs, 1), axis=1))
 
 
@@ -77,7 +79,9 @@ def choose_stand_ins(
 
     The most similar groups merge first, as long as their least similar members are over the limit.
     """
-    stand_ins, importance, alike = np.arange(len(importance)), importance.copy(), similarity.copy()
+    stand_ins = np.arange(len(importance))
+    importance = importance.copy()
+    alike = similarity.copy()
     np.fill_diagonal(alike, -np.inf)
     while len(set(stand_ins)) > keep and alike.max() > merges_over:
         pair = np.unravel_index(alike.argmax(), alike.shape)
@@ -116,49 +120,103 @@ def smaller_config(moe: MoEConfig, keep: int) -> MoEConfig:
     return dataclasses.replace(moe, num_experts=keep, learn_noise=False)
 
 
-def aligned(expert: Any, onto: Any) -> Any:
-    """The same function, with hidden units in the order and signs that best match another's.
+def aligned(expert: ExpertParams, onto: ExpertParams) -> ExpertParams:
+    """The same function, with its hidden units in the order that best matches another expert's.
 
-    A unit's up and down can change sign together, and its gate cannot.
+    In a gated form, a unit's up and down can also change sign together.
     """
-    gates, rest = onto.gate @ expert.gate.T, onto.up @ expert.up.T + onto.down.T @ expert.down
-    rows, order = linear_sum_assignment(gates + np.abs(rest), maximize=True)
-    signs = np.where(rest[rows, order] < 0, np.float32(-1), 1)
-    return ExpertParams(
-        expert.gate[order], expert.up[order] * signs[:, None], expert.down[:, order] * signs
-    )
+    axes = feed_forward_axes(expert.form)
+    by_unit = {name: own.index("hidden") for name, own in axes.items() if "hidden" in own}
+    flippable = ("up", OUTPUT) if fused_gate(expert.form) else ()
+
+    def units(params: ExpertParams, name: str) -> np.ndarray:
+        array = np.moveaxis(np.asarray(params.arrays[name]), by_unit[name], 0)
+        return array.reshape(len(array), -1)
+
+    matches = {name: units(onto, name) @ units(expert, name).T for name in by_unit}
+    fixed = sum(match for name, match in matches.items() if name not in flippable)
+    signed = sum((matches[name] for name in flippable), np.zeros_like(matches[OUTPUT]))
+    rows, order = linear_sum_assignment(fixed + np.abs(signed), maximize=True)
+    signs = np.where(signed[rows, order] < 0, np.float32(-1), 1)
+    arrays = {name: np.take(expert.arrays[name], order, axis) for name, axis in by_unit.items()}
+    for name in flippable:
+        arrays[name] *= np.expand_dims(signs, 1 - by_unit[name])
+    return expert.replace(**arrays)
 
 
-def _merged(stacks: list[np.ndarray], leader: int, shares: np.ndarray, aligns: bool) -> Any:
-    def expert(number: int) -> Any:
-        return ExpertParams._make(stack[number].astype(np.float32) for stack in stacks)
+def _merged(stacks: ExpertParams, leader: int, shares: np.ndarray, aligns: bool) -> ExpertParams:
+    def expert(number: int) -> ExpertParams:
+        return jax.tree.map(lambda stack: stack[number].astype(np.float32), stacks)
 
-    total = [shares[leader] * matrix for matrix in expert(leader)]
-    for member in set(np.flatnonzero(shares).tolist()) - {leader}:
-        matrices = aligned(expert(member), expert(leader)) if aligns else expert(member)
-        total = [
-            part + shares[member] * matrix for part, matrix in zip(total, matrices, strict=True)
+    members = np.flatnonzero(shares).tolist()
+    each = [expert(member) for member in members]
+    if aligns:
+        first = expert(leader)
+        each = [
+            own if m == leader else aligned(own, first)
+            for m, own in zip(members, each, strict=True)
         ]
-    return [matrix.astype(stacks[0].dtype) for matrix in total]
+
+    def mean(stack: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+        return np.tensordot(shares[members], arrays, 1).astype(stack.dtype)
+
+    return jax.tree.map(mean, stacks, *each)
+
+
+def _merged_router(router: Router, smaller: Router, shares: np.ndarray) -> Router:
+    """An axis is one of experts if it is shorter in the `smaller` router. Those are averaged."""
+    old = named_leaves(router)
+    merged = []
+    for name, wanted in named_leaves(smaller).items():
+        array = np.asarray(old[name])
+        for axis in np.flatnonzero(np.not_equal(array.shape, wanted.shape)):
+            require(
+                (wanted.shape[axis], array.shape[axis]) == shares.shape,
+                f"the router's {name} has no axis of one value for each expert, so it cannot merge",
+            )
+            array = np.moveaxis(np.tensordot(shares, array, (1, axis)), 0, axis)
+        merged.append(array)
+    return with_leaves(smaller, merged)
 
 
 def compressed(
     model: Transformer, stand_ins: np.ndarray, load: np.ndarray, aligns: bool
 ) -> Transformer:
-    """The model that stand-ins [L, E] give. Experts and router columns merge by their load."""
+    """The model that stand-ins [L, E] give. Experts and their logits are merged by load."""
+    keep = len(np.unique(stand_ins[0][stand_ins[0] >= 0]))
+    smaller = model_shapes(model.config, smaller_config(model.moe, keep))
     leaves = named_leaves(model)
-    for layer, targets, use in zip(model.moe_layers, stand_ins, load, strict=True):
+    for (number, layer), targets, use in zip(
+        model.moe_layers.items(), stand_ins, load, strict=True
+    ):
         kept = np.unique(targets[targets >= 0])
         shares = (targets == kept[:, None]) * (use + 1)
         shares = (shares / shares.sum(1, keepdims=True)).astype(np.float32)
-        stacks = [np.asarray(leaves[name]) for name in expert_names(layer)]
+        stacks = jax.device_get(layer.experts.params)
         experts = [_merged(stacks, *pair, aligns) for pair in zip(kept, shares, strict=True)]
-        leaves |= zip(expert_names(layer), map(np.stack, zip(*experts, strict=True)), strict=True)
-        for name in (f"blocks.{layer}.ffn.router.{part}" for part in ("weight", "bias")):
-            if name in leaves:
-                leaves[name] = np.asarray(leaves[name]) @ shares.T
-    shapes = model_shapes(model.config, smaller_config(model.moe, len(kept)))
-    return with_leaves(shapes, jax.device_put([leaves[name] for name in named_leaves(shapes)]))
+        parts = {
+            "experts": jax.tree.map(lambda *arrays: np.stack(arrays), *experts),
+            "router": _merged_router(layer.router, smaller.moe_layers[number].router, shares),
+        }
+        leaves |= named_leaves({"blocks": {number: {"ffn": parts}}})
+    return with_leaves(smaller, jax.device_put([leaves[name] for name in named_leaves(smaller)]))
+
+
+def _hidden(experts: ExpertParams, expert: int, x: np.ndarray) -> np.ndarray:
+    """[N, F] one expert's hidden values."""
+    form = experts.form
+    products = [x @ experts.arrays[name][expert].astype(np.float32).T for name in form.inputs]
+    if form.has_biases:
+        for product, name in zip(products, form.inputs, strict=True):
+            product += experts.arrays[bias_name(name)][expert]
+    # Padded to a power of two, or each number of rows would be compiled anew.
+    padding = ((0, (1 << len(x).bit_length()) - len(x)), (0, 0))
+    return np.asarray(_activation(form, *(np.pad(p, padding) for p in products)))[: len(x)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _activation(form: Expert, *products: jax.Array) -> jax.Array:
+    return form.activation(*products)
 
 
 def refit(layer: MoE, original: MoE, x: np.ndarray) -> None:
@@ -166,12 +224,13 @@ def refit(layer: MoE, original: MoE, x: np.ndarray) -> None:
     x [N, D], for what the layer's output still lacks of the original's."""
     y, routing = layer.forward(jnp.asarray(x))
     lacking = np.array(original(jnp.asarray(x)) - y)
-    experts, gates = np.asarray(routing.experts), np.asarray(routing.gates)
-    gate, up, down = map(np.array, layer.experts.params)
-    for expert in np.unique(experts):
+    experts = np.asarray(routing.experts)
+    gates = np.asarray(routing.gates)
+    weights = jax.device_get(layer.experts.params)
+    down = np.array(weights.down)
+    for expert in np.unique(experts[experts >= 0]):
         rows, slots = np.nonzero(experts == expert)
-        before, beside = (x[rows] @ w[expert].astype(np.float32).T for w in (gate, up))
-        hidden = before * expit(before) * beside * gates[rows, slots, None]
+        hidden = _hidden(weights, expert, x[rows]) * gates[rows, slots, None]
         # Few rows would be learned by heart, so they move it less.
         ridge = _RIDGE * np.square(hidden).sum(0).mean() * max(1, _ENOUGH_ROWS / len(rows))
         if ridge > 0:

@@ -1,26 +1,30 @@
 """A profile's figures. Each function takes a `Profile` and returns a Matplotlib figure."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from moe_jax import routing
 from moe_jax.analysis import measures
-from moe_jax.analysis.page import colour, panels, styled
+from moe_jax.analysis.page import Axes, Axis, Figure, colour, panels, styled
 from moe_jax.analysis.profiles import Profile
 from moe_jax.errors import import_extra
 from moe_jax.units import size_text
 
-_MAX_DOMAINS, _LINKS_PER_EXPERT = 24, 1
+ticker = import_extra("matplotlib.ticker", "analysis")
+
+_MAX_DOMAINS = 24
+_LINKS_PER_EXPERT = 1
 
 
-def _whole_ticks(*axes: Any) -> None:
+def _whole_ticks(*axes: Axis) -> None:
     for axis in axes:
-        axis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+        axis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
 
 
-def _over_even(figure: Any, panel: Any, load: np.ndarray, even: Any, label: str | None) -> None:
+def _over_even(
+    figure: Figure, panel: Axes, load: np.ndarray, even: np.ndarray | float, label: str | None
+) -> None:
     """Draws load [rows, E] as a multiple of `even`, on a scale that is white at 1."""
     ratio = np.log2(np.maximum(np.asarray(routing.load_share(load)) / np.maximum(even, 1e-9), 1e-3))
     image = panel.imshow(ratio, cmap="RdBu_r", vmin=-2, vmax=2, aspect="auto", interpolation="none")
@@ -31,28 +35,32 @@ def _over_even(figure: Any, panel: Any, load: np.ndarray, even: Any, label: str 
         bar.set_ticklabels(["¼", "½", "1", "2", "4"])
 
 
-def _layer_panels(profile: Profile, height: float = 3.3, **options: Any) -> tuple[Any, list]:
-    figure, axes = panels(len(profile.shown_layers), height, **options)
+def _layer_panels(
+    profile: Profile, height: float = 3.3, sharey: bool = False
+) -> tuple[Figure, list[tuple[Axes, int]]]:
+    figure, axes = panels(len(profile.shown_layers), height, sharey=sharey)
     for panel, layer in zip(axes, profile.shown_layers, strict=True):
         panel.set_title(f"Layer {profile.trace.layers[layer]}")
     return figure, list(zip(axes, profile.shown_layers, strict=True))
 
 
 @styled
-def plot_load(profile: Profile) -> Any:
-    trace, count = profile.trace, len(profile.trace.layers)
+def plot_load(profile: Profile) -> Figure:
+    trace = profile.trace
+    count = len(profile.trace.layers)
     figure, (heat, bars) = panels(2, min(5, 2 + count / 8), sharey=True, width_ratios=[3, 1])
     _over_even(figure, heat, profile.load, 1 / trace.num_experts, "Load over an even share")
     step = math.ceil(count / 12)
     heat.set(ylabel="Layer", yticks=range(0, count, step), yticklabels=trace.layers[::step])
     bars.barh(range(count), routing.entropy(profile.load), color=colour(0))
-    bars.axvline(routing.collapse_threshold(trace.num_experts, trace.top_k), color=colour(3))
+    threshold = routing.collapse_threshold(trace.num_experts, profile.experts_per_token)
+    bars.axvline(float(threshold), color=colour(3))
     bars.set(xlabel="Entropy (bits); red: collapse", xlim=(0, math.log2(max(2, trace.num_experts))))
     return figure
 
 
 @styled
-def plot_domains(profile: Profile) -> Any:
+def plot_domains(profile: Profile) -> Figure:
     largest = np.argsort(-profile.domain_load.sum((1, 2)), kind="stable")[:_MAX_DOMAINS]
     figure, shown = _layer_panels(profile, 1.6 + 0.22 * len(largest), sharey=True)
     for panel, layer in shown:
@@ -67,16 +75,14 @@ def plot_domains(profile: Profile) -> Any:
 
 
 @styled
-def plot_overlap(profile: Profile) -> Any:
+def plot_overlap(profile: Profile) -> Figure:
     trace = profile.trace
     figure, (by_layer, by_gap) = panels(2, sharey=True, width_ratios=[3, 2])
-    chance = measures.chance_overlap(profile.load, trace.top_k)
-    lines = {
-        "The same token": measures.specialisation(profile.vocabulary.load, trace.top_k),
-        "Neighbours": profile.locality[0],
-    }
-    if trace.domains[1:]:
-        lines["The same domain"] = measures.specialisation(profile.domain_load, trace.top_k)
+    overlaps = profile.overlaps
+    chance = overlaps.any_two
+    lines = {"The same token": overlaps.same_token, "Neighbours": overlaps.neighbours}
+    if overlaps.same_domain is not None:
+        lines["The same domain"] = overlaps.same_domain
     for name, values in lines.items():
         by_layer.plot(trace.layers, values, ".-", label=name)
     by_layer.plot(trace.layers, chance, ".--", color="grey", label="Any two tokens")
@@ -92,7 +98,7 @@ def plot_overlap(profile: Profile) -> Any:
 
 
 @styled
-def plot_coactivation(profile: Profile) -> Any:
+def plot_coactivation(profile: Profile) -> Figure:
     figure, shown = _layer_panels(profile)
     for panel, layer in shown:
         image = panel.imshow(
@@ -105,14 +111,15 @@ def plot_coactivation(profile: Profile) -> Any:
 
 
 @styled
-def plot_similarity(profile: Profile) -> Any:
+def plot_similarity(profile: Profile) -> Figure:
     figure, shown = _layer_panels(profile, 3.6)
     count = profile.trace.num_experts
     points = np.exp(2j * np.pi * np.arange(count) / count)
     for panel, layer in shown:
         pairs = np.triu(profile.similarity[layer], 1)
         for flat in np.argsort(pairs, axis=None)[-_LINKS_PER_EXPERT * count :]:
-            ends, cosine = points[list(divmod(flat, count))], float(pairs.flat[flat])
+            ends = points[list(divmod(flat, count))]
+            cosine = float(pairs.flat[flat])
             if cosine > 0:
                 panel.plot(
                     ends.real,
@@ -127,7 +134,7 @@ def plot_similarity(profile: Profile) -> Any:
             panel.text(
                 1.17 * points[expert].real,
                 1.17 * points[expert].imag,
-                expert,
+                str(expert),
                 ha="center",
                 va="center",
                 size=7,
@@ -143,7 +150,7 @@ def plot_similarity(profile: Profile) -> Any:
 
 
 @styled
-def plot_inputs(profile: Profile) -> Any:
+def plot_inputs(profile: Profile) -> Figure:
     manifold = import_extra("sklearn.manifold", "analysis")
     figure, shown = _layer_panels(profile)
     inputs, experts = profile.sample
@@ -164,14 +171,14 @@ def plot_inputs(profile: Profile) -> Any:
 
 
 @styled
-def plot_k(profile: Profile) -> Any:
+def plot_k(profile: Profile) -> Figure:
     figure, (panel,) = panels(1)
     results = list(profile.by_k.values())
     for name in list(results[0].domains)[:8] if len(results[0].domains) > 1 else ():
         values = [result.domains[name].perplexity for result in results]
-        panel.plot(profile.by_k.keys(), values, ".-", linewidth=1, label=f" {name[:30]}")
+        panel.plot(list(profile.by_k), values, ".-", linewidth=1, label=f" {name[:30]}")
     overall = [result.overall.perplexity for result in results]
-    panel.plot(profile.by_k.keys(), overall, "o-", color="black", label=" Overall")
+    panel.plot(list(profile.by_k), overall, "o-", color="black", label=" Overall")
     panel.set(xlabel="Experts for each token, k", ylabel="Perplexity", xticks=list(profile.by_k))
     if max(overall) > 10 * min(overall):
         panel.set_yscale("log")
@@ -182,7 +189,7 @@ def plot_k(profile: Profile) -> Any:
 
 
 @styled
-def plot_hit_rates(profile: Profile) -> Any:
+def plot_hit_rates(profile: Profile) -> Figure:
     figure, (panel,) = panels(1)
     slots = np.array(list(profile.hit_rates))
     cached, fixed = np.transpose(list(profile.hit_rates.values()))
@@ -196,9 +203,10 @@ def plot_hit_rates(profile: Profile) -> Any:
 
 
 @styled
-def plot_settling(profile: Profile) -> Any:
+def plot_settling(profile: Profile) -> Figure:
     assert profile.settling
-    (steps, *series), (figure, axes) = profile.settling, panels(2)
+    (steps, *series) = profile.settling
+    figure, axes = panels(2)
     for panel, values, name in zip(
         axes, series, ("Share of the final experts", "Load entropy (bits)"), strict=True
     ):

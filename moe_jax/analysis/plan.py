@@ -1,50 +1,31 @@
 """What a model costs to train and to serve, from its config alone. Sizes are bytes."""
 
 import math
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
 from moe_jax.checkpoints.hf_config import from_transformers
-from moe_jax.checkpoints.loading import NARROW_DTYPES, held_in, read_config
-from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder, SavedStep
+from moe_jax.checkpoints.loading import LOW_PRECISION_DTYPES, held_in, read_config
+from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder
 from moe_jax.config import Config
-from moe_jax.inference.residency import assign_tiers, count_slots
-from moe_jax.model import Transformer, count_parameters
-from moe_jax.model.cache import kv_values
-from moe_jax.model.counts import expert_bytes
+from moe_jax.errors import require
+from moe_jax.experts.forms import expert_form
+from moe_jax.model import count_parameters
+from moe_jax.model.counts import expert_bytes, flops_per_token, kv_values
+from moe_jax.offload.residency import assign_tiers, count_slots
 from moe_jax.parallel.exchange import rooms
 from moe_jax.parallel.memory import bytes_per_device
 from moe_jax.parallel.mesh import AXES, check_model_fits
 from moe_jax.parallel.sharding import as_used, placed
-from moe_jax.schema import flatten
-from moe_jax.training.program import state_shapes
+from moe_jax.parameters import named_infos
+from moe_jax.schema import Fields, flatten
+from moe_jax.training.program import gradient_shapes, state_shapes
 from moe_jax.training.start import model_fields, settle
-from moe_jax.trees import named_leaves
+from moe_jax.trees import PyTree, count_bytes, named_leaves
 
 _USUAL_LENGTH = 2048
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def flops_per_token(model: Transformer, seq_len: int) -> int:
-    """Of the matrix products in a forward pass, on average over a sequence. A multiply-add is 2."""
-    config, moe, weights = model.config, model.moe, 0
-    for name, leaf in named_leaves(model).items():
-        if ".experts." in name:
-            weights += leaf.size * moe.top_k // moe.num_experts
-        elif leaf.ndim == 2 and (name != "embedding" or config.tie_embeddings):
-            weights += leaf.size
-    keys = 0.0
-    for layer in range(config.num_layers):
-        window = min(config.window(layer) or seq_len, seq_len)
-        keys += window - window * (window - 1) / (2 * seq_len)
-    return round(2 * weights + 4 * keys * config.num_heads * config.head_size)
 
 
 def _device_tokens(config: Config) -> int:
@@ -57,20 +38,22 @@ def _device_tokens(config: Config) -> int:
 
 def _activation_bytes(config: Config) -> int:
     """An estimate of what the backward pass needs kept. Compilers differ in what they keep."""
-    model, moe, split = config.model, config.moe, config.mesh.model
+    model = config.model
+    moe = config.moe
+    split = config.mesh.model
     size = jnp.dtype(model.dtype).itemsize
     heads = (model.num_heads + model.kv_heads) * model.head_size
-    sparse = moe.top_k * (2 * moe.d_expert / split + model.d_model) + 3 * moe.shared_width / split
+    products = len(expert_form(moe).inputs)
+    routed = moe.top_k * (products * moe.d_expert / split + model.d_model)
+    sparse_block = (
+        size * (routed + (products + 1) * moe.shared_width / split) + 16 * moe.num_experts
+    )
+    dense_block = size * (products + 1) * model.d_dense / split
     is_fused = moe.backend == "cpu" or (model.dtype == "bfloat16" and moe.backend != "xla")
     scores = 0 if is_fused else 4 * config.data.seq_len * model.num_heads / split
+    attention = 2 * scores + size * (4 * model.d_model + 2 * heads / split)
     layers = [
-        2 * scores
-        + size * (4 * model.d_model + 2 * heads / split)
-        + (
-            size * 3 * model.d_dense / split
-            if layer in model.dense_layers
-            else size * sparse + 16 * moe.num_experts
-        )
+        attention + (dense_block if layer in model.dense_layers else sparse_block)
         for layer in range(model.num_layers)
     ]
     kept = size * model.d_model * len(layers) + max(layers) if model.remat else sum(layers)
@@ -82,11 +65,15 @@ def _ring(devices: int) -> float:
     return (devices - 1) / devices
 
 
-def _traffic(config: Config, gradients: Any, gathers: int) -> dict[str, int]:
+def _traffic(config: Config, gradients: PyTree, gathers: int) -> dict[str, int]:
     """What each device sends in one training step, under even load."""
-    model, moe, mesh = config.model, config.moe, config.mesh
-    size, tokens = jnp.dtype(model.dtype).itemsize, _device_tokens(config)
-    forwards, exchange = 1 + model.remat, 0.0
+    model = config.model
+    moe = config.moe
+    mesh = config.mesh
+    size = jnp.dtype(model.dtype).itemsize
+    tokens = _device_tokens(config)
+    forwards = 2 if model.remat else 1
+    exchange = 0.0
     if mesh.expert > 1 and model.moe_layers:
         rows = (
             mesh.expert
@@ -98,10 +85,10 @@ def _traffic(config: Config, gradients: Any, gathers: int) -> dict[str, int]:
     # Attention, the block and the gradients of the inputs to q, k, v and the block; and both ends.
     partial_sums = ((forwards + 5) * model.num_layers + 2) * tokens * model.d_model * size
     sums = 0.0
+    infos = named_infos(gradients)
     for name, leaf in named_leaves(gradients).items():
-        copies, sharers = (
-            (mesh.data, mesh.expert) if ".experts." in name else (mesh.data * mesh.expert, 1)
-        )
+        sharers = mesh.expert if infos[name].role == "expert" else 1
+        copies = mesh.data * mesh.expert // sharers
         sums += 2 * _ring(copies) * 4 * leaf.size / (sharers * mesh.model)
     parts = {
         "expert_exchange": exchange,
@@ -112,8 +99,9 @@ def _traffic(config: Config, gradients: Any, gathers: int) -> dict[str, int]:
     return {name: round(value * config.optimizer.microbatches) for name, value in parts.items()}
 
 
-def _tiers(config: Config, load: np.ndarray, budget: int, one_expert: int) -> dict[str, Any]:
-    layers, moe = config.model.moe_layers, config.moe
+def _tiers(config: Config, load: np.ndarray, budget: int, one_expert: int) -> Fields:
+    layers = config.model.moe_layers
+    moe = config.moe
     tiers = assign_tiers(load, count_slots(budget, one_expert, *load.shape))
     return {
         name: {
@@ -128,22 +116,20 @@ def _tiers(config: Config, load: np.ndarray, budget: int, one_expert: int) -> di
     }
 
 
-def describe(source: str | None, fields: dict[str, Any]) -> tuple[Config, str]:
+def describe(source: str | None, fields: Fields) -> tuple[Config, str]:
     """The config of a model with `fields` changed, or of `fields` alone, and its weights' dtype."""
     if not source:
         needs_files = fields.get("init_from") or fields.get("data.tokenizer", "bytes") != "bytes"
         has_vocab = "model.vocab_size" in fields and not fields.get("init_from")
         config = (
-            settle(fields, None).config
-            if needs_files and not has_vocab
-            else Config.from_dict(fields)
+            settle(fields).config if needs_files and not has_vocab else Config.from_dict(fields)
         )
         return config, config.model.dtype
     folder, values = read_config(source)
     if VERSION_KEY in values:
-        return Config.from_dict(
-            flatten(RunFolder(folder).read().config.to_dict()) | fields
-        ), SavedStep.dtype
+        run = RunFolder(folder).read()
+        require(not run.changes, f"the config of {source} does not describe its model")
+        return Config.from_dict(flatten(run.config.to_dict()) | fields), "float32"
     _, model, moe = from_transformers(values)
     dtype = str(values.get("dtype") or values.get("torch_dtype") or "float32")
     devices = (
@@ -161,9 +147,14 @@ def describe(source: str | None, fields: dict[str, Any]) -> tuple[Config, str]:
 
 
 def plan(
-    config: Config, dtype: str, *, device_memory: int = 80 * 10**9, disk_speed: int = 3 * 10**9,
-    load: np.ndarray | None = None, expert_memory: int | None = None,
-) -> dict[str, Any]:  # fmt: skip
+    config: Config,
+    dtype: str,
+    *,
+    device_memory: int = 80 * 10**9,
+    disk_speed: int = 3 * 10**9,
+    load: np.ndarray | None = None,
+    expert_memory: int | None = None,
+) -> Fields:
     """The figures of `moe-jax plan --json`.
 
     Args:
@@ -175,21 +166,24 @@ def plan(
         expert_memory: a budget to divide the experts by, with that load.
     """
     check_model_fits(config)
-    mesh, model, moe = AbstractMesh(config.mesh.shape, AXES), config.model, config.moe
+    mesh = AbstractMesh(config.mesh.shape, AXES)
+    model = config.model
+    moe = config.moe
     state = state_shapes(config, mesh)
+    gradients = gradient_shapes(config, state.model, mesh)
     served = held_in(state.model, dtype, mesh)
     total, active = count_parameters(state.model)
     flops = flops_per_token(state.model, config.data.seq_len)
     training = {
         "weights": bytes_per_device(state.model),
-        "gradients": bytes_per_device(state.moments.mu),
-        "moments": bytes_per_device((state.moments.mu, state.moments.nu)),
+        "gradients": bytes_per_device(gradients),
+        "moments": 2 * bytes_per_device(gradients),
         "activations": _activation_bytes(config),
     }
-    kv_bytes = kv_values(model) * (2 if dtype in NARROW_DTYPES else 4)
+    kv_bytes = kv_values(served) * (2 if dtype in LOW_PRECISION_DTYPES else 4)
     experts = [layer.experts for layer in served.moe_layers.values()]
     one_expert = expert_bytes(served)
-    figures: dict[str, Any] = {
+    figures: Fields = {
         "total_params": total,
         "active_params": active,
         "active_share": active / total,
@@ -199,19 +193,19 @@ def plan(
         "training_bytes_per_device": training | {"total": sum(training.values())},
         "traffic_bytes_per_step": _traffic(
             config,
-            state.moments.mu,
+            gradients,
             bytes_per_device(as_used(state.model, mesh)) - training["weights"],
         ),
         "dtype": dtype,
-        "weight_bytes": _bytes(served),
-        "devices_for_weights": math.ceil(_bytes(served) / device_memory),
+        "weight_bytes": count_bytes(served),
+        "devices_for_weights": math.ceil(count_bytes(served) / device_memory),
         "serving_bytes_per_device": bytes_per_device(
             placed(served, mesh, config.mesh.shard_over_data)
         ),
         "kv_bytes_per_token": kv_bytes,
-        "kv_bytes_per_token_on_cpu": 4 * kv_values(model),
+        "kv_bytes_per_token_on_cpu": 4 * kv_values(served),
         "kv_bytes_per_context": model.context and model.context * kv_bytes,
-        "bytes_outside_experts": _bytes(served) - _bytes(experts),
+        "bytes_outside_experts": count_bytes(served) - count_bytes(experts),
         "expert_bytes": one_expert,
         "expert_load_seconds": one_expert / disk_speed,
     }

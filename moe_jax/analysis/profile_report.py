@@ -9,7 +9,10 @@ from moe_jax.analysis.page import write_page
 from moe_jax.analysis.profiles import Profile, findings
 from moe_jax.inference.text import TextStream
 
-_QUOTED_TOKENS, _QUOTED_DOMAINS, _LISTED_EXPERTS, _LISTED_TOKENS = 160, 6, 32, 6
+_QUOTED_TOKENS = 160
+_QUOTED_DOMAINS = 6
+_LISTED_EXPERTS = 32
+_LISTED_TOKENS = 6
 
 
 def coloured_text(profile: Profile, layer: int) -> dict[str, list[tuple[str, list[int]]]]:
@@ -24,18 +27,17 @@ def coloured_text(profile: Profile, layer: int) -> dict[str, list[tuple[str, lis
                 if not profile.is_whole:  # The next window is from elsewhere in the text.
                     rows = rows[part.window[rows] == part.window[first]]
                 # A character of several tokens shows the experts of its last.
-                pieces = (
-                    (stream.add([int(part.token[row])]), part.experts[row, layer].tolist())
-                    for row in rows
-                )
-                samples[name] = [piece for piece in pieces if piece[0]]
+                texts = (stream.add([token]) for token in part.token[rows].tolist())
+                experts = (row[row >= 0].tolist() for row in part.experts[rows, layer])
+                samples[name] = [pair for pair in zip(texts, experts, strict=True) if pair[0]]
     return samples
 
 
 def favourite_tokens(profile: Profile, layer: int) -> dict[int, list[tuple[str, float]]]:
     """For the busiest experts: the common tokens that go to it most surely, and how surely."""
-    tokens, load = profile.vocabulary.tokens, profile.vocabulary.load[:, layer]
-    shares = load * profile.trace.top_k / load.sum(1, keepdims=True)
+    tokens = profile.vocabulary.tokens
+    load = profile.vocabulary.load[:, layer]
+    shares = load / profile.vocabulary.counts[:, None]
 
     def shown(token: int) -> str:
         text = profile.tokenizer.decode([token])
@@ -52,8 +54,9 @@ def favourite_tokens(profile: Profile, layer: int) -> dict[int, list[tuple[str, 
 
 
 def write_profile_report(profile: Profile, path: Path) -> None:
-    trace, middle = profile.trace, len(profile.trace.layers) // 2
-    health = measures.layer_health(profile.load, trace.top_k)
+    trace = profile.trace
+    middle = len(profile.trace.layers) // 2
+    health = measures.layer_health(profile.load, trace.tokens)
     write_page(
         path,
         "profile.html",

@@ -24,6 +24,15 @@ class Settling(NamedTuple):
     entropy: np.ndarray  # [S, L]
 
 
+class Overlaps(NamedTuple):
+    """Each [L]: the share of their experts that two tokens have in common."""
+
+    any_two: np.ndarray
+    same_domain: np.ndarray | None
+    neighbours: np.ndarray
+    same_token: np.ndarray
+
+
 class Profile(NamedTuple):
     """L MoE layers of E experts. `moe_jax.analysis.measures` defines each measure."""
 
@@ -33,6 +42,8 @@ class Profile(NamedTuple):
     evaluation: Evaluation
     is_whole: bool  # Whether the text ended before the limit on tokens.
     sample: Sample
+    router_values: dict[str, float]  # The routers' own losses and metrics.
+    domain_sizes: np.ndarray  # [domains] in tokens
     domain_load: np.ndarray  # [domains, L, E]
     vocabulary: measures.Vocabulary
     coactivation: np.ndarray  # [L, E, E]
@@ -48,6 +59,21 @@ class Profile(NamedTuple):
         return self.domain_load.sum(0)
 
     @property
+    def experts_per_token(self) -> float:
+        """The model's k, or less if its router leaves slots unused."""
+        return float(self.load.sum(1).mean() / self.trace.tokens)
+
+    @property
+    def overlaps(self) -> Overlaps:
+        has_domains = len(self.trace.domains) > 1
+        return Overlaps(
+            measures.chance_overlap(self.load, self.trace.tokens),
+            measures.specialisation(self.domain_load, self.domain_sizes) if has_domains else None,
+            self.locality[0],
+            measures.specialisation(self.vocabulary.load, self.vocabulary.counts),
+        )
+
+    @property
     def shown_layers(self) -> list[int]:
         """The first, the middle and the last, as indices."""
         count = len(self.trace.layers)
@@ -56,10 +82,14 @@ class Profile(NamedTuple):
 
 def _load_findings(profile: Profile) -> list[str]:
     trace = profile.trace
-    health, layers = measures.layer_health(profile.load, trace.top_k), np.array(trace.layers)
-    collapsed, dead = layers[health["collapsed"]].tolist(), health["dead_experts"]
+    health = measures.layer_health(profile.load, trace.tokens)
+    layers = np.array(trace.layers)
+    collapsed = layers[health["collapsed"]].tolist()
+    dead = health["dead_experts"]
     verdict = f"Collapsed layers: {listed(collapsed)}." if collapsed else "No layer has collapsed."
-    low, high, even = health["entropy"].min(), health["entropy"].max(), math.log2(trace.num_experts)
+    low = health["entropy"].min()
+    high = health["entropy"].max()
+    even = math.log2(trace.num_experts)
     affected = layers[dead > 0].tolist()
     where = f"{'layers' if affected[1:] else 'layer'} {listed(affected)}"
     lines = [
@@ -91,28 +121,41 @@ def _k_finding(profile: Profile) -> str:
 
 
 def _overlap_finding(profile: Profile) -> str:
-    top_k = profile.trace.top_k
-    overlaps = {
-        "if they are of one domain": measures.specialisation(profile.domain_load, top_k)
-        if profile.trace.domains[1:]
-        else np.nan,
-        "if they are neighbours": profile.locality[0],
-        "if they are the same common token": measures.specialisation(
-            profile.vocabulary.load, top_k
-        ),
+    overlaps = profile.overlaps
+    cases = {
+        "of their experts by chance": overlaps.any_two,
+        "if they are of one domain": overlaps.same_domain,
+        "if they are neighbours": overlaps.neighbours,
+        "if they are the same common token": overlaps.same_token,
     }
     known = (
         f"{np.mean(share):.0%} {case}"
-        for case, share in overlaps.items()
-        if np.isfinite(share).all()
+        for case, share in cases.items()
+        if share is not None and np.isfinite(share).all()
     )
-    chance = measures.chance_overlap(profile.load, top_k).mean()
-    return f"Two tokens share {', '.join([f'{chance:.0%} of their experts by chance', *known])}."
+    return f"Two tokens share {', '.join(known)}."
+
+
+def _router_findings(profile: Profile) -> list[str]:
+    lines = []
+    mean = profile.experts_per_token
+    if mean < profile.trace.top_k:
+        lines.append(f"A token gets {mean:.2f} experts on average, of up to {profile.trace.top_k}.")
+    if profile.router_values:
+        values = (f"{name} {value:.4g}" for name, value in profile.router_values.items())
+        lines.append(f"The router's own losses and metrics: {', '.join(values)}.")
+    return lines
 
 
 def findings(profile: Profile) -> list[str]:
-    trace, pairs = profile.trace, np.triu(profile.similarity, 1)
-    lines = [*_load_findings(profile), _k_finding(profile), _overlap_finding(profile)]
+    trace = profile.trace
+    pairs = np.triu(profile.similarity, 1)
+    lines = [
+        *_load_findings(profile),
+        *_router_findings(profile),
+        _k_finding(profile),
+        _overlap_finding(profile),
+    ]
     layer, first, second = np.unravel_index(pairs.argmax(), pairs.shape)
     if pairs.max() > 0:
         lines.append(
@@ -120,7 +163,8 @@ def findings(profile: Profile) -> list[str]:
             f"cosine of {pairs.max():.2f}. Pairs over {_ALIKE}: {(pairs > _ALIKE).sum() or 'none'}."
         )
     slots = min(profile.hit_rates, key=lambda count: abs(count - profile.load.size / 2))
-    size, share = size_text(slots * profile.expert_bytes), slots / profile.load.size
+    size = size_text(slots * profile.expert_bytes)
+    share = slots / profile.load.size
     lines.append(
         f"A cache of {size}, {share:.0%} of the experts, would hold "
         f"{profile.hit_rates[slots][0]:.0%} of those that decoding needs."

@@ -2,10 +2,9 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
-from moe_jax.analysis.page import colour, listed, panels, styled, write_page
-from moe_jax.analysis.sweeps import Sweep, compare, least_clear_difference
+from moe_jax.analysis.page import Figure, colour, listed, panels, styled, write_page
+from moe_jax.analysis.sweeps import Sweep, compare, least_clear_difference, own_measures, pd
 from moe_jax.files import replacing
 
 TITLES = {
@@ -16,8 +15,11 @@ TITLES = {
     "entropy": "Load entropy (bits)",
     "imbalance": "Load imbalance",
     "dead_experts": "Unused experts in a batch",
+    "experts_per_token": "Experts for a token",
+    "non_causal_loss": "Non-causal training loss (nats)",
 }
-_MAX_CURVES, _MAX_DOTS = 16, 200
+_MAX_CURVES = 16
+_MAX_DOTS = 200
 
 
 def _main_loss(sweep: Sweep) -> str:
@@ -26,15 +28,16 @@ def _main_loss(sweep: Sweep) -> str:
 
 def _best_settings(sweep: Sweep, limit: int) -> list[str]:
     """In the grid's order."""
-    means = compare(sweep, "loss")["mean"]
+    means = compare(sweep, _main_loss(sweep))["mean"]
     return list(means.index[means.rank(method="first", na_option="bottom") <= limit])
 
 
 @styled
-def plot_results(sweep: Sweep, measures: tuple[str, ...] = ()) -> Any:
+def plot_results(sweep: Sweep, measures: tuple[str, ...] = ()) -> Figure:
     """A dot for each seed and a bar at their mean. By default, of the loss and the load."""
     measures = measures or (_main_loss(sweep), "entropy", "imbalance")
-    settings, results = _best_settings(sweep, _MAX_DOTS), sweep.results
+    settings = _best_settings(sweep, _MAX_DOTS)
+    results = sweep.results
     figure, axes = panels(len(measures), 0.8 + 0.3 * len(settings), sharey=True)
     for panel, measure in zip(axes, measures, strict=True):
         for row, setting in enumerate(settings):
@@ -51,10 +54,11 @@ def plot_results(sweep: Sweep, measures: tuple[str, ...] = ()) -> Any:
 
 
 @styled
-def plot_curves(sweep: Sweep, measures: tuple[str, ...] = ("loss", "entropy")) -> Any:
+def plot_curves(sweep: Sweep, measures: tuple[str, ...] = ("loss", "entropy")) -> Figure:
     """Each setting's mean over its finished seeds, in a band from the least to the greatest."""
     figure, axes = panels(len(measures), 3.8)
-    finished, lines = sweep.curves[sweep.curves.status == "finished"], {}
+    finished = sweep.curves[sweep.curves.status == "finished"]
+    lines = {}
     for panel, measure in zip(axes, measures, strict=True):
         for index, setting in enumerate(_best_settings(sweep, _MAX_CURVES)):
             values = finished[finished.setting == setting].groupby("step")[measure]
@@ -66,16 +70,18 @@ def plot_curves(sweep: Sweep, measures: tuple[str, ...] = ("loss", "entropy")) -
                 band.index, band["min"], band["max"], color=colour(index), alpha=0.15, linewidth=0
             )
         panel.set(title=TITLES.get(measure, measure), xlabel="Step")
+        if finished[measure].isna().all():
+            continue
         low, high = finished[measure].quantile([0, 0.93])
         ends = finished.groupby(["setting", "seed"])[measure].last()
         high = max(high, ends.max() + 0.2 * (ends.max() - low))
         if measure.endswith("loss") and low < high:  # The first steps would flatten all the rest.
             panel.set_ylim(low - 0.03 * (high - low), high)
-    figure.legend(lines.values(), lines.keys(), loc="outside right upper")
+    figure.legend(list(lines.values()), list(lines), loc="outside right upper")
     return figure
 
 
-def _ranking(values: Any, kind: str) -> list[str]:
+def _ranking(values: pd.DataFrame, kind: str) -> list[str]:
     """In words, from a full table [settings, seeds] of losses on one text."""
     means = values.mean(axis=1).sort_values()
     best = f"{means.iloc[0]:.4f}, for “{means.index[0]}”"
@@ -108,6 +114,12 @@ def findings(sweep: Sweep) -> list[str]:
         lines.append(
             f"Diverged: {listed([f'“{name}” ({count})' for name, count in diverged.items()])}."
         )
+    if "non_causal_loss" in results:
+        names = results[results.non_causal_loss.notna()].setting.unique()
+        lines.append(
+            f"Routers saw later tokens in training for {listed([f'“{name}”' for name in names])}, "
+            "so only their held-out loss is compared."
+        )
     measure = _main_loss(sweep)
     # Only settings that never diverged are ranked, and on the seeds that all of them have finished.
     texts = results[~results.setting.isin(diverged.index)].groupby("held_out_text", sort=False)
@@ -130,7 +142,7 @@ def _spread(centre: float, width: float, sign: str = "") -> str:
     return f"{centre:{sign}.3f}" + ("" if math.isnan(width) else f" ± {width:.3f}")
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: object) -> object:
     """A spreadsheet would take some labels for formulas."""
     if not isinstance(value, str) or not value.lstrip().startswith(("=", "+", "-", "@")):
         return value
@@ -142,18 +154,25 @@ def write_sweep_report(sweep: Sweep, root: Path) -> None:
     with replacing(root / "results.csv") as file:
         file.write(table.map(_as_text).rename(columns=_as_text).to_csv(index=False).encode())
 
-    shown = [m for m in TITLES if m == "loss" or sweep.results[m].notna().any()]
+    results = sweep.results
+    measures = dict.fromkeys([*(name for name in TITLES if name in results), *own_measures(sweep)])
+    shown = [name for name in measures if name == "loss" or results[name].notna().any()]
+    finished = (results.status == "finished").groupby(results.setting).sum()
     tables = {measure: compare(sweep, measure) for measure in shown}
     first = tables[_main_loss(sweep)]
     rows = [
         [
-            *(setting, int(tables["loss"].seeds[setting]), int(first.diverged[setting])),
+            *(setting, int(finished[setting]), int(first.diverged[setting])),
             _spread(first.difference[setting], first.margin[setting], "+"),
             *(_spread(table["mean"][setting], table["std"][setting]) for table in tables.values()),
         ]
         for setting in first.index
     ]
-    has_results = (sweep.results.status == "finished").any()
+    figures = []
+    if finished.any():
+        own = tuple(own_measures(sweep))
+        figures = [plot_results(sweep), plot_curves(sweep)]
+        figures += [plot_curves(sweep, own[first : first + 3]) for first in range(0, len(own), 3)]
     write_page(
         root / "report.html",
         "sweep.html",
@@ -164,8 +183,8 @@ def write_sweep_report(sweep: Sweep, root: Path) -> None:
             "Seeds",
             "Diverged",
             "Loss against the first",
-            *map(TITLES.get, shown),
+            *(TITLES.get(name, name) for name in shown),
         ],
         rows=rows,
-        figures=[plot_results(sweep), plot_curves(sweep)] if has_results else [],
+        figures=figures,
     )

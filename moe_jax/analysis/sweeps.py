@@ -3,28 +3,34 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import scipy.stats
 
 from moe_jax.checkpoints.run_folder import RunFolder, changed_settings
-from moe_jax.config import Config
+from moe_jax.config import Config, is_argument
 from moe_jax.derived import name_for
 from moe_jax.errors import InputError, import_extra, require
 from moe_jax.files import read_versioned, replacing, visible_files
-from moe_jax.schema import flatten
+from moe_jax.schema import Fields, flatten
+from moe_jax.training.metrics import NON_CAUSAL_LOSS, Record
 
-pd = import_extra("pandas", "analysis")
+if TYPE_CHECKING:
+    import pandas as pd
+else:
+    pd = import_extra("pandas", "analysis")
 
 log = logging.getLogger(__name__)
 
 SWEEP_VERSION = 1
-CELLS, DIVERGED_FILE = "cells", "diverged.json"
-_INDEX_FILE, _VERSION_KEY = "sweep.json", "moe_jax_sweep_version"
-_ROUTING = ("entropy", "imbalance", "dead_experts")
+CELLS = "cells"
+DIVERGED_FILE = "diverged.json"
+_INDEX_FILE = "sweep.json"
+_VERSION_KEY = "moe_jax_sweep_version"
+_ROUTING = ("entropy", "imbalance", "dead_experts", "experts_per_token")
+OWN_PREFIX = "router/"  # Of the columns for a router's own losses and metrics.
 MEASURES = ("validation_loss", "loss", "early_loss", "largest_rise", *_ROUTING)
 _COLUMNS = (
     "cell",
@@ -52,27 +58,33 @@ _ROUNDING = 1e-4  # In nats. The same sums in another order differ by less.
 class Sweep(NamedTuple):
     """Two pandas tables. A *setting* is a cell's place on every axis but the seed."""
 
-    results: Any  # A row for each cell.
-    curves: Any  # A row for each logged step of each cell. Routing is averaged over layers.
+    results: pd.DataFrame  # A row for each cell.
+    curves: (
+        pd.DataFrame
+    )  # A row for each logged step of each cell. Routing is averaged over layers.
 
 
 def setting_name(labels: dict[str, str]) -> str:
     """Such as "top_k=2, slow decay". A named setting speaks for itself."""
-    parts = (
-        f"{axis.split('.', 1)[-1]}={label}" if axis in _FIELDS else label
-        for axis, label in labels.items()
-    )
-    return ", ".join(parts) or "all"
+
+    def part(axis: str, label: str) -> str:
+        if is_argument(axis):
+            return f"{axis.rpartition('.')[2]}={label}"
+        return f"{axis.split('.', 1)[-1]}={label}" if axis in _FIELDS else label
+
+    return ", ".join(map(part, labels, labels.values())) or "all"
 
 
-def final_loss(config: Config, record: Mapping[str, Any]) -> float | None:
+def own_measures(sweep: Sweep) -> list[str]:
+    """The columns that only some sweeps have: what their routers logged themselves."""
+    return [name for name in sweep.curves if name.startswith(OWN_PREFIX) or name == NON_CAUSAL_LOSS]
+
+
+def final_loss(config: Config, record: Record) -> float | None:
     """Of a run's last line, held out if it can be. None if it is far worse than a uniform guess."""
-    loss = record.get("validation_loss", record["loss"])
-    return (
-        loss
-        if loss is not None and loss < 1.5 * math.log(max(config.model.vocab_size, 2))
-        else None
-    )
+    loss = record.get("validation_loss", record.get("loss", record.get(NON_CAUSAL_LOSS)))
+    limit = 1.5 * math.log(max(config.model.vocab_size, 2))
+    return loss if loss is not None and loss < limit else None
 
 
 def check_folder(root: Path) -> None:
@@ -97,7 +109,7 @@ def _common_validation(cells: list) -> dict[str, int]:
     return {"eval_spans": -(-total // span_tokens), "eval_span_tokens": span_tokens}
 
 
-def _settle_validation(root: Path, cells: list, index: dict[str, Any] | None) -> dict[str, int]:
+def _settle_validation(root: Path, cells: list, index: Fields | None) -> dict[str, int]:
     """Once a cell has begun, the sample stays, however the grid grows."""
     wanted = _common_validation(cells)
     if not index or not any(_records(RunFolder(root / CELLS / c[0])) for c in index["cells"]):
@@ -111,9 +123,7 @@ def _settle_validation(root: Path, cells: list, index: dict[str, Any] | None) ->
     return kept
 
 
-def write_index(
-    root: Path, cells: list[tuple[str, dict[str, str], int, dict[str, Any]]]
-) -> dict[str, int]:
+def write_index(root: Path, cells: list[tuple[str, dict[str, str], int, Fields]]) -> dict[str, int]:
     """Notes each cell's name, labels, seed and fields. A cell that has begun keeps its fields, or
     cells run at different times would be compared as if they had one base.
 
@@ -127,12 +137,12 @@ def write_index(
     defaults = json.loads(json.dumps(_FIELDS))
     for name, *_, fields in cells:
         if name in earlier and _records(RunFolder(root / CELLS / name)):
-            old, new = defaults | earlier[name], defaults | fields
+            old = defaults | earlier[name]
+            new = defaults | fields
             changes = changed_settings(old, new)
             # A run that is made longer has another schedule than one that began so long.
-            changes += [f"steps={old['steps']}, not {new['steps']}"] * (
-                old["steps"] != new["steps"]
-            )
+            if old["steps"] != new["steps"]:
+                changes.append(f"steps={old['steps']}, not {new['steps']}")
             require(not changes, f"cell {name} has {'; '.join(changes)}. Choose another --workdir")
     if dropped := len(earlier.keys() - {name for name, *_ in cells}):
         log.info(
@@ -145,25 +155,33 @@ def write_index(
     return validation
 
 
-def _read_index(root: Path) -> dict[str, Any]:
+def _read_index(root: Path) -> Fields:
     return read_versioned(root / _INDEX_FILE, _VERSION_KEY, SWEEP_VERSION, "sweep")
 
 
-def _records(run: RunFolder) -> list[dict[str, Any]]:
+def _records(run: RunFolder) -> list[Record]:
     lines = run.metrics_file.read_bytes().split(b"\n")[:-1] if run.metrics_file.exists() else []
     return list(map(json.loads, lines))
 
 
-def _curve(records: list[dict[str, Any]]) -> Any:
-    names = ("step", "loss", "validation_loss", "tokens_per_second", *_ROUTING)
+def _own_values(record: Record) -> Record:
+    values = record.get("router_losses", {}) | record.get("router_metrics", {})
+    own = {OWN_PREFIX + name: value for name, value in values.items()}
+    return own | {name: record[name] for name in record.keys() & {NON_CAUSAL_LOSS}}
+
+
+def _curve(records: list[Record]) -> pd.DataFrame:
+    names = ["step", "loss", "validation_loss", "tokens_per_second", *_ROUTING]
+    names += _own_values(records[-1]) if records else ()
+    rows = (record | _own_values(record) for record in records)
     return pd.DataFrame(
-        [[np.mean(np.array(r.get(name), float)) for name in names] for r in records],
+        [[np.mean(np.array(row.get(name), float)) for name in names] for row in rows],
         columns=names,
         dtype=float,
     )
 
 
-def _outcome(run: RunFolder, records: list[dict[str, Any]], curve: Any) -> dict[str, Any]:
+def _outcome(run: RunFolder, records: list[Record], curve: pd.DataFrame) -> Fields:
     if not records:
         return {"status": "pending"}
     stored = run.read()
@@ -176,12 +194,12 @@ def _outcome(run: RunFolder, records: list[dict[str, Any]], curve: Any) -> dict[
         return outcome | {"status": "unfinished"}
     if final_loss(config, last) is None:
         return outcome | {"status": "diverged"}
-    # One batch is noisy, so each of these is a mean over a stretch of the run.
+    # One batch varies much, so each of these is a mean over a stretch of the run.
     late = curve[curve.step > 0.9 * config.steps]
     early = curve[curve.step.between(0.15 * config.steps, 0.35 * config.steps)]
     return (
         outcome
-        | late[["loss", *_ROUTING]].mean().to_dict()
+        | late[["loss", *_ROUTING, *_own_values(last)]].mean().to_dict()
         | {
             "status": "finished",
             "held_out_text": "t" + name_for(stored.corpus_digest, config.validation_sample)[:7],
@@ -195,36 +213,29 @@ def _outcome(run: RunFolder, records: list[dict[str, Any]], curve: Any) -> dict[
 
 def read_sweep(workdir: str | Path) -> Sweep:
     """What a sweep's cells have logged so far."""
-    root, rows, curves = Path(workdir).expanduser(), [], []
+    root = Path(workdir).expanduser()
+    rows = []
+    curves = []
+    axes: dict[str, None] = {}
     for number, (name, labels, seed, _) in enumerate(_read_index(root)["cells"]):
         run = RunFolder(root / CELLS / name)
         records = _records(run)
-        curve, place = _curve(records), {"setting": setting_name(labels), "seed": seed}
-        row = {
-            "cell": number,
-            **place,
-            **_outcome(run, records, curve),
-            "folder": f"{CELLS}/{name}",
-        }
-        rows.append(
-            row
-            | {
-                f"axis {axis}" if axis in _COLUMNS else axis: label
-                for axis, label in labels.items()
-            }
-        )
-        curves.append(curve.assign(**place, status=row["status"]))
-    results = pd.DataFrame(rows).astype(
-        {"validation_loss": float} if any("validation_loss" in row for row in rows) else {}
-    )
-    axes = [column for column in results if column not in _COLUMNS]
-    return Sweep(
-        results.reindex(columns=[*_COLUMNS[:2], *axes, *_COLUMNS[2:]]),
-        pd.concat(curves, ignore_index=True),
-    )
+        curve = _curve(records)
+        place = {"setting": setting_name(labels), "seed": seed}
+        outcome = _outcome(run, records, curve)
+        on_axes = {f"axis {axis}" if axis in _COLUMNS else axis: on for axis, on in labels.items()}
+        axes |= dict.fromkeys(on_axes)
+        rows.append({"cell": number, "folder": f"{CELLS}/{name}"} | place | outcome | on_axes)
+        curves.append(curve.assign(**place, status=outcome["status"]))
+    sweep = Sweep(pd.DataFrame(rows), pd.concat(curves, ignore_index=True))
+    columns = [*_COLUMNS[:2], *axes, *_COLUMNS[2:], *own_measures(sweep)]
+    results = sweep.results.reindex(columns=columns).astype({"validation_loss": float})
+    return sweep._replace(results=results)
 
 
-def compare(sweep: Sweep, measure: str = "validation_loss", baseline: str | None = None) -> Any:
+def compare(
+    sweep: Sweep, measure: str = "validation_loss", baseline: str | None = None
+) -> pd.DataFrame:
     """For each setting, a measure's `mean` and `std` over its finished `seeds`, and how it differs.
 
     `difference` is from the baseline, by default the first setting that has finished, and `margin`
@@ -256,13 +267,14 @@ def compare(sweep: Sweep, measure: str = "validation_loss", baseline: str | None
     )
 
 
-def least_clear_difference(values: Any) -> float:
+def least_clear_difference(values: pd.DataFrame) -> float:
     """How far apart two means of a full table [settings, seeds] must be, for 95% confidence over
     all pairs at once: Tukey's test, with seeds as blocks."""
     settings, seeds = values.shape
     if min(settings, seeds) < 2:
         return math.nan
-    table, freedom = np.asarray(values), (settings - 1) * (seeds - 1)
+    table = np.asarray(values)
+    freedom = (settings - 1) * (seeds - 1)
     residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
     spread = math.sqrt((residuals**2).sum() / freedom / seeds)
     least = float(scipy.stats.studentized_range.ppf(0.95, settings, freedom) * spread)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
     domain: np.ndarray  # [N] an index into the trace's `domains`
     token: np.ndarray  # [N]
     loss: np.ndarray  # [N] in nats; NaN for a document's first token, which is not predicted
-    experts: np.ndarray  # [N, L, K] best first
+    experts: np.ndarray  # [N, L, K] best first, and -1 in a slot that was not used
     gates: np.ndarray  # [N, L, K]
 
 
@@ -33,15 +33,16 @@ def _joined(parts: list[Tokens]) -> Tokens:
 
 class TraceWriter:
     def __init__(self, path: Path, layers: list[int], num_experts: int, top_k: int) -> None:
-        self._header: dict[str, Any] = {
+        self._header: dict[str, object] = {
             "version": TRACE_VERSION,
             "layers": layers,
             "num_experts": num_experts,
             "top_k": top_k,
         }
-        self._width, self._windows = len(layers) * top_k, 0
+        self._width = len(layers) * top_k
+        self._windows = 0
         kinds = pa.int32(), pa.int32(), pa.int32(), pa.float32()
-        lists = pa.list_(pa.uint16(), self._width), pa.list_(pa.float32(), self._width)
+        lists = pa.list_(pa.int32(), self._width), pa.list_(pa.float32(), self._width)
         self._schema = pa.schema(zip(Tokens._fields, (*kinds, *lists), strict=True))
         self._file = pq.ParquetWriter(
             path,
@@ -66,7 +67,8 @@ class TraceWriter:
         number = self._domains.setdefault(domain, len(self._domains))
         window, domains = (np.full(len(tokens), value) for value in (self._windows, number))
         self._held.append(Tokens(window, domains, tokens, losses, experts, gates))
-        self._windows, self._held_tokens = self._windows + 1, self._held_tokens + len(tokens)
+        self._windows += 1
+        self._held_tokens += len(tokens)
         if self._held_tokens * max(self._width, 16) >= _PART_VALUES:
             self._flush()
 
@@ -76,7 +78,8 @@ class TraceWriter:
             pa.FixedSizeListArray.from_arrays(a.ravel(), self._width) for a in (experts, gates)
         )
         self._file.write_table(pa.table([*plain, *lists], Tokens._fields).cast(self._schema))
-        self._held, self._held_tokens = [], 0
+        self._held = []
+        self._held_tokens = 0
 
     def close(self) -> None:
         if self._held:

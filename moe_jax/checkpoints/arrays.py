@@ -2,18 +2,31 @@
 
 import contextlib
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
 from moe_jax.checkpoints.checksums import verify_checksums, write_checksums
 from moe_jax.errors import InputError, RunError
 from moe_jax.parallel import hosts
-from moe_jax.trees import named_leaves, with_leaves
+from moe_jax.trees import PyTree, Tree, named_leaves, with_leaves
+
+if TYPE_CHECKING:
+    from orbax.checkpoint import Checkpointer
+
+# Parts of our parameters' names, and what they were in checkpoints of format 1.
+_FORMAT_1_NAMES = {".mixer.": ".attention.", ".mixer_norm.": ".attention_norm."}
 
 
-def _checkpointer() -> contextlib.closing:
+def _renamed(name: str, parts: Iterable[tuple[str, str]]) -> str:
+    for old, new in parts:
+        name = name.replace(old, new)
+    return name
+
+
+def _checkpointer() -> contextlib.closing["Checkpointer"]:
     import orbax.checkpoint as ocp  # Slow, and a published model does not need it.
 
     # With OCDBT, Orbax writes an unreadable checkpoint, in silence, under a path like `lr[3]/`.
@@ -44,7 +57,16 @@ class Checkpoints:
         """The newest saved step, or 0."""
         return max(self.steps(), default=0)
 
-    def save(self, step: int, tree: Any, keep: int) -> None:
+    def _is_format_1(self, step: int) -> bool:
+        return (self.folder / str(step) / "model.blocks.0.attention_norm.scale").is_dir()
+
+    def names(self, step: int) -> list[str]:
+        """Of the arrays in a checkpoint, as they are called now."""
+        parts = _FORMAT_1_NAMES.items() if self._is_format_1(step) else {}.items()
+        stored = (path.name for path in (self.folder / str(step)).iterdir() if path.is_dir())
+        return [_renamed(name, ((old, new) for new, old in parts)) for name in stored]
+
+    def save(self, step: int, tree: PyTree, keep: int) -> None:
         """Writes a checkpoint, and only then deletes all but the newest `keep`."""
         with hosts.together():
             self._remove_unfinished()
@@ -66,11 +88,13 @@ class Checkpoints:
                 (self.folder / str(old)).rename(self.folder / f"{old}.deleted")
         self._remove_unfinished()
 
-    def restore(self, step: int, like: Any) -> Any:
+    def restore(self, step: int, like: Tree) -> Tree:
         """Reads the leaves that `like` has, with its shapes, dtypes and shardings."""
         import orbax.checkpoint as ocp
 
         wanted = named_leaves(like)
+        if self._is_format_1(step):
+            wanted = {_renamed(k, _FORMAT_1_NAMES.items()): leaf for k, leaf in wanted.items()}
         options = ocp.checkpoint_utils.construct_restore_args(wanted)
         request = ocp.args.PyTreeRestore(wanted, options, partial_restore=True)
         path = self.folder / str(step)
@@ -83,11 +107,8 @@ class Checkpoints:
             if missing:
                 raise ValueError(f"it lacks {missing[0]}")
         except Exception as error:
-            advice = (
-                ". If it is damaged, remove it to use the one before"
-                if step != self.steps()[0]
-                else ""
-            )
+            has_older = step != self.steps()[0]
+            advice = ". If it is damaged, remove it to use the one before" if has_older else ""
             raise InputError(
                 f"cannot read the checkpoint {path}: {_cause(error)}{advice}"
             ) from None

@@ -31,7 +31,8 @@ def _file_name(folder: Path, process: int | str) -> str:
 
 
 def _own_checksums(folder: Path, names: Iterable[str]) -> dict[str, int]:
-    process, processes = jax.process_index(), jax.process_count()
+    process = jax.process_index()
+    processes = jax.process_count()
     own = [name for name in names if zlib.crc32(name.encode()) % processes == process]
     with ThreadPoolExecutor(_READERS) as pool:
         return dict(zip(own, pool.map(_checksum, (folder / name for name in own)), strict=True))

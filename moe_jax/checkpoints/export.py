@@ -1,27 +1,26 @@
 """Writes a model as a Hugging Face checkpoint, in the first family that computes the same."""
 
+import collections
 import dataclasses
 import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
-from moe_jax.checkpoints.families import FAMILIES, Family, tensor_names
+from moe_jax.checkpoints.families import Family
 from moe_jax.checkpoints.hf_config import (
-    GENERATION_FILE,
     effective_settings,
     from_transformers,
-    read_generation_settings,
     to_transformers,
+    write_generation_settings,
 )
 from moe_jax.checkpoints.loading import (
-    Checkpoint,
-    InMemory,
     Source,
     find_tokenizer,
+    generation_settings,
     open_checkpoint,
     read_model,
     require_floats,
@@ -32,40 +31,33 @@ from moe_jax.data import Tokenizer
 from moe_jax.errors import InputError, RunError, first_line, import_extra
 from moe_jax.files import new_folder
 from moe_jax.model import Transformer, model_shapes
+from moe_jax.model.changes import require_as_configured
+from moe_jax.parameters import named_infos
+from moe_jax.registry import FAMILIES
+from moe_jax.schema import Fields
 from moe_jax.trees import named_leaves
 
 log = logging.getLogger(__name__)
 
 _FILE_BYTES = 2 * 10**9
-_EMPTY_SHARED_WIDTH = 16
 
 
-def _as_in(family: Family, moe: MoEConfig) -> MoEConfig:
-    """Qwen2-MoE always has a gated shared expert, which can stand for an ungated one or none."""
-    if "moe.gate_shared" not in family.fixed:
-        return moe
-    width = moe.shared_width or _EMPTY_SHARED_WIDTH
-    return dataclasses.replace(moe, num_shared_experts=1, d_shared=width, gate_shared=True)
-
-
-def choose_family(model: ModelConfig, moe: MoEConfig) -> tuple[Family, dict[str, Any]]:
+def choose_family(model: ModelConfig, moe: MoEConfig) -> tuple[Family, Fields]:
     """A family and its config.json, which reads back as the same model."""
+    families = {name: kind() for name, kind in FAMILIES.entries().items()}
+    has_experts = bool(model.moe_layers)
     misfits = {}
-    is_dense = not model.moe_layers
-    for name, family in sorted(
-        FAMILIES.items(), key=lambda item: bool(item[1].layouts) == is_dense
-    ):
-        theirs = to_transformers(name, model, _as_in(family, moe))
-        wanted = effective_settings(model, _as_in(family, moe))
+    for name in sorted(families, key=lambda name: families[name].has_experts != has_experts):
+        stored = families[name].stored_config(moe)
+        theirs = to_transformers(name, model, stored)
+        wanted = effective_settings(model, stored)
         got = effective_settings(*from_transformers(theirs)[1:])
         misfits[name] = [f"{key}={value}" for key, value in wanted.items() if got.get(key) != value]
         if not misfits[name]:
-            return family, theirs
+            return families[name], theirs
     nearest = min(misfits, key=lambda name: len(misfits[name]))
     lacks = misfits[nearest]
-    everywhere = [
-        setting for setting in lacks if all(setting in other for other in misfits.values())
-    ]
+    everywhere = [setting for setting in lacks if all(setting in own for own in misfits.values())]
     if everywhere:
         raise InputError(f"no family of transformers can express {', '.join(everywhere)}")
     raise InputError(
@@ -75,26 +67,30 @@ def choose_family(model: ModelConfig, moe: MoEConfig) -> tuple[Family, dict[str,
 
 
 def _tensors(model: Transformer, family: Family) -> Iterator[tuple[str, np.ndarray]]:
-    ours, dtype = named_leaves(model), model.embedding.dtype
-    moe = dataclasses.replace(_as_in(family, model.moe), learn_noise=False)
-
-    def values(name: str) -> np.ndarray:
-        return np.asarray(ours[name]) if name in ours else np.zeros(shapes[name].shape, dtype)
-
-    shapes = named_leaves(model_shapes(model.config, moe))
-    for parameter in shapes:
-        name, array = tensor_names(family, parameter)[0], values(parameter)
-        if parameter.endswith("shared.down") and not model.moe.gate_shared:
-            array = array + array  # A gate of zeros lets half through.
-        if "{}" in name:
-            yield from ((name.format(expert), matrix) for expert, matrix in enumerate(array))
-        elif parameter.endswith("experts.gate"):
-            yield name, np.concatenate([array, values(parameter.replace(".gate", ".up"))], axis=1)
-        elif not parameter.endswith("experts.up"):
-            yield (
-                name,
-                (array.T if ".router." in parameter else array).astype(dtype, "C", copy=False),
-            )
+    ours = named_leaves(model)
+    dtype = model.embedding.dtype
+    moe = dataclasses.replace(family.stored_config(model.moe), learn_noise=False)
+    shapes = model_shapes(model.config, moe)
+    infos = named_infos(shapes)
+    waiting: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)  # Parts, by tensor.
+    for parameter, shape in named_leaves(shapes).items():
+        tensor = family.tensors_of(parameter)[0]
+        array = np.asarray(ours[parameter]) if parameter in ours else np.zeros(shape.shape, dtype)
+        array = family.stored_array(parameter, array, model.moe)
+        if infos[parameter].role != "expert":
+            array = array.T if tensor.transposed else array
+            yield tensor.name, array.astype(dtype, "C", copy=False)
+            continue
+        part, parts = tensor.part
+        waiting[tensor.name][part] = array
+        if len(waiting[tensor.name]) < parts:
+            continue
+        found = waiting.pop(tensor.name)
+        stack = array if parts == 1 else np.concatenate([found[i] for i in range(parts)], axis=1)
+        if "{expert}" in tensor.name:
+            yield from ((tensor.name.format(expert=e), own) for e, own in enumerate(stack))
+        else:
+            yield tensor.name, stack
 
 
 def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
@@ -115,7 +111,9 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> N
         if batch and size + array.nbytes > _FILE_BYTES:
             flush()
             size = 0
-        batch[name], size, total = array, size + array.nbytes, total + array.nbytes
+        batch[name] = array
+        size += array.nbytes
+        total += array.nbytes
     flush()
 
     weight_map: dict[str, str] = {}
@@ -131,42 +129,37 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> N
 
 
 def write_model(
-    model: Transformer, folder: Path, tokenizer: Tokenizer | None, generation: dict[str, Any]
+    model: Transformer, folder: Path, tokenizer: Tokenizer | None, generation: Fields
 ) -> str:
     """Fills an existing folder. Returns the family's name."""
     family, config = choose_family(model.config, model.moe)
-    ends = list(
-        dict.fromkeys([*model.config.end_tokens, *([tokenizer.separator] if tokenizer else [])])
-    )
+    eos = list(model.config.end_tokens)
+    if tokenizer and tokenizer.separator not in eos:
+        eos.append(tokenizer.separator)
     config |= dict.fromkeys(("dtype", "torch_dtype"), model.embedding.dtype.name)
-    config |= {"eos_token_id": ends if ends[1:] else ends[0] if ends else None}
-    config |= {"bos_token_id": None, "pad_token_id": None} | (
-        tokenizer.special_ids if tokenizer else {}
-    )
+    config |= {"bos_token_id": None, "pad_token_id": None}
+    config["eos_token_id"] = eos[0] if len(eos) == 1 else eos or None
     _write_weights(_tensors(model, family), folder)
     if tokenizer:
+        config |= tokenizer.special_ids
         tokenizer.export(folder)
-    if generation:
-        # Its EOS tokens override the config's, and a fine-tuning run may have chosen others.
-        named = np.ravel(generation.get("eos_token_id", ends)).tolist()
-        if set(named) not in (set(ends), set(model.config.end_tokens)):
-            generation = generation | {"eos_token_id": config["eos_token_id"]}
-        (folder / GENERATION_FILE).write_text(json.dumps(generation, indent=2))
+    # Its EOS tokens override the config's, and a fine-tuning run may have chosen others.
+    named = np.ravel(generation.get("eos_token_id", eos)).tolist()
+    if set(named) not in (set(eos), set(model.config.end_tokens)):
+        generation = generation | {"eos_token_id": config["eos_token_id"]}
+    write_generation_settings(folder, generation)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return config["model_type"]
 
 
-def generation_settings(checkpoint: Checkpoint, tokenizer: str | None) -> dict[str, Any]:
-    """The checkpoint's own. A model in memory has those of the folder that has its tokenizer."""
-    if isinstance(checkpoint, InMemory) and tokenizer:
-        return read_generation_settings(Path(tokenizer))
-    return checkpoint.generation
-
-
 def export(
-    source: Source, out: str | Path, *, dtype: Any = None,
-    step: int | None = None, tokenizer: str | None = None,
-) -> str:  # fmt: skip
+    source: Source,
+    out: str | Path,
+    *,
+    dtype: DTypeLike | None = None,
+    step: int | None = None,
+    tokenizer: str | None = None,
+) -> str:
     """Writes a folder that transformers loads with the same logits. Returns the family's name.
 
     Args:
@@ -179,9 +172,11 @@ def export(
     with new_folder(out) as folder:
         checkpoint = open_checkpoint(source, step)
         require_floats(checkpoint, dtype, "export")
+        if isinstance(source, Transformer):
+            require_as_configured(source, "export")
         choose_family(checkpoint.model, checkpoint.moe)  # Before the weights are read.
-        words = find_tokenizer(checkpoint, tokenizer)
-        if words is None:
+        own_tokenizer = find_tokenizer(checkpoint, tokenizer)
+        if own_tokenizer is None:
             log.info("No tokenizer is written, as none was named and %s has none", checkpoint.name)
         generation = generation_settings(checkpoint, tokenizer)
-        return write_model(read_model(checkpoint, dtype), folder, words, generation)
+        return write_model(read_model(checkpoint, dtype), folder, own_tokenizer, generation)

@@ -3,77 +3,59 @@
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from moe_jax import hub
+from moe_jax.checkpoints.checkpoint import Checkpoint, InMemory
+from moe_jax.checkpoints.hf_config import read_generation_settings
 from moe_jax.checkpoints.published import Published
-from moe_jax.checkpoints.run_folder import VERSION_KEY, SavedStep
+from moe_jax.checkpoints.run_folder import VERSION_KEY
+from moe_jax.checkpoints.saved_step import SavedStep
+from moe_jax.config import Backend
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
 from moe_jax.errors import InputError, require
 from moe_jax.files import read_json
-from moe_jax.int8 import converted, held_as
+from moe_jax.kernels.backends import check_device
 from moe_jax.model import Transformer, model_shapes
-from moe_jax.model.surgery import require_stock
+from moe_jax.model.surgery import with_moe_settings
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device, check_fits
-from moe_jax.parallel.sharding import placed
-from moe_jax.trees import path_names, with_leaves
+from moe_jax.parallel.sharding import AnyMesh, placed
+from moe_jax.parameters import ParamInfo, map_parameters
+from moe_jax.quantization.int8 import held_as
+from moe_jax.registry import with_default_arguments
+from moe_jax.schema import Fields
+from moe_jax.trees import Leaf
 from moe_jax.units import size_text
 
 log = logging.getLogger(__name__)
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
-NARROW_DTYPES = ("bfloat16", "int8")  # Off the CPU, these weights meet bfloat16 activations.
+LOW_PRECISION_DTYPES = ("bfloat16", "int8")  # Off the CPU, these meet bfloat16 activations.
 
-
-class InMemory:
-    """A model that is already loaded, where a checkpoint is expected."""
-
-    name = tokenizer_name = "the model in memory"
-    tokenizer_folder = None
-    commit = None
-
-    def __init__(self, model: Transformer) -> None:
-        require_stock(model)
-        self.generation: dict[str, Any] = {}
-        self._loaded, self.model, self.moe = model, model.config, model.moe
-        self.dtype = model.embedding.dtype.name
-
-    def read(self, like: Transformer) -> Transformer:
-        pairs = zip(jax.tree.leaves(self._loaded), jax.tree.leaves(like), strict=True)
-        return with_leaves(
-            like, (jax.device_put(converted(a, b.dtype), b.sharding) for a, b in pairs)
-        )
-
-
-Checkpoint = Published | SavedStep | InMemory
 Source = str | Path | Transformer
 
 
-def read_config(source: str | Path) -> tuple[Path, dict[str, Any]]:
+def read_config(source: str | Path) -> tuple[Path, Fields]:
     """A model's folder and its config.json."""
     folder = hub.find_folder(source)
     require(
         not (folder / "sweep.json").exists(), f"{source} is a sweep; name a run under its cells/"
     )
-    require(
-        folder.parent.name != "checkpoints"
-        or not folder.name.isdecimal()
-        or (folder / "config.json").exists(),
-        f"name the run's folder, {folder.parent.parent}, and choose the step with --step or step=",
-    )
-    require(
-        (folder / "config.json").exists(),
-        f"{source} has no config.json, so it is no run folder or Hugging Face model",
-    )
+    if not (folder / "config.json").exists():
+        require(
+            folder.parent.name != "checkpoints" or not folder.name.isdecimal(),
+            f"name the run's folder, {folder.parent.parent}, and choose the step with --step",
+        )
+        raise InputError(
+            f"{source} has no config.json, so it is no run folder or Hugging Face model"
+        )
     return folder, read_json(folder / "config.json")
 
 
-def open_checkpoint(source: Source, step: int | None = None) -> Checkpoint:
-    """Checks a model's config and files, and reads no weights yet."""
+def _opened(source: Source, step: int | None) -> Checkpoint:
     checkpoint: Checkpoint
     if isinstance(source, Transformer):
         checkpoint = InMemory(source)
@@ -86,21 +68,46 @@ def open_checkpoint(source: Source, step: int | None = None) -> Checkpoint:
     return checkpoint
 
 
+def open_checkpoint(
+    source: Source,
+    step: int | None = None,
+    backend: Backend | None = None,
+    like: Transformer | None = None,
+) -> Checkpoint:
+    """Checks a model's config and files, and reads no weights yet. The arguments are `load`'s."""
+    checkpoint = _opened(source, step)
+    if like is not None:
+        checkpoint.fill_like(like)
+    elif isinstance(checkpoint, SavedStep) and checkpoint.changes:
+        raise InputError(
+            f"in {source}, {checkpoint.changes[0]}, which its config does not describe. "
+            "Build that model in Python, and read its weights with moe_jax.load(..., like=model)"
+        )
+    if checkpoint.like is None:
+        with_default_arguments(checkpoint.moe)
+    # The backend that a run was trained with says nothing about this machine.
+    default = "auto" if checkpoint.like is None else checkpoint.moe.backend
+    checkpoint.moe = dataclasses.replace(checkpoint.moe, backend=backend or default)
+    check_device(checkpoint.moe.backend)
+    return checkpoint
+
+
 def find_tokenizer(checkpoint: Checkpoint, name: str | None = None) -> Tokenizer | None:
     """The tokenizer of that `name`, or else the checkpoint's own if it has one."""
-    folder, vocab = checkpoint.tokenizer_folder, checkpoint.model.vocab_size
+    folder = checkpoint.tokenizer_folder
+    vocab_size = checkpoint.model.vocab_size
     is_run_on_bytes = isinstance(checkpoint, SavedStep) and folder is None
-    least = (
-        vocab // 2 if name and vocab > 4096 else 0
-    )  # A vocabulary may be padded, but not so far.
+    # A vocabulary may be padded, but not to twice its size.
+    least = vocab_size // 2 if name and vocab_size > 4096 else 0
     if not name and folder and any(folder.glob("tokenizer*")):
         name = str(folder.absolute())
-    elif not name and vocab != ByteTokenizer.vocab_size and not is_run_on_bytes:
+    elif not name and vocab_size != ByteTokenizer.vocab_size and not is_run_on_bytes:
         return None
     tokenizer = load_tokenizer(name or "bytes")
     require(
-        least <= tokenizer.vocab_size <= vocab,
-        f"the tokenizer has {tokenizer.vocab_size:,} tokens, and {checkpoint.name} has {vocab:,}",
+        least <= tokenizer.vocab_size <= vocab_size,
+        f"the tokenizer has {tokenizer.vocab_size:,} tokens, "
+        f"and {checkpoint.name} has {vocab_size:,}",
     )
     return tokenizer
 
@@ -114,44 +121,55 @@ def tokenizer_of(
     return tokenizer
 
 
-def held_in(shapes: Transformer, dtype: str, mesh: Any) -> Transformer:
+def generation_settings(checkpoint: Checkpoint, tokenizer: str | None) -> Fields:
+    """The checkpoint's own. A model in memory has those of the folder that has its tokenizer."""
+    if isinstance(checkpoint, InMemory) and tokenizer:
+        return read_generation_settings(Path(tokenizer))
+    return checkpoint.generation
+
+
+def held_in(shapes: Transformer, dtype: str, mesh: AnyMesh) -> Transformer:
     """The shapes of a model whose weights are in `dtype`, but for routers, norms and biases."""
     require(dtype in _DTYPES, f"dtype must be one of {', '.join(_DTYPES)}, got {dtype!r}")
     require(dtype != "int8" or mesh.size <= 1, "int8 works on one device, not a mesh")
 
-    def held(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        stays = leaf.ndim == 1 or "router" in path_names(path)
-        return held_as(leaf, leaf.dtype if stays else dtype)
+    def held(leaf: Leaf, info: ParamInfo) -> Leaf:
+        return held_as(leaf, dtype) if info.allows_low_precision else leaf
 
-    return jax.tree.map_with_path(held, shapes)
-
-
-def _dtype_name(checkpoint: Checkpoint, dtype: Any) -> str:
-    return (
-        (dtype if isinstance(dtype, str) else np.dtype(dtype).name) if dtype else checkpoint.dtype
-    )
+    return map_parameters(held, shapes)
 
 
-def require_floats(checkpoint: Checkpoint, dtype: Any, job: str) -> None:
+def _dtype_name(checkpoint: Checkpoint, dtype: DTypeLike | None) -> str:
+    if dtype is None:
+        return checkpoint.dtype
+    return dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+
+
+def require_floats(checkpoint: Checkpoint, dtype: DTypeLike | None, job: str) -> None:
     require(
         _dtype_name(checkpoint, dtype) != "int8",
         f"{job} needs float weights; choose int8 where the model is run",
     )
 
 
-def planned(checkpoint: Checkpoint, dtype: Any, mesh: Mesh, over_data: bool = False) -> Transformer:
+def planned(
+    checkpoint: Checkpoint, dtype: DTypeLike | None, mesh: AnyMesh, over_data: bool = False
+) -> Transformer:
     """The model that `load` would give, as shapes with their dtypes and shardings."""
     name = _dtype_name(checkpoint, dtype)
-    # A CPU gains little from narrow activations, and they change which experts are chosen.
-    narrow = name in NARROW_DTYPES or (not dtype and checkpoint.model.dtype == "bfloat16")
-    narrow &= jax.default_backend() != "cpu"
-    settings = dataclasses.replace(checkpoint.model, dtype="bfloat16" if narrow else "float32")
-    shapes = model_shapes(settings, dataclasses.replace(checkpoint.moe, backend="auto"))
-
+    trained_so = dtype is None and checkpoint.model.dtype == "bfloat16"
+    # A CPU gains little from 16-bit activations, and they change which experts are chosen.
+    in_bfloat16 = (name in LOW_PRECISION_DTYPES or trained_so) and jax.default_backend() != "cpu"
+    config = dataclasses.replace(checkpoint.model, dtype="bfloat16" if in_bfloat16 else "float32")
+    if checkpoint.like is None:
+        shapes = model_shapes(config, checkpoint.moe)
+    else:
+        shapes = with_moe_settings(checkpoint.like, backend=checkpoint.moe.backend)
+        shapes.config = config
     return placed(held_in(shapes, name, mesh), mesh, over_data)
 
 
-def read_model(checkpoint: Checkpoint, dtype: Any = None) -> Transformer:
+def read_model(checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> Transformer:
     like = planned(checkpoint, dtype, jax.sharding.get_mesh())
     check_fits(like, "for its weights", "; --expert_memory reads experts as they are needed")
     if (size := bytes_per_device(like)) > NOTICEABLE_BYTES:
@@ -160,7 +178,14 @@ def read_model(checkpoint: Checkpoint, dtype: Any = None) -> Transformer:
         return checkpoint.read(like)
 
 
-def load(source: str | Path, dtype: Any = None, *, step: int | None = None) -> Transformer:
+def load(
+    source: str | Path,
+    dtype: DTypeLike | None = None,
+    *,
+    step: int | None = None,
+    backend: Backend | None = None,
+    like: Transformer | None = None,
+) -> Transformer:
     """A model, from a run folder (even one still training), a Hugging Face folder or a hub name.
 
     Under `jax.set_mesh`, each device reads only its own part. Otherwise the first reads all.
@@ -171,5 +196,8 @@ def load(source: str | Path, dtype: Any = None, *, step: int | None = None) -> T
             the weights in. By default, the checkpoint's. Routers, norms and biases are float32,
             and on CPU so are activations.
         step: which of a run's checkpoints to read. By default, the newest.
+        backend: "auto", "cpu", "xla" or "mosaic".
+        like: a model of your own making, or just its shapes. The result is a copy of it that has
+            the checkpoint's weights. By default, the model is built from the checkpoint's config.
     """
-    return read_model(open_checkpoint(source, step), dtype)
+    return read_model(open_checkpoint(source, step, backend, like), dtype)

@@ -1,38 +1,35 @@
 """Reads some weights or one expert of a checkpoint, and leaves the rest on disk."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
+from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.loading import planned
 from moe_jax.checkpoints.published import Published
 from moe_jax.checkpoints.tensors import Stored, read_into
 from moe_jax.experts import ExpertParams
-from moe_jax.int8 import held_as
-from moe_jax.trees import named_leaves
+from moe_jax.parameters import named_infos
+from moe_jax.trees import named_leaves, with_leaves
 
 
-def expert_names(layer: int) -> list[str]:
-    return [f"blocks.{layer}.ffn.experts.{name}" for name in ExpertParams._fields]
-
-
-def one_after_another(file: Path, shapes: list[tuple], offset: int = 0) -> tuple[Stored, ...]:
-    """The places of arrays with these shapes and dtypes."""
+def one_after_another(file: Path, like: ExpertParams, offset: int = 0) -> tuple[Stored, ...]:
+    """The places of an expert's arrays in a file that has them just as they are used."""
     places = []
-    for shape, dtype in shapes:
-        places.append(Stored(file, offset, shape, dtype))
+    for array in like:
+        places.append(Stored(file, offset, array.shape, array.dtype))
         offset = places[-1].end
     return tuple(places)
 
 
-def read_matrices(places: Any, dtype: Any) -> Any:
-    matrices = [np.empty(held_as(stored, dtype).shape, dtype) for stored in places]
-    for matrix, stored in zip(matrices, places, strict=True):
-        read_into(matrix, stored)
-    return ExpertParams._make(matrices)
+def read_expert(places: tuple[Stored, ...], like: ExpertParams) -> ExpertParams:
+    expert = jax.tree.map(lambda array: np.empty(array.shape, array.dtype), like)
+    for array, stored in zip(expert, places, strict=True):
+        read_into(array, stored)
+    return expert
 
 
 class Pieces:
@@ -41,38 +38,50 @@ class Pieces:
     Attributes:
         model: the whole of it, as shapes.
         shapes: the same, by name.
+        infos: each parameter's, by name.
     """
 
-    def __init__(self, checkpoint: Any, dtype: Any = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> None:
         self.checkpoint = checkpoint
         self.model = planned(checkpoint, dtype, jax.sharding.get_mesh())
-        self.shapes, self.dtype = named_leaves(self.model), self.model.embedding.dtype
-        self._places = checkpoint.locate(self.model) if isinstance(checkpoint, Published) else None
+        self.shapes = named_leaves(self.model)
+        self.infos = named_infos(self.model)
+        self.dtype = self.model.embedding.dtype
+        self._locations = {}
+        if isinstance(checkpoint, Published):
+            self._locations = checkpoint.locations(self.model)
 
     @property
     def dense_names(self) -> list[str]:
         """Of the weights that inference uses beside the routed experts."""
-        return [n for n in self.shapes if ".experts." not in n and not n.endswith("log_noise")]
+        infos = self.infos.items()
+        return [name for name, info in infos if info.role != "expert" and not info.training_only]
 
     @property
-    def expert_shapes(self) -> list[tuple]:
-        """The shape and dtype of an expert's gate, up and down."""
-        names = expert_names(self.checkpoint.model.moe_layers[0])
-        return [(self.shapes[name].shape[1:], self.dtype) for name in names]
+    def expert_like(self) -> ExpertParams:
+        """One expert, as shapes."""
+        stacks = next(iter(self.model.moe_layers.values())).experts.params
+        return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape[1:], s.dtype), stacks)
+
+    def _expert_names(self, layer: int) -> list[str]:
+        names = self.model.moe_layers[layer].experts.params.arrays
+        return [f"blocks.{layer}.ffn.experts.{name}" for name in names]
 
     def weights(self, names: Iterable[str]) -> dict[str, jax.Array]:
-        read, like = self.checkpoint.read, {name: self.shapes[name] for name in names}
-        return read(like, self._places) if self._places else read(like)
+        return self.checkpoint.read({name: self.shapes[name] for name in names})
 
-    def places(self, layer: int, expert: int) -> tuple[Stored, ...]:
-        """Of a published checkpoint's expert."""
-        assert self._places
-        return tuple(self._places[name][expert] for name in expert_names(layer))
+    def places(self, layer: int) -> list[tuple[Stored, ...]]:
+        """Of each expert's arrays in a published checkpoint. A run has none that can be read so."""
+        if not self._locations:
+            return []
+        by_array = (self._locations[name].by_expert for name in self._expert_names(layer))
+        return list(zip(*by_array, strict=True))
 
-    def experts(self, layer: int, numbers: Any) -> Any:
-        """Yields each of those experts' matrices. A run's are read a layer at a time."""
-        if self._places:
-            return (read_matrices(self.places(layer, expert), self.dtype) for expert in numbers)
-        names = expert_names(layer)
+    def experts(self, layer: int, numbers: Iterable[int]) -> Iterator[ExpertParams]:
+        """Each of those experts' weights. A run's are read a layer at a time."""
+        like = self.expert_like
+        if places := self.places(layer):
+            return (read_expert(places[expert], like) for expert in numbers)
+        names = self._expert_names(layer)
         stacks = jax.device_get(self.weights(names))
-        return (ExpertParams._make(stacks[name][expert] for name in names) for expert in numbers)
+        return (with_leaves(like, (stacks[name][expert] for name in names)) for expert in numbers)

@@ -1,16 +1,17 @@
 """Reads a Hugging Face checkpoint, each device only its own part."""
 
+import collections
 import dataclasses
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from moe_jax import hub
-from moe_jax.checkpoints.families import tensor_names
+from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.hf_config import from_transformers, read_generation_settings
 from moe_jax.checkpoints.tensors import (
     Stored,
@@ -20,12 +21,30 @@ from moe_jax.checkpoints.tensors import (
     weight_files,
 )
 from moe_jax.errors import InputError
-from moe_jax.int8 import held_as
-from moe_jax.model import Transformer
-from moe_jax.trees import named_leaves, with_leaves
+from moe_jax.model import Transformer, model_shapes
+from moe_jax.parameters import ParamInfo, named_infos
+from moe_jax.quantization.int8 import held_as
+from moe_jax.schema import Fields
+from moe_jax.trees import Tree, named_leaves, with_leaves
 
 _READERS = 4
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Location(NamedTuple):
+    """Where one of our parameters lies: as one array, or as one for each expert."""
+
+    whole: Stored | None = None
+    transposed: bool = False
+    by_expert: tuple[Stored, ...] = ()
+
+    def read_into(self, out: np.ndarray, index: tuple[slice, ...]) -> None:
+        if self.whole is None:
+            for part, stored in zip(out, self.by_expert[index[0]], strict=True):
+                read_into(part, stored, index[1:])
+        elif self.transposed:
+            read_into(out.T, self.whole, index[::-1])
+        else:
+            read_into(out, self.whole, index)
 
 
 def _same_values(a: Stored, b: Stored) -> bool:
@@ -41,45 +60,57 @@ def _same_values(a: Stored, b: Stored) -> bool:
     return True
 
 
-class Published:
+def _main_dtype(tensors: dict[str, Stored]) -> str:
+    sizes: collections.Counter[str] = collections.Counter()
+    for stored in tensors.values():
+        sizes[stored.dtype.name] += stored.nbytes
+    return max(sizes, key=sizes.__getitem__, default="float32").replace("64", "32")
+
+
+class Published(Checkpoint):
     """A checkpoint whose config has been accepted and whose files are whole."""
 
-    def __init__(self, source: str | Path, folder: Path, values: dict[str, Any]) -> None:
-        self.name, self.folder, self.tokenizer_folder = str(source), folder, folder
-        self.tokenizer_name = self.name
-        self.commit = hub.commit_of(source, folder)
+    def __init__(self, source: str | Path, folder: Path, values: Fields) -> None:
         try:
-            self.family, self.model, self.moe = from_transformers(values)
+            self.family, model, moe = from_transformers(values)
         except InputError as error:
             raise InputError(f"cannot load {source}: {error}") from None
-        self.files = [folder / name for name in weight_files(folder)]
-        hub.fetch(source, folder, [file.name for file in self.files])
+        names = weight_files(folder)
+        hub.fetch(source, folder, names)
         tensors = find_tensors(folder)
+        generation = read_generation_settings(folder)
+        eos = generation.get("eos_token_id", values.get("eos_token_id"))
+        super().__init__(
+            name=str(source),
+            model=dataclasses.replace(model, end_tokens=() if eos is None else eos),
+            moe=moe,
+            dtype=_main_dtype(tensors),
+            folder=folder,
+            files=[folder / name for name in names],
+            tokenizer_folder=folder,
+            generation=generation,
+            commit=hub.commit_of(source, folder),
+        )
         # Old checkpoints hold RoPE's frequencies, which transformers too computes anew.
         self._tensors = {k: v for k, v in tensors.items() if not k.endswith("rotary_emb.inv_freq")}
-        if self.model.tie_embeddings and _HEAD in tensors:
+        self._locations: dict[str, Location] = {}
+        if model.tie_embeddings:
             self._settle_tie()
-        sizes: dict[str, int] = {}
-        for stored in tensors.values():
-            sizes[stored.dtype.name] = sizes.get(stored.dtype.name, 0) + stored.nbytes
-        self.dtype = max(sizes, key=sizes.__getitem__, default="float32").replace("64", "32")
-
-        self.generation = read_generation_settings(folder)
-        ends = self.generation.get("eos_token_id", values.get("eos_token_id"))
-        self.model = dataclasses.replace(self.model, end_tokens=() if ends is None else ends)
 
     def _settle_tie(self) -> None:
         """As in transformers, a stored head that differs from the embedding unties them."""
-        head = self._tensors[_HEAD]
-        if _same_values(self._tensors.setdefault(_EMBEDDING, head), head):
-            del self._tensors[_HEAD]
+        embedding, head = (self.family.tensors_of(name)[0].name for name in ("embedding", "head"))
+        if head not in self._tensors:
+            return
+        stored = self._tensors[head]
+        if _same_values(self._tensors.setdefault(embedding, stored), stored):
+            del self._tensors[head]
         else:
             self.model = dataclasses.replace(self.model, tie_embeddings=False)
 
-    def locate(self, shapes: Transformer) -> dict[str, list[Stored]]:
-        """Where each parameter lies: as one array, or one for each expert. All must be used."""
-        unused = set(self._tensors)
-
+    def _locate(
+        self, parameter: str, shape: tuple[int, ...], info: ParamInfo, unused: set[str]
+    ) -> Location:
         def take(name: str, shape: tuple[int, ...]) -> Stored:
             if name not in self._tensors:
                 raise InputError(f"{self.name} is missing the tensor {name}")
@@ -91,45 +122,53 @@ class Published:
             unused.discard(name)
             return stored
 
-        def find(parameter: str, shape: tuple[int, ...]) -> list[Stored]:
-            names = tensor_names(self.family, parameter)
-            name = next((name for name in names if name.format(0) in self._tensors), names[0])
-            if len(shape) < 3:
-                return [take(name, shape[::-1] if ".router." in parameter else shape)]
-            experts, rows, columns = shape
-            if "{}" in name:
-                return [take(name.format(e), (rows, columns)) for e in range(experts)]
-            halves, first = 1 + (not parameter.endswith("down")), rows * parameter.endswith("up")
-            fused = take(name, (experts, halves * rows, columns))
-            return [fused.row(e).rows(first, first + rows) for e in range(experts)]
+        choices = self.family.tensors_of(parameter)
+        found = (tensor for tensor in choices if tensor.name.format(expert=0) in self._tensors)
+        tensor = next(found, choices[0])
+        if info.role != "expert":
+            whole = take(tensor.name, shape[::-1] if tensor.transposed else shape)
+            return Location(whole, tensor.transposed)
+        count, rows, *columns = shape
+        part, parts = tensor.part
+        joined = (parts * rows, *columns)
+        if "{expert}" in tensor.name:
+            each = [take(tensor.name.format(expert=expert), joined) for expert in range(count)]
+        else:
+            stack = take(tensor.name, (count, *joined))
+            each = [stack.row(expert) for expert in range(count)]
+        return Location(by_expert=tuple(s.rows(part * rows, (part + 1) * rows) for s in each))
 
-        leaves = named_leaves(shapes).items()
-        places = {name: find(name, held_as(leaf, np.float32).shape) for name, leaf in leaves}
+    def locations(self, shapes: Transformer | None = None) -> dict[str, Location]:
+        """By the name of each parameter. Every tensor of the checkpoint must be used."""
+        if self._locations:
+            return self._locations
+        if shapes is None:
+            shapes = self.like if self.like is not None else model_shapes(self.model, self.moe)
+        unused = set(self._tensors)
+        infos = named_infos(shapes)
+        found = {
+            name: self._locate(name, held_as(leaf, np.float32).shape, infos[name], unused)
+            for name, leaf in named_leaves(shapes).items()
+        }
         if unused:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise InputError(f"{self.name} has the unused tensor {min(unused)}{more}")
-        return places
+        self._locations = found
+        return found
 
-    def read(self, like: Transformer, places: dict[str, list[Stored]] | None = None) -> Transformer:
-        """The weights, with the dtypes and shardings of `like`."""
-        places = places or self.locate(like)
+    def read(self, like: Tree) -> Tree:
+        locations = self.locations(like if isinstance(like, Transformer) else None)
 
         def read_leaf(name: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:
             @functools.cache  # Devices that hold the same part share one reading of it.
             def part(bounds: tuple[tuple[int, int], ...]) -> np.ndarray:
-                index = tuple(slice(*pair) for pair in bounds)
                 out = aligned_empty(tuple(stop - start for start, stop in bounds), leaf.dtype)
-                if leaf.ndim == 3:
-                    for matrix, stored in zip(out, places[name][index[0]], strict=True):
-                        read_into(matrix, stored, index[1:])
-                elif ".router." in name:
-                    read_into(out.T, places[name][0], index[::-1])
-                else:
-                    read_into(out, places[name][0], index)
+                locations[name].read_into(out, tuple(slice(*pair) for pair in bounds))
                 return out
 
-            def for_device(index: Any) -> np.ndarray:
-                return part(tuple(s.indices(n)[:2] for s, n in zip(index, leaf.shape, strict=True)))
+            def for_device(index: tuple[slice, ...] | None) -> np.ndarray:
+                pairs = zip(index or (), leaf.shape, strict=True)
+                return part(tuple(piece.indices(size)[:2] for piece, size in pairs))
 
             return jax.make_array_from_callback(leaf.shape, leaf.sharding, for_device)
 

@@ -3,24 +3,19 @@
 import contextlib
 import dataclasses
 import fnmatch
-import itertools
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from moe_jax.checkpoints.arrays import Checkpoints
-from moe_jax.checkpoints.hf_config import GENERATION_FILE, read_generation_settings
 from moe_jax.config import Config
 from moe_jax.data.sources import DATA_VERSION
 from moe_jax.errors import Busy, InputError, first_line, require
 from moe_jax.files import RUN_LOCK, replacing, visible_files
-from moe_jax.int8 import converted, held_as, is_int8
 from moe_jax.locks import locked
-from moe_jax.model import Transformer
-from moe_jax.schema import flatten
-from moe_jax.trees import named_leaves, with_leaves
+from moe_jax.schema import Fields, flatten
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +37,15 @@ _CORPUS_FIELDS = (
 _FREE_ON_RESUME = ("optimizer.microbatches",)
 
 
-def changed_settings(
-    old: dict[str, Any], new: dict[str, Any], also_free: tuple[str, ...] = ()
-) -> list[str]:
+def changed_settings(old: Fields, new: Fields, also_free: tuple[str, ...] = ()) -> list[str]:
     """In words, the differences between two sets of fields that change what a run computes."""
     free = _FREE_FIELDS + also_free
     # Most other changes would follow from another init_from.
-    names = ["init_from"] if old["init_from"] != new["init_from"] else new
+    names = ["init_from"] if old["init_from"] != new["init_from"] else old | new
     return [
-        f"{name}={old[name]!r}, not {new[name]!r}"
+        f"{name}={old.get(name)!r}, not {new.get(name)!r}"
         for name in names
-        if old[name] != new[name] and not any(fnmatch.fnmatch(name, f) for f in free)
+        if old.get(name) != new.get(name) and not any(fnmatch.fnmatch(name, f) for f in free)
     ]
 
 
@@ -62,7 +55,7 @@ def with_trained_length(config: Config, length: int | None) -> Config:
     )
 
 
-def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+def _from_version_1(stored: Fields) -> Fields:
     config = Config.from_dict(stored["config"])
     # A model that began as a published one knows longer texts than this run showed it.
     is_published = config.init_from and config.model.max_positions
@@ -72,6 +65,9 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
         "data_version": 1,
         "init_commit": None,
         "trained_length": length,
+        "changes": [],
+        "began_in_memory": False,
+        "own_optimizer": False,
     }
 
 
@@ -80,6 +76,9 @@ class StoredRun(NamedTuple):
     corpus_digest: str
     data_version: int = DATA_VERSION
     init_commit: str | None = None  # Of `init_from`, if that is a hub model.
+    changes: Sequence[str] = ()  # In what its model differs from the one that the config builds.
+    began_in_memory: bool = False  # Whether `train` was given a model.
+    own_optimizer: bool = False  # Whether `train` was given an optimizer.
 
     def settings(self) -> str:
         """The config, apart from where its text is kept."""
@@ -95,7 +94,6 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.tokenizer = self.path / "tokenizer"
-        self.generation_file = self.path / GENERATION_FILE
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     def read(self) -> StoredRun:
@@ -105,14 +103,9 @@ class RunFolder:
                 stored = _from_version_1(stored)
             version = stored[VERSION_KEY]
             if version == RUN_VERSION:
-                return StoredRun(
-                    with_trained_length(
-                        Config.from_dict(stored["config"]), stored["trained_length"]
-                    ),
-                    stored["corpus_digest"],
-                    stored["data_version"],
-                    stored["init_commit"],
-                )
+                config = Config.from_dict(stored["config"])
+                config = with_trained_length(config, stored["trained_length"])
+                return StoredRun(config, *(stored[name] for name in StoredRun._fields[1:]))
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
             raise InputError(
                 f"{self.path} is not a moe-jax run folder, with its config.json"
@@ -124,9 +117,7 @@ class RunFolder:
     def write(self, run: StoredRun) -> None:
         stored = {
             VERSION_KEY: RUN_VERSION,
-            "corpus_digest": run.corpus_digest,
-            "data_version": run.data_version,
-            "init_commit": run.init_commit,
+            **run._asdict(),
             "trained_length": run.config.model.trained_length,
             "config": run.config.to_dict(),
         }
@@ -178,7 +169,8 @@ class RunFolder:
         return self.config_file.is_file() and VERSION_KEY.encode() in self.config_file.read_bytes()
 
     def _check_fits(self, stored: StoredRun, run: StoredRun, done: int) -> None:
-        old, new = flatten(stored.config.to_dict()), flatten(run.config.to_dict())
+        old = flatten(stored.config.to_dict())
+        new = flatten(run.config.to_dict())
         same_text = stored.corpus_digest == run.corpus_digest
         changes = changed_settings(
             old, new, _FREE_ON_RESUME + (_CORPUS_FIELDS if same_text else ())
@@ -195,49 +187,7 @@ class RunFolder:
             )
         if new["steps"] < done:
             raise InputError(f"the run in {self.path} is at step {done}, so steps cannot be lower")
-        allowed = [
-            f"{name}={new[name]!r} (was {old[name]!r})" for name in new if old[name] != new[name]
-        ]
+        differing = (name for name in old if old[name] != new[name])
+        allowed = [f"{name}={new[name]!r} (was {old[name]!r})" for name in differing]
         if allowed and done < new["steps"]:
             log.info("Going on with %s", ", ".join(allowed))
-
-
-class SavedStep:
-    """The model in one of a run's checkpoints."""
-
-    dtype = "float32"
-    commit = None
-
-    def __init__(self, path: Path, step: int | None) -> None:
-        self.run = RunFolder(path)
-        config, steps = self.run.read().config, self.run.checkpoints.steps()
-        if not steps or step not in (None, *steps):
-            which = "yet" if step is None else f"of step {step!r}; it has {steps}"
-            raise InputError(f"{path} has no checkpoint {which}")
-        self.name, self.step = str(path), step or steps[-1]
-        self.folder = path
-        self.generation = read_generation_settings(path)
-        self.model, self.moe = config.model, config.moe
-        self.tokenizer_folder = None if config.data.tokenizer == "bytes" else self.run.tokenizer
-        self.tokenizer_name = str(self.run.tokenizer)
-
-    @property
-    def files(self) -> list[Path]:
-        """Those that hold the weights."""
-        return sorted((self.run.checkpoints.folder / str(self.step)).glob("model.*/*"))
-
-    def read(self, like: Transformer) -> Transformer:
-        """The weights, with the dtypes and shardings of `like`."""
-        wanted = named_leaves(like)
-        if not any(map(is_int8, wanted.values())):
-            return self._restore(like)
-        # Floats that are to be int8 are read a block at a time, as all of them may not fit.
-        leaves = []
-        for _, names in itertools.groupby(wanted, lambda name: name.split(".")[:2]):
-            floats = {name: held_as(wanted[name], "float32") for name in names}
-            read = self._restore(floats)
-            leaves += [converted(read[name], wanted[name].dtype) for name in floats]
-        return with_leaves(like, leaves)
-
-    def _restore(self, like: Any) -> Any:
-        return self.run.checkpoints.restore(self.step, {"model": like})["model"]

@@ -7,14 +7,15 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from moe_jax.errors import InputError, first_line
 from moe_jax.files import MAX_JSON_BYTES, read_json
-from moe_jax.int8 import converted
+from moe_jax.quantization.int8 import converted
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -60,7 +61,8 @@ def weight_files(folder: Path) -> list[str]:
 
 def _header(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file:
-        first, size = file.read(8), os.fstat(file.fileno()).st_size
+        first = file.read(8)
+        size = os.fstat(file.fileno()).st_size
         length = int.from_bytes(first, "little")
         if first == b"version ":
             raise InputError(f"{path} is a Git LFS pointer; fetch the weights with `git lfs pull`")
@@ -109,7 +111,7 @@ def find_tensors(folder: Path) -> dict[str, Stored]:
     return tensors
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any, alignment: int = 64) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, alignment: int = 64) -> np.ndarray:
     """An unfilled array. At this alignment, JAX on CPU takes it over without a copy."""
     size = math.prod(shape) * jnp.dtype(dtype).itemsize
     raw = np.empty(size + alignment, np.uint8)

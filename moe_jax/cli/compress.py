@@ -32,7 +32,8 @@ def main(argv: list[str]) -> int:
     from moe_jax.workflows.compress import compress  # Slow, so only once the flags are good.
 
     result = compress(given.pop("model"), **given)
-    before, after = result.before.overall, result.after.overall
+    before = result.before.overall
+    after = result.after.overall
     window = result.before.window
     if as_json:
         print(json.dumps({"before": before._asdict(), "after": after._asdict(), "window": window}))

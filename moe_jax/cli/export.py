@@ -1,6 +1,6 @@
 """`moe-jax export`."""
 
-from moe_jax.cli.flags import MODEL_FLAGS, MODEL_HELP, read_flags
+from moe_jax.cli.flags import CHECKPOINT_FLAGS, CHECKPOINT_HELP, read_flags
 from moe_jax.files import check_new_folder
 
 
@@ -9,12 +9,12 @@ def usage() -> str:
 
 Writes a folder that transformers loads with the same logits.
 
-{MODEL_HELP}
+{CHECKPOINT_HELP}
   --out           A new or empty folder."""
 
 
 def main(argv: list[str]) -> int:
-    given = read_flags(argv, MODEL_FLAGS | {"out": str}, "model", "out")
+    given = read_flags(argv, CHECKPOINT_FLAGS | {"out": str}, "model", "out")
     check_new_folder(given["out"])
 
     from moe_jax.checkpoints.export import export  # Slow, so only once the flags are good.

@@ -1,20 +1,24 @@
 """Reads a command's flags, and describes those that several commands share."""
 
 import difflib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from absl import flags
 
 from moe_jax.errors import InputError
+from moe_jax.schema import Fields
 
-MODEL_FLAGS = {"model": str, "dtype": str, "step": int, "tokenizer": str}
-MODEL_HELP = """\
+CHECKPOINT_FLAGS = {"model": str, "dtype": str, "step": int, "tokenizer": str}
+CHECKPOINT_HELP = """\
   --model         A run folder, a Hugging Face folder, or a hub name: OWNER/MODEL[@REVISION].
   --dtype         Of the weights: float32, bfloat16, float16, or int8, which is fastest and only for
                   inference. Default: the checkpoint's.
   --step          Which of a run's checkpoints to read. Default: the newest.
   --tokenizer     bytes, a hub name or a folder. Default: the model's own."""
+MODEL_FLAGS = CHECKPOINT_FLAGS | {"backend": str}
+MODEL_HELP = f"""\
+{CHECKPOINT_HELP}
+  --backend       What computes: cpu, xla or mosaic. Default: auto, which is cpu on a CPU."""
 
 CACHE_FLAGS = {"expert_memory": str, "profile": str}
 CACHE_HELP = """\
@@ -38,7 +42,7 @@ DATA_HELP = """\
   --seq_len       How many tokens a window predicts. Default: the trained length, or else 1024.
   --max_tokens    Use only so many tokens, sampled from all of the text."""
 
-_DEFINE: dict[type, Any] = {
+_DEFINE: dict[type, Callable[..., object]] = {
     str: flags.DEFINE_string,
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
@@ -47,7 +51,7 @@ _DEFINE: dict[type, Any] = {
 }
 
 
-def read_some(argv: list[str], kinds: dict[str, type]) -> tuple[dict[str, Any], list[str]]:
+def read_some(argv: list[str], kinds: dict[str, type]) -> tuple[Fields, list[str]]:
     """The flags of `kinds` that were given, and the command's name with all other arguments."""
     parser = flags.FlagValues()
     for name, kind in kinds.items():
@@ -58,18 +62,17 @@ def read_some(argv: list[str], kinds: dict[str, type]) -> tuple[dict[str, Any], 
 
 def refuse_any(arguments: list[str], known: Iterable[str]) -> None:
     if arguments and arguments[0].startswith("-"):
-        name, known = arguments[0].lstrip("-").partition("=")[0], list(known)
-        near = [
-            k for k in known if k.endswith(f".{name}") or name == f"top_{k}"
-        ] or difflib.get_close_matches(name, known, 1)
-        raise InputError(
-            f"unknown flag --{name}" + (f"; did you mean --{near[0]}?" if near else "")
-        )
+        name = arguments[0].lstrip("-").partition("=")[0]
+        known = [*known, "plugin"]
+        same_ending = [flag for flag in known if flag.endswith(f".{name}") or name == f"top_{flag}"]
+        near = same_ending or difflib.get_close_matches(name, known, 1)
+        hint = f"; did you mean --{near[0]}?" if near else ""
+        raise InputError(f"unknown flag --{name}{hint}")
     if arguments:
         raise InputError(f"unexpected argument {arguments[0]!r}; flags are written --name=value")
 
 
-def read_flags(argv: list[str], kinds: dict[str, type], *required: str) -> dict[str, Any]:
+def read_flags(argv: list[str], kinds: dict[str, type], *required: str) -> Fields:
     """The flags that were given, by name. A `list` is a flag that may be repeated."""
     given, others = read_some(argv, kinds)
     refuse_any(others[1:], kinds)
@@ -79,6 +82,6 @@ def read_flags(argv: list[str], kinds: dict[str, type], *required: str) -> dict[
     return given
 
 
-def take(given: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+def take(given: Fields, names: Iterable[str]) -> Fields:
     """Moves those of `names` that were given out of `given`."""
     return {name: given.pop(name) for name in names if name in given}

@@ -39,7 +39,8 @@ Continues a text, and prints the continuation as it comes.
 
 def main(argv: list[str]) -> int:
     given = read_flags(argv, MODEL_FLAGS | CACHE_FLAGS | _SAMPLING | _FLAGS, "model", "prompt")
-    sampling, prompts = take(given, _SAMPLING), given["prompt"]
+    sampling = take(given, _SAMPLING)
+    prompts = given["prompt"]
     Sampling(**sampling)
     if given.get("chat") or "system" in given:
         require(given.get("chat", True), "--system needs --chat")

@@ -1,5 +1,6 @@
 """Picks the subcommand, and turns its errors into one line and an exit status."""
 
+import gc
 import importlib
 import os
 import re
@@ -10,7 +11,9 @@ from typing import NoReturn
 from absl import flags
 
 import moe_jax
-from moe_jax.cli.report import report, set_up_logging
+from moe_jax.cli.flags import read_some
+from moe_jax.cli.report import exit_at_once, report, set_up_logging
+from moe_jax.cli.user_files import import_plugin
 from moe_jax.errors import InputError, RunError
 from moe_jax.limits import cpu_quota
 
@@ -30,6 +33,11 @@ COMMANDS = {
 }
 
 
+_PLUGIN_HELP = """
+--plugin=FILE imports a Python file that registers your own router, balance loss, expert form or
+family. It may be repeated."""
+
+
 def _usage() -> str:
     rows = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
     return f"Usage: moe-jax COMMAND [FLAGS]\n\n{rows}\n\n`moe-jax COMMAND --help` lists its flags."
@@ -44,8 +52,11 @@ def _run(arguments: list[str]) -> int:
         raise InputError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
     command = importlib.import_module(f"moe_jax.cli.{name}")
     if {"-h", "--help"} & set(arguments):
-        print(command.usage())
+        print(command.usage(), _PLUGIN_HELP, sep="\n")
         return 0
+    given, arguments = read_some(arguments, {"plugin": list})
+    for file in given.get("plugin", ()):
+        import_plugin(file)
     try:
         return command.main(arguments)
     except InputError as error:
@@ -63,6 +74,8 @@ def set_up_process() -> None:
     # swallowed in JAX's callbacks, or unwind the interpreter under a running compiler.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.setdefault("USE_TORCH", "0")  # It would take seconds to import, and is not used.
+    # Imports and tracing make millions of objects that live on, which the collector would rescan.
+    gc.set_threshold(100_000, 20, 10)
     quota = cpu_quota()
     if quota and quota < (os.cpu_count() or 1):  # These libraries count the machine's cores.
         for name in ("PJRT_NPROC", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"):
@@ -75,6 +88,6 @@ def main() -> NoReturn:
     try:
         sys.exit(_run(sys.argv[1:]))
     except BrokenPipeError:  # The reader has had enough, as `head` does.
-        os._exit(128 + signal.SIGPIPE)
+        exit_at_once(128 + signal.SIGPIPE)
     except (InputError, RunError, OSError, MemoryError, flags.Error) as error:
         sys.exit(report(error))

@@ -2,11 +2,11 @@
 
 import itertools
 import json
-from typing import Any
 
 from moe_jax.cli.config_flags import parse_settings
 from moe_jax.config import Config
 from moe_jax.errors import require
+from moe_jax.schema import Fields
 from moe_jax.units import parse_size, size_text
 
 _SIZES = {"device_memory": "80GB", "disk_speed": "3GB", "expert_memory": None}
@@ -28,7 +28,7 @@ Counts what a model costs to train and to serve. It reads no weights.
   --json            Print one JSON object instead."""
 
 
-def _size_rows(config: Config, figures: dict[str, Any]) -> dict[str, str]:
+def _size_rows(config: Config, figures: Fields) -> dict[str, str]:
     rows = {
         "parameters": "{total_params:,}",
         "active for a token": "{active_params:,} ({active_share:.2%})",
@@ -41,7 +41,7 @@ def _size_rows(config: Config, figures: dict[str, Any]) -> dict[str, str]:
     return {name: text.format(**figures) for name, text in rows.items()}
 
 
-def _serving_rows(config: Config, sizes: dict[str, int], figures: dict[str, Any]) -> dict[str, str]:
+def _serving_rows(config: Config, sizes: dict[str, int], figures: Fields) -> dict[str, str]:
     rows = {
         "weights": "{weight_bytes}, on at least {devices} × {device_memory}",
         "on each device of the mesh": "{serving_bytes_per_device}",
@@ -57,7 +57,7 @@ def _serving_rows(config: Config, sizes: dict[str, int], figures: dict[str, Any]
     return {name: text.format(**texts, **others) for name, text in rows.items()}
 
 
-def _as_text(config: Config, sizes: dict[str, int], figures: dict[str, Any]) -> str:
+def _as_text(config: Config, sizes: dict[str, int], figures: Fields) -> str:
     def in_bytes(key: str) -> dict[str, str]:
         return {name.replace("_", " "): size_text(size) for name, size in figures[key].items()}
 
@@ -102,7 +102,7 @@ def main(argv: list[str]) -> int:
     )
 
     from moe_jax.analysis.plan import describe, plan  # Slow, so only once the flags are good.
-    from moe_jax.checkpoints.usage import read_usage
+    from moe_jax.offload.usage import read_usage
 
     config, dtype = describe(given.get("model"), fields)
     load = None

@@ -2,9 +2,10 @@
 
 import inspect
 import logging
+import os
 import sys
 import traceback
-from typing import Any
+from typing import NoReturn
 
 from absl import flags
 
@@ -22,17 +23,20 @@ def _is_orbax_error(record: logging.LogRecord) -> bool:
     """Whether Orbax logged this error, or asyncio did so for one of Orbax's tasks."""
     frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else ()
     places = [record.pathname, record.getMessage(), *(frame.filename for frame in frames)]
-    return record.levelno >= logging.ERROR and any("/orbax/" in place for place in places)
+    signs = ("/orbax/", ".orbax-checkpoint-tmp")  # Its source, or the folder of a save in progress.
+    is_orbax = any(sign in place for sign in signs for place in places)
+    return record.levelno >= logging.ERROR and is_orbax
 
 
 def set_up_logging() -> None:
     logger = logging.getLogger("moe_jax")
-    logger.handlers, logger.propagate = [_StderrHandler()], False
+    logger.handlers = [_StderrHandler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
 
     # When one of Orbax's reads or writes fails, we report it. The others in flight then fail too,
     # and each would print a traceback, from a finaliser or through a logger.
-    def unless_abandoned(unraisable: Any) -> None:
+    def unless_abandoned(unraisable: "sys.UnraisableHookArgs") -> None:
         is_late = str(unraisable.exc_value) == "Event loop is closed"
         if not (is_late or inspect.iscoroutine(unraisable.object)):
             sys.__unraisablehook__(unraisable)
@@ -42,6 +46,12 @@ def set_up_logging() -> None:
         logging.getLogger(name).addFilter(lambda record: not _is_orbax_error(record))
     # It also warns at each save that it has not merged a format that we do not use.
     logging.getLogger("absl").addFilter(lambda record: "merge of OCDBT" not in record.getMessage())
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """A normal exit would wait for threads or peers that may never finish."""
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def report(error: Exception) -> int:

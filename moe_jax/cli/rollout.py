@@ -5,10 +5,11 @@ import logging
 import urllib.error
 import urllib.request
 from pathlib import Path
-from typing import Any
 
 from moe_jax.cli.flags import read_flags
-from moe_jax.errors import InputError, RunError, first_line, import_extra, require
+from moe_jax.errors import InputError, RunError, first_line, require
+from moe_jax.operations.settings import read_settings
+from moe_jax.schema import Fields
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +33,13 @@ Gives a running server the experts in which a checkpoint differs, one at a time 
   --json          Print one JSON object instead of words."""
 
 
-def _ask(url: str, action: str, token: str, body: Any) -> dict[str, Any]:
+def _ask(url: str, action: str, token: str, body: Fields | None) -> Fields:
     require(url.startswith(("http://", "https://")), "--url must begin with http:// or https://")
     method, path = _ACTIONS[action]
     address = f"{url.rstrip('/').removesuffix('/v1')}/admin/{path}"
     try:
-        request = urllib.request.Request(address, body and json.dumps(body).encode(), method=method)
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(address, data, method=method)
         # The token goes to no proxy, and follows no redirect.
         request.add_unredirected_header("Authorization", f"Bearer {token}")
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
@@ -57,8 +59,7 @@ def _folder(candidate: str) -> str:
     if not folder.is_absolute() and not folder.is_dir():
         from moe_jax.checkpoints.loading import open_checkpoint  # Slow. It fetches a hub model.
 
-        checkpoint: Any = open_checkpoint(candidate)
-        folder = checkpoint.folder
+        folder = open_checkpoint(candidate).folder or folder
     log.info("The server is comparing every expert with the candidate's")
     return str(folder.resolve())
 
@@ -66,10 +67,11 @@ def _folder(candidate: str) -> str:
 def main(argv: list[str]) -> int:
     action = next((argument for argument in argv[1:] if argument in _ACTIONS), "")
     require(action, "say start, status or abort; see moe-jax rollout --help")
-    required = ["config", *["candidate"] * (action == "start")]
+    required = ["config", "candidate"] if action == "start" else ["config"]
     given = read_flags([argument for argument in argv if argument != action], _FLAGS, *required)
-    settings = import_extra("moe_jax.serving.settings", "serve").read_settings(given["config"])
-    require(settings.admin.token, f"{given['config']} has no admin.token")
+    settings = read_settings(given["config"])
+    if not settings.admin.token:
+        raise InputError(f"{given['config']} has no admin.token")
     body = {"candidate": _folder(given["candidate"])} if action == "start" else None
     status = _ask(given.get("url", "http://127.0.0.1:8000"), action, settings.admin.token, body)
     print(json.dumps(status) if given.get("json") else f"Rollout: {status['summary']}")

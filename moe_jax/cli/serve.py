@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from moe_jax.cli.flags import CACHE_FLAGS, CACHE_HELP, MODEL_FLAGS, MODEL_HELP, read_flags
+from moe_jax.cli.report import exit_at_once
 from moe_jax.errors import InputError, import_extra, require
 
 _FLAGS = {
@@ -52,5 +53,7 @@ def read_keys(path: str) -> list[str]:
 def main(argv: list[str]) -> int:
     given = read_flags(argv, MODEL_FLAGS | CACHE_FLAGS | _FLAGS, "model")
     keys = read_keys(given.pop("api_keys")) if "api_keys" in given else []
-    import_extra("moe_jax.serving.server", "serve").serve(given.pop("model"), keys=keys, **given)
+    server = import_extra("moe_jax.serving.server", "serve")
+    if not server.serve(given.pop("model"), keys=keys, **given):
+        exit_at_once(0)  # It was still loading, and has nothing to save.
     return 0

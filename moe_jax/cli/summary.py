@@ -3,9 +3,9 @@
 import math
 import sys
 import textwrap
-from typing import Any
 
 from moe_jax.config import Config
+from moe_jax.schema import Fields
 
 _EXPERTS_PER_LINE = 64
 
@@ -21,7 +21,7 @@ def _bars(load: list[int]) -> list[str]:
     return textwrap.wrap(bars, _EXPERTS_PER_LINE)
 
 
-def _load_lines(config: Config, record: dict[str, Any]) -> list[str]:
+def _load_lines(config: Config, record: Fields) -> list[str]:
     even = math.log2(config.moe.num_experts)
     lines = ["", f"Expert load in the last batch (even load has {even:.2f} bits of entropy):"]
     for i, layer in enumerate(config.model.moe_layers):
@@ -35,16 +35,26 @@ def _load_lines(config: Config, record: dict[str, Any]) -> list[str]:
     return [*lines, f"  Collapsed layers: {collapsed or 'none'}"]
 
 
-def summary(config: Config, record: dict[str, Any], workdir: str) -> str:
+def summary(config: Config, record: Fields, workdir: str) -> str:
     """`record` is the last line of the run's `metrics.jsonl`."""
     unit = "nats a byte" if config.data.tokenizer == "bytes" else "nats a token"
-    lines = [f"Step {record['step']}: loss {_number(record['loss'])} {unit}"]
+    if "loss" in record:
+        lines = [f"Step {record['step']}: loss {_number(record['loss'])} {unit}"]
+    else:
+        loss = _number(record["non_causal_loss"])
+        lines = [f"Step {record['step']}: non-causal loss {loss}, as the router saw later tokens"]
     if "validation_loss" in record:
         domains = [f"{name} {_number(loss)}" for name, loss in record["domain_loss"].items()]
         detail = f" ({', '.join(domains)})" if 1 < len(domains) <= 8 else ""
         lines.append(f"Held-out loss: {_number(record['validation_loss'])}{detail}")
     if record.get("skipped_steps"):
         lines.append(f"Steps skipped for non-finite gradients: {record['skipped_steps']}")
+    for kind in ("losses", "metrics"):
+        own = (
+            f"{name} {_number(value)}" for name, value in record.get(f"router_{kind}", {}).items()
+        )
+        if text := ", ".join(own):
+            lines.append(f"The router's {kind}: {text}")
     if "load" in record:
         lines += _load_lines(config, record)
     return "\n".join(

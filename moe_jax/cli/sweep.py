@@ -2,7 +2,8 @@
 
 import logging
 
-from moe_jax.cli.config_flags import call_config_file, read_config_file, read_settings
+from moe_jax.cli.config_flags import read_config_file, read_settings
+from moe_jax.cli.user_files import call_config_file
 from moe_jax.errors import require
 from moe_jax.workflows.grid import make_cells
 

@@ -16,16 +16,15 @@ import logging
 import os
 import re
 import signal
-from typing import Any
 
 from moe_jax.cli.config_flags import parse_settings
 from moe_jax.cli.native_output import relay_native_output
-from moe_jax.cli.report import report
+from moe_jax.cli.report import exit_at_once, report
 from moe_jax.cli.summary import summary
-from moe_jax.config import Config
+from moe_jax.config import PART_FIELDS, Config
 from moe_jax.errors import InputError, RunError
 from moe_jax.files import local_path
-from moe_jax.schema import flatten
+from moe_jax.schema import Fields, flatten
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,8 @@ _CLUSTER_FLAGS = {"coordinator": str, "num_processes": int, "process_id": int}
 
 def usage() -> str:
     fields = (f"  --config.{name}={value!r}" for name, value in flatten(Config().to_dict()).items())
-    return "\n".join([__doc__, "The fields, with their defaults:", *fields])
+    arguments = (f"  --config.{name}.NAME=VALUE" for name in PART_FIELDS.values())
+    return "\n".join([__doc__, "The fields, with their defaults:", *fields, *arguments])
 
 
 def _check_cluster(coordinator: str | None, count: int | None, index: int | None) -> None:
@@ -76,10 +76,12 @@ def main(argv: list[str]) -> int:
         return _train(fields, given["workdir"])
     except Exception as error:  # Whatever it is, the other processes must not be left waiting.
         is_ours = isinstance(error, InputError | RunError)
-        hosts.leave(report(error if is_ours else RunError(hosts.explain(error))))
+        status = report(error if is_ours else RunError(hosts.explain(error)))
+        hosts.disconnect()
+        exit_at_once(status)
 
 
-def _train(fields: dict[str, Any], workdir: str) -> int:
+def _train(fields: Fields, workdir: str) -> int:
     from moe_jax.training.allocator import keep_freed_memory
 
     keep_freed_memory()

@@ -1,12 +1,13 @@
 """From a corpus on disk to batches of tokens."""
 
-from moe_jax.data.batches import Batch, Windows, read_batch, training_rows
+from moe_jax.data.batches import Batch, Rows, Windows, read_batch, training_rows
 from moe_jax.data.corpus import Corpus, open_corpus
 from moe_jax.data.tokenizers import Tokenizer, load_tokenizer
 
 __all__ = [
     "Batch",
     "Corpus",
+    "Rows",
     "Tokenizer",
     "Windows",
     "load_tokenizer",

@@ -4,7 +4,7 @@ resumes from its step number and each process can read just its own rows."""
 import functools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,18 +12,30 @@ from moe_jax.data.corpus import Corpus
 from moe_jax.data.holdout import Domain
 from moe_jax.data.sources import DATA_VERSION
 from moe_jax.errors import require
+from moe_jax.trees import Array
+
+if TYPE_CHECKING:
+    from grain import MapDataset
 
 
 class Batch(NamedTuple):
-    tokens: Any  # [B, S + 1] int32. Position i predicts position i + 1.
-    lengths: Any  # [B] int32: how many of a row's S predictions are real.
+    """B rows, or one without that axis."""
+
+    tokens: Array  # [B, S + 1] int32. Position i predicts position i + 1.
+    lengths: Array  # [B] int32: how many of a row's S predictions are real.
+
+
+class Rows(Protocol):
+    def __getitem__(self, number: int, /) -> Batch: ...
 
 
 class Windows:
     """The rows that predict each token of some spans once. A span's last row is padded."""
 
     def __init__(self, tokens: np.ndarray, spans: Sequence[tuple[int, int]], seq_len: int) -> None:
-        self._tokens, self._spans, self._seq_len = tokens, spans, seq_len
+        self._tokens = tokens
+        self._spans = spans
+        self._seq_len = seq_len
         counts = [-(-max(0, end - start - 1) // seq_len) for start, end in spans]
         self._firsts = np.cumsum([0, *counts])
 
@@ -37,7 +49,7 @@ class Windows:
         real = self._tokens[start : min(end, start + self._seq_len + 1)]
         row = np.zeros(self._seq_len + 1, np.int32)
         row[: len(real)] = real
-        return Batch(row, np.int32(len(real) - 1))
+        return Batch(row, np.array(len(real) - 1, np.int32))
 
 
 def _shares(corpus: Corpus, weights: Mapping[str, float]) -> dict[Domain, float]:
@@ -77,14 +89,14 @@ def training_rows(
     seed: int,
     weights: Mapping[str, float] | None = None,
     version: int = DATA_VERSION,
-) -> Any:
+) -> Rows:
     """Training rows without end, in a new order each epoch.
 
     With `weights`, each domain has epochs of its own, and gives rows in proportion to its weight.
     """
     import grain  # Slow, and only training needs it.
 
-    def endless(domains: Iterable[Domain]) -> Any:
+    def endless(domains: Iterable[Domain]) -> "MapDataset":
         windows = Windows(corpus.tokens, [(d.start, d.boundary) for d in domains], seq_len)
 
         def row(number: int) -> Batch:
@@ -102,5 +114,5 @@ def training_rows(
     return grain.MapDataset.mix([endless([domain]) for domain in shares], list(shares.values()))
 
 
-def read_batch(rows: Iterable[Any]) -> Batch:
+def read_batch(rows: Iterable[Batch]) -> Batch:
     return Batch(*map(np.stack, zip(*rows, strict=True)))

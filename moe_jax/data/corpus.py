@@ -28,7 +28,9 @@ from moe_jax.files import replacing
 log = logging.getLogger(__name__)
 
 CACHE_VERSION = 2
-_GROUP_CHARS, _GROUP_PIECES = 1 << 20, 4096  # How much goes to the tokenizer at once.
+# How much goes to the tokenizer at once.
+_GROUP_CHARS = 1 << 20
+_GROUP_PIECES = 4096
 _REPORT_SECONDS = 10
 
 
@@ -71,7 +73,7 @@ class _TokenWriter:
 
     def _encoded(self, group: list[Piece]) -> Iterator[bytes]:
         tokenizer = self._tokenizer
-        bos = np.array(tokenizer.opening, self._dtype).tobytes()
+        bos = np.array(tokenizer.bos, self._dtype).tobytes()
         separator = self._dtype.type(tokenizer.separator).tobytes()
         flags = [self._rule.means_tokens(piece.text, piece.is_first) for piece in group]
         encoded = {}
@@ -88,7 +90,8 @@ class _TokenWriter:
             yield data
 
     def add(self, name: str, pieces: Iterable[Piece]) -> Domain:
-        file, size = self._file, self._dtype.itemsize
+        file = self._file
+        size = self._dtype.itemsize
         start = file.seek(0, os.SEEK_END)
         with tempfile.TemporaryFile(dir=self._folder) as aside:
             for group in _groups(pieces):

@@ -63,9 +63,11 @@ def _walk(root: Path, exclude: tuple[str, ...], must_match: bool) -> Iterator[Pa
     def fail(error: OSError) -> None:
         raise error
 
-    seen, unused = set(), set(exclude)
+    seen = set()
+    unused = set(exclude)
     for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
-        relative, real = Path(folder).relative_to(root), os.path.realpath(folder)
+        relative = Path(folder).relative_to(root)
+        real = os.path.realpath(folder)
         is_output = RUN_LOCK in names or SWEEP_LOCK in names
         if is_output:
             log.info("Left out %s, which is a run or a sweep", folder)

@@ -27,7 +27,7 @@ class Tokenizer(Protocol):
 
     vocab_size: int
     separator: int  # The token that ends a document.
-    opening: list[int]  # The BOS token, if every text begins with one.
+    bos: list[int]  # The BOS token, if every text begins with one.
     special_ids: dict[str, int | None]  # As a Hugging Face config names them.
     special_names: dict[int, str]  # Of all special tokens.
     special_pattern: str  # Matches those names, but for that of the unknown token.
@@ -105,7 +105,7 @@ class ByteTokenizer:
     special_pattern = _NEVER
 
     def __init__(self) -> None:
-        self.opening: list[int] = []
+        self.bos: list[int] = []
         self.special_ids: dict[str, int | None] = {}
         self.special_names = {self.separator: "<|endoftext|>"}
 
@@ -192,7 +192,7 @@ class HuggingFaceTokenizer:
         unknown = {inner.unk_token} - {inner.eos_token, inner.bos_token}  # Granite's is its EOS.
         self.special_pattern = _any_of(set(self.special_names.values()) - unknown)
         self.special_ids = {key: getattr(inner, key) for key in ("bos_token_id", "pad_token_id")}
-        self.opening: list[int] = [i for i in inner.encode("")[:1] if i == inner.bos_token_id]
+        self.bos: list[int] = [i for i in inner.encode("")[:1] if i == inner.bos_token_id]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -238,7 +238,7 @@ class HuggingFaceTokenizer:
 
     def encode_prompt(self, text: str, limit: int | None = None) -> list[int]:
         tokens = self._encode_one(text, special_tokens=True, limit=limit)
-        return tokens if tokens[:1] == self.opening else self.opening + tokens
+        return tokens if tokens[:1] == self.bos else self.bos + tokens
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, str]], limit: int | None = None

@@ -7,11 +7,12 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
-from moe_jax.config import DataConfig
+from moe_jax.config import DataConfig, SpecialTokens
 from moe_jax.data.documents import Document
 from moe_jax.data.sources import Purpose, find_source
 from moe_jax.data.special_tokens import SpecialTokenRule
@@ -26,6 +27,22 @@ _POOL_CHARS_PER_TOKEN = 12
 _STRETCH_CHARS_PER_TOKEN = 64  # The pool's parts are many windows long, so that few are cut short.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _REPORT_SECONDS = 10
+
+
+class TextOptions(TypedDict, total=False):
+    """How text is read, as by the fields of `DataConfig` with these names."""
+
+    text_field: str
+    exclude: tuple[str, ...]
+    splits: bool
+    special_tokens: SpecialTokens
+
+
+def text_config(path: str | Path, **options: Unpack[TextOptions]) -> DataConfig:
+    unknown = options.keys() - TextOptions.__annotations__.keys()
+    if unknown:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return DataConfig(path=str(path), **options)
 
 
 class Window(NamedTuple):
@@ -67,7 +84,7 @@ def _cut(
     domain: str, pieces: Iterable[_Piece], tokenizer: Tokenizer, length: int
 ) -> Iterator[Window]:
     """A window begins with BOS if the tokenizer has one, or else with the last token predicted."""
-    bos = tokenizer.opening
+    bos = tokenizer.bos
     size = length if bos else length + 1
     dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
     rest: list[int] = []
@@ -165,9 +182,11 @@ def _predicted(windows: Iterable[Window]) -> int:
 
 
 def _sample(
-    sizes: Mapping[str, float], candidates_of: Callable[[str], list[Window]], length: int,
+    sizes: Mapping[str, float],
+    candidates_of: Callable[[str], list[Window]],
+    length: int,
     max_tokens: int,
-) -> list[Window]:  # fmt: skip
+) -> list[Window]:
     """The domains take turns, the largest first, at giving about one window's tokens."""
     candidates: dict[str, list[Window]] = {}
     taken: dict[str, dict[int, Window]] = collections.defaultdict(dict)
@@ -202,9 +221,12 @@ def _sample(
 
 
 def read_windows(
-    data: DataConfig, tokenizer: Tokenizer, length: int, max_tokens: int | None = None,
+    data: DataConfig,
+    tokenizer: Tokenizer,
+    length: int,
+    max_tokens: int | None = None,
     purpose: Purpose = "scoring",
-) -> Iterator[Window]:  # fmt: skip
+) -> Iterator[Window]:
     """Windows that predict up to `length` tokens each, in the order of the text.
 
     With `max_tokens`, they are a sample of all of it. The first is read at once, so that a wrong
@@ -242,7 +264,7 @@ def resample(
     for window in windows:
         for start in range(0, len(window.tokens) - 1, length):
             tokens = window.tokens[start : start + length + 1].copy()
-            tokens[: len(tokenizer.opening)] = tokenizer.opening
+            tokens[: len(tokenizer.bos)] = tokenizer.bos
             continues = window.continues or start > 0
             domains[window.domain].append(window._replace(tokens=tokens, continues=continues))
     sizes = {name: own[0].weight * _predicted(own) for name, own in domains.items()}

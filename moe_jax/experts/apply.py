@@ -2,58 +2,32 @@
 
 import functools
 import importlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from moe_jax.config import BACKENDS
-from moe_jax.errors import InputError
 from moe_jax.experts import xla
+from moe_jax.experts.forms import Expert, fused_gate
 from moe_jax.experts.params import ExpertParams, Inputs
+from moe_jax.kernels.backends import choose_backend
 from moe_jax.kernels.derivative import Passes, run_passes
 from moe_jax.kernels.varying import vary_like
 
 
-def compute_capability() -> float:
-    """That of the default device if it is an NVIDIA GPU, such as 9.0 for Hopper. Otherwise 0."""
-    device = jax.local_devices()[0]
-    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    return float(device.compute_capability) if is_cuda else 0.0
-
-
-def choose_backend(backend: str, dtype: jax.typing.DTypeLike) -> str:
-    """The backend that `backend` stands for here. Refuses one that cannot compute in `dtype`."""
-    if backend not in BACKENDS:
-        raise InputError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
-    name = jnp.dtype(dtype).name
-    if backend == "auto":  # Never `mosaic`, until that has passed on real hardware.
-        return "cpu" if jax.default_backend() == "cpu" and name != "float64" else "xla"
-    if backend == "cpu" and name == "float64":
-        raise InputError("the cpu backend cannot compute in float64; use backend='xla'")
-    if backend == "mosaic" and name != "bfloat16":
-        raise InputError(f"the mosaic backend needs dtype bfloat16; for {name}, use backend='xla'")
-    if compute_capability():  # Without a GPU, the program may be being lowered for one.
-        check_device(backend)
-    return backend
-
-
-def check_device(backend: str) -> None:
-    """Refuses a backend that the default device cannot run, before anything is traced."""
-    if backend == "cpu" and jax.default_backend() != "cpu":
-        raise InputError(
-            f"the cpu backend cannot run on {jax.default_backend()}; use backend='xla'"
-        )
-    if backend == "mosaic" and compute_capability() != 9.0:
-        raise InputError("the mosaic backend needs an NVIDIA Hopper GPU; use backend='xla'")
+def expert_backend(backend: str, form: Expert, dtype: DTypeLike) -> str:
+    """As `choose_backend`. On CPU, a form that the fused kernel lacks runs on `xla`."""
+    chosen = choose_backend(backend, dtype)
+    return "xla" if chosen == "cpu" and not fused_gate(form) else chosen
 
 
 def check_inputs(params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array) -> None:
     if not isinstance(params, ExpertParams):
         raise TypeError("params must come from ExpertParams.from_weights")
     params.check()
-    if x.ndim != 2 or x.shape[1] != params.gate.shape[2]:
-        raise ValueError(f"x must be [T, {params.gate.shape[2]}], got {x.shape}")
+    _, _, d_model = params.shape
+    if x.ndim != 2 or x.shape[1] != d_model:
+        raise ValueError(f"x must be [T, {d_model}], got {x.shape}")
     if experts.ndim != 2 or len(experts) != len(x) or gates.shape != experts.shape:
         raise ValueError(
             f"experts and gates must both be [{len(x)}, K], got {experts.shape} and {gates.shape}"
@@ -80,7 +54,7 @@ def apply_experts(
         [T, D], in the common dtype of x and the weights. Sums are taken in float32.
     """
     check_inputs(params, x, experts, gates)
-    backend = choose_backend(backend, jnp.result_type(x, *params))
+    backend = expert_backend(backend, params.form, jnp.result_type(x, params.matrix_dtype))
     return _apply(backend, params, x, experts, gates)
 
 
@@ -91,9 +65,9 @@ def _apply(
     return run_layer(backend_passes(backend, experts.size), params, x, experts, gates)
 
 
-def for_inputs(params: ExpertParams, dtype: jax.typing.DTypeLike) -> ExpertParams:
+def for_inputs(params: ExpertParams, dtype: DTypeLike) -> ExpertParams:
     """The weights as they meet inputs of `dtype`. 16-bit ones are widened only as they are read."""
-    own = jnp.result_type(*params)
+    own = params.matrix_dtype
     return params.astype(own if dtype == jnp.float32 and own.itemsize == 2 else dtype)
 
 
@@ -101,12 +75,13 @@ def run_layer(
     passes: Passes, params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array
 ) -> jax.Array:
     """Runs `passes` on the arguments of `apply_experts`, brought to the types that they expect."""
-    dtype = jnp.result_type(x, *params)
+    dtype = jnp.result_type(x, params.matrix_dtype)
     if not experts.size:
         return jnp.zeros_like(x, dtype)
     gates = gates.astype(jnp.promote_types(dtype, jnp.float32))
-    inputs = Inputs(for_inputs(params, dtype), x.astype(dtype), gates), experts.astype(jnp.int32)
-    return run_passes(passes, *vary_like(inputs, inputs))
+    inputs = Inputs(for_inputs(params, dtype), x.astype(dtype), gates)
+    operands = (inputs, experts.astype(jnp.int32))
+    return run_passes(passes, *vary_like(operands, operands))
 
 
 def backend_passes(backend: str, rows: int) -> Passes:
@@ -116,6 +91,8 @@ def backend_passes(backend: str, rows: int) -> Passes:
     """
     # Imported on first use, since Numba and Pallas are slow to load.
     module = importlib.import_module(f"moe_jax.experts.{backend}")
-    functions = module.forward, module.backward, xla.plain
-    bound: list[Any] = [functools.partial(function, rows) for function in functions]
-    return Passes(*bound)
+    return Passes(
+        functools.partial(module.forward, rows),
+        functools.partial(module.backward, rows),
+        functools.partial(xla.plain, rows),
+    )

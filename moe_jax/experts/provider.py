@@ -1,51 +1,68 @@
-"""Where a layer's experts come from: arrays, or memory that something else is filling."""
+"""Where a layer's experts come from in inference: arrays, or memory that a cache is filling."""
 
-from typing import Any, NamedTuple
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 
 from moe_jax.experts import xla
-from moe_jax.experts.apply import apply_experts, choose_backend, for_inputs
+from moe_jax.experts.apply import apply_experts, expert_backend, for_inputs
 from moe_jax.experts.params import ExpertParams, Inputs
-from moe_jax.int8 import is_int8
+from moe_jax.quantization.int8 import is_int8
+from moe_jax.trees import Array
 
 
-class InPlace(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class InPlace:
     """E experts anywhere in this process's memory, for float32 tokens and the `cpu` kernel only.
 
     The kernel waits while an expert's state is LOADING. If it is FAILED, its tokens get NaN.
     """
 
-    like: jax.Array  # The gate matrices of no experts, for their shape and dtype.
-    addresses: Any  # [E, 8] uint32: the 64-bit addresses of gate, up, down and an int64 state
+    like: ExpertParams  # Of no experts, for their form, shapes and dtype.
+    addresses: Array  # [E, 8] uint32: the 64-bit addresses of gate, up, down and an int64 state
 
 
 Provider = ExpertParams | InPlace
 
 
-def _on_host(
+def _in_cpu_kernel(
     provider: Provider, x: jax.Array, experts: jax.Array, gates: jax.Array, guard: bool
 ) -> tuple[jax.Array, jax.Array]:
-    from moe_jax.kernels import swiglu  # Numba is slow to import.
+    from moe_jax.experts.cpu import gate_curve, kernel  # Numba is slow to import.
 
-    wide = x.astype(jnp.float32)
-    y, _, norms = swiglu.forward(experts.size, tuple(provider), wide, experts, gates, False, guard)
+    weights: tuple[Array, ...]
+    if isinstance(provider, InPlace):
+        form = provider.like.form
+        weights = (provider.like.matrices[0], provider.addresses)
+    else:
+        form = provider.form
+        weights = tuple(provider)
+    tokens = x.astype(jnp.float32)
+    y, _, norms = kernel.forward(
+        experts.size, weights, gate_curve(form), tokens, experts, gates, save=False, guard=guard
+    )
     return y.astype(x.dtype), norms
 
 
-def _is_on_host(provider: Provider, backend: str, dtype: Any) -> bool:
-    return isinstance(provider, InPlace) or choose_backend(backend, dtype) == "cpu"
+def _uses_cpu_kernel(provider: Provider, backend: str, x: jax.Array) -> bool:
+    return isinstance(provider, InPlace) or expert_backend(backend, provider.form, x.dtype) == "cpu"
+
+
+def is_for_inference(provider: Provider) -> bool:
+    """Whether only `apply_provided` can run it."""
+    return isinstance(provider, InPlace) or is_int8(provider.matrices[0])
 
 
 def apply_provided(
-    provider: Provider, x: jax.Array, experts: jax.Array, gates: jax.Array, backend: str = "auto"
+    provider: Provider, x: jax.Array, experts: jax.Array, gates: jax.Array, backend: str
 ) -> jax.Array:
     """As `apply_experts`, for any provider, in the dtype of x. It has no gradient."""
-    if _is_on_host(provider, backend, x.dtype):
-        return _on_host(provider, x, experts, gates, guard=False)[0]
+    if _uses_cpu_kernel(provider, backend, x):
+        return _in_cpu_kernel(provider, x, experts, gates, guard=False)[0]
     assert isinstance(provider, ExpertParams)
-    if is_int8(provider.gate):
+    if is_for_inference(provider):
         return xla.forward(experts.size, Inputs(provider, x, gates), experts, save=False)[0]
     return apply_experts(for_inputs(provider, x.dtype), x, experts, gates, backend)
 
@@ -57,9 +74,10 @@ def apply_guarded(
 
     Also returns those norms [T, K], before the gates.
     """
-    if _is_on_host(provider, backend, x.dtype):
-        return _on_host(provider, x, experts, gates, guard=True)
-    rows, slots = jnp.repeat(x, experts.shape[1], 0), experts.reshape(-1, 1)
+    if _uses_cpu_kernel(provider, backend, x):
+        return _in_cpu_kernel(provider, x, experts, gates, guard=True)
+    rows = jnp.repeat(x, experts.shape[1], 0)
+    slots = experts.reshape(-1, 1)
     each = apply_provided(provider, rows, slots, jnp.ones(slots.shape), backend)
     each = each.reshape(*experts.shape, -1).astype(jnp.float32)
     norms = jnp.linalg.norm(each, axis=-1)

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 
 def take_rows(array: jax.Array, indices: jax.Array) -> jax.Array:
@@ -24,14 +23,3 @@ def sort_by_expert(experts: jax.Array, num_experts: int, rows: int) -> tuple[jax
     keys = jnp.where((keys >= 0) & (keys < num_experts), keys, num_experts)
     counts = jnp.zeros(num_experts, jnp.int32).at[keys].add(1, mode="drop")
     return jnp.argsort(keys, stable=True)[:rows].astype(jnp.int32), counts
-
-
-def swiglu_backward(
-    gate: jax.Array, up: jax.Array, scale: jax.Array, d_hidden: jax.Array, dtype: DTypeLike
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """For hidden = scale · silu(gate) · up: hidden and the gradients of gate and up, in `dtype`,
-    and each row's gradient of scale. That last needs no expert's output, so none is saved."""
-    hidden, pullback = jax.vjp(lambda gate, up: jax.nn.silu(gate) * up, gate, up)
-    d_gate, d_up = pullback(scale * d_hidden)
-    d_scale = jnp.sum(d_hidden * hidden, axis=-1)
-    return (scale * hidden).astype(dtype), d_gate.astype(dtype), d_up.astype(dtype), d_scale

@@ -4,21 +4,25 @@ Only an expert's last tile is padded, so the work follows the number of assignme
 tiles is a static bound, since an accelerator would have to send a computed one to the host.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moe_jax.experts import grouped
 from moe_jax.experts.params import ExpertParams, Inputs
-from moe_jax.experts.rows import as_bits, sort_by_expert, swiglu_backward, take_rows
-from moe_jax.int8 import converted
+from moe_jax.experts.rows import as_bits, sort_by_expert, take_rows
 from moe_jax.kernels.varying import vary_like
+from moe_jax.quantization.int8 import converted
 
 _MAX_TILE = 1024
 
 # How many values one step of the scan handles: what fits a CPU's cache, or repays a GPU's launches.
-_STEP_VALUES_CPU, _STEP_VALUES_ACCELERATOR = 1 << 20, 1 << 25
+_STEP_VALUES_CPU = 1 << 20
+_STEP_VALUES_ACCELERATOR = 1 << 25
+
+Saved = list[jax.Array] | None  # By step of the scan, the products before the activation.
 
 
 class _Tiles(NamedTuple):
@@ -27,7 +31,7 @@ class _Tiles(NamedTuple):
     expert: jax.Array  # [steps, G]
     slots: jax.Array  # [steps, G, size] token · K + choice
     tokens: jax.Array  # [steps, G, size]
-    scale: jax.Array  # [steps, G, size, 1] the slot's gate
+    gates: jax.Array  # [steps, G, size, 1]
 
 
 def _tiling(rows: int, num_experts: int, width: int, d_model: int) -> tuple[int, int, int]:
@@ -42,42 +46,64 @@ def _tiling(rows: int, num_experts: int, width: int, d_model: int) -> tuple[int,
 
 
 def _tiles(rows: int, inputs: Inputs, experts: jax.Array) -> _Tiles:
-    steps, per_step, size = _tiling(rows, *inputs.params.gate.shape)
-    order, counts = sort_by_expert(experts, len(inputs.params.gate), rows)
+    steps, per_step, size = _tiling(rows, *inputs.params.shape)
+    order, counts = sort_by_expert(experts, inputs.params.shape[0], rows)
     tile_counts = -(-counts // size)
-    ends, tile_ends = jnp.cumsum(counts), jnp.cumsum(tile_counts)
+    ends = jnp.cumsum(counts)
+    tile_ends = jnp.cumsum(tile_counts)
 
     index = jnp.arange(steps * per_step).reshape(steps, per_step)
     expert = jnp.searchsorted(tile_ends, index, side="right", method="compare_all")
     start = take_rows(ends - counts - (tile_ends - tile_counts) * size, expert) + index * size
     row = start[..., None] + jnp.arange(size)[None, None]
     slots = jnp.where(row < take_rows(ends, expert)[..., None], take_rows(order, row), experts.size)
-    scale = take_rows(inputs.gates.ravel(), slots)[..., None]
-    return _Tiles(expert, slots, slots // experts.shape[1], scale)
+    gates = take_rows(inputs.gates.ravel(), slots)[..., None]
+    return _Tiles(expert, slots, slots // experts.shape[1], gates)
 
 
 def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(spec, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
-def _weights(bits: ExpertParams, tile: _Tiles, like: Inputs) -> list[jax.Array]:
-    return [converted(w[tile.expert].view(like.params.gate.dtype), like.x.dtype) for w in bits]
+class _TileGroups:
+    """The grouped products of one step's tiles, whose rows are [G, size, width]."""
+
+    def __init__(self, inputs: Inputs, bits: ExpertParams, experts: jax.Array) -> None:
+        self._dtype = inputs.x.dtype
+        self._weights = {
+            name: bits.arrays[name][experts].view(array.dtype)
+            for name, array in inputs.params.arrays.items()
+        }
+
+    def product(self, rows: jax.Array, matrix: str) -> jax.Array:
+        return _dot("gti,goi->gto", rows, converted(self._weights[matrix], self._dtype))
+
+    def transposed_product(self, rows: jax.Array, matrix: str) -> jax.Array:
+        return _dot("gto,goi->gti", rows, converted(self._weights[matrix], self._dtype))
+
+    def outer_product(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        return _dot("gto,gti->goi", left, right)
+
+    def bias(self, name: str) -> jax.Array:
+        return self._weights[name][:, None]
+
+    def total(self, rows: jax.Array) -> jax.Array:
+        return rows.sum(1)
 
 
-def forward(rows: int, inputs: Inputs, experts: jax.Array, save: bool) -> tuple[jax.Array, Any]:
+def forward(rows: int, inputs: Inputs, experts: jax.Array, save: bool) -> tuple[jax.Array, Saved]:
     dtype = inputs.x.dtype
-    params, x, gates = jax.tree.map(as_bits, inputs)
+    bits = jax.tree.map(as_bits, inputs)
 
-    def body(y: jax.Array, tile: _Tiles) -> Any:
-        w_gate, w_up, w_down = _weights(params, tile, inputs)
-        tokens = take_rows(x, tile.tokens).view(dtype)
-        gate, up = _dot("gtd,gfd->gtf", tokens, w_gate), _dot("gtd,gfd->gtf", tokens, w_up)
-        hidden = (tile.scale * jax.nn.silu(gate) * up).astype(dtype)
-        y = y.at[tile.tokens].add(_dot("gtf,gdf->gtd", hidden, w_down), mode="drop")
-        return y, (as_bits(gate.astype(dtype)), as_bits(up.astype(dtype))) if save else None
+    def step(y: jax.Array, tiles: _Tiles) -> tuple[jax.Array, Saved]:
+        groups = _TileGroups(inputs, bits.params, tiles.expert)
+        tokens = take_rows(bits.x, tiles.tokens).view(dtype)
+        outputs, products = grouped.forward(inputs.params.form, groups, tokens, tiles.gates)
+        y = y.at[tiles.tokens].add(outputs, mode="drop")
+        return y, list(map(as_bits, products)) if save else None
 
-    zeros = vary_like(jnp.zeros(x.shape, gates.dtype), x)
-    y, saved = lax.scan(body, zeros, _tiles(rows, inputs, experts))
+    zeros = vary_like(jnp.zeros(inputs.x.shape, inputs.gates.dtype), inputs.x)
+    y, saved = lax.scan(step, zeros, _tiles(rows, inputs, experts))
     return y.astype(dtype), saved
 
 
@@ -87,34 +113,33 @@ def plain(rows: int, inputs: Inputs, experts: jax.Array) -> jax.Array:
     return forward(rows, wide, experts, save=False)[0].astype(inputs.x.dtype)
 
 
-def backward(rows: int, inputs: Inputs, experts: jax.Array, saved: Any, dy: jax.Array) -> Inputs:
+def backward(
+    rows: int, inputs: Inputs, experts: jax.Array, saved: list[jax.Array], dy: jax.Array
+) -> Inputs:
     dtype = dy.dtype
-    (params, x, gates), dy = jax.tree.map(as_bits, (inputs, dy))
+    bits = jax.tree.map(as_bits, inputs)
+    dy_bits = as_bits(dy)
 
-    def body(sums: Any, step: Any) -> Any:
-        (d_params, dx), (tile, saved) = sums, step
-        w_gate, w_up, w_down = _weights(params, tile, inputs)
-        tokens = take_rows(x, tile.tokens).view(dtype)
-        d_tokens = take_rows(dy, tile.tokens).view(dtype)
-        gate, up = (half.view(dtype).astype(gates.dtype) for half in saved)
-        d_hidden = _dot("gtd,gdf->gtf", d_tokens, w_down)
-        hidden, d_gate, d_up, d_scale = swiglu_backward(gate, up, tile.scale, d_hidden, dtype)
-        d_inputs = _dot("gtf,gfd->gtd", d_gate, w_gate) + _dot("gtf,gfd->gtd", d_up, w_up)
-        products = (
-            _dot("gtf,gtd->gfd", d_gate, tokens),
-            _dot("gtf,gtd->gfd", d_up, tokens),
-            _dot("gtd,gtf->gdf", d_tokens, hidden),
+    def step(sums: Inputs, scanned: tuple[_Tiles, list[jax.Array]]) -> tuple[Inputs, jax.Array]:
+        tiles, products = scanned
+        own = grouped.backward(
+            inputs.params.form,
+            _TileGroups(inputs, bits.params, tiles.expert),
+            take_rows(bits.x, tiles.tokens).view(dtype),
+            tiles.gates,
+            [product.view(dtype) for product in products],
+            take_rows(dy_bits, tiles.tokens).view(dtype),
         )
-        d_params = [
-            total.at[tile.expert].add(product, mode="drop")
-            for total, product in zip(d_params, products, strict=True)
-        ]
-        dx = dx.at[tile.tokens].add(d_inputs, mode="drop")
-        return (d_params, dx), d_scale
+        d_weights = {
+            name: total.at[tiles.expert].add(own.weights[name], mode="drop")
+            for name, total in sums.params.arrays.items()
+        }
+        dx = sums.x.at[tiles.tokens].add(own.rows, mode="drop")
+        return Inputs(sums.params.replace(**d_weights), dx, sums.gates), own.gates
 
-    zeros = [jnp.zeros(w.shape, gates.dtype) for w in params], jnp.zeros(x.shape, gates.dtype)
+    zeros = jax.tree.map(lambda array: jnp.zeros(array.shape, inputs.gates.dtype), inputs)
     tiles = _tiles(rows, inputs, experts)
-    (d_params, dx), d_scale = lax.scan(body, vary_like(zeros, x), (tiles, saved))
-    d_gates = jnp.zeros_like(gates.ravel()).at[tiles.slots].set(d_scale, mode="drop")
-    d_params = ExpertParams(*d_params).astype(inputs.params.gate.dtype)
-    return Inputs(d_params, dx.astype(dtype), d_gates.reshape(gates.shape))
+    sums, by_slot = lax.scan(step, vary_like(zeros, inputs.x), (tiles, saved))
+    d_gates = sums.gates.ravel().at[tiles.slots].set(by_slot, mode="drop").reshape(experts.shape)
+    gradients = sums._replace(gates=d_gates)
+    return jax.tree.map(lambda gradient, array: gradient.astype(array.dtype), gradients, inputs)

@@ -3,7 +3,7 @@
 import heapq
 
 from moe_jax.inference.sequence import Sequence
-from moe_jax.model.cache import PAGE_SIZE
+from moe_jax.model.mixers import PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:

@@ -7,30 +7,30 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
+from jax.typing import DTypeLike
 
-from moe_jax.checkpoints.loading import (
-    Checkpoint,
-    Source,
-    open_checkpoint,
-    tokenizer_of,
-)
-from moe_jax.config import DataConfig, Sampling, SpecialTokens
-from moe_jax.data.windows import Window, read_windows
+from moe_jax.checkpoints.checkpoint import Checkpoint
+from moe_jax.checkpoints.loading import Source, open_checkpoint, tokenizer_of
+from moe_jax.config import Backend, Sampling
+from moe_jax.data.windows import TextOptions, Window, read_windows, text_config
 from moe_jax.errors import require
-from moe_jax.inference.engine import Engine
-from moe_jax.inference.loading import Loaded, load_for_engine
+from moe_jax.inference.engine import Engine, Observer
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.steering import Tables
 from moe_jax.model import with_top_k
-from moe_jax.model.cache import PAGE_SIZE
+from moe_jax.model.mixers import PAGE_SIZE
+from moe_jax.offload.loading import Loaded, load_for_engine
 
 log = logging.getLogger(__name__)
 
-_CHUNK, _MAX_BATCH, _REPORT_SECONDS = 512, 64, 10
-_DEFAULT_LENGTH, _MAX_LENGTH = 1024, 1 << 20
+_CHUNK = 512
+_MAX_BATCH = 64
+_REPORT_SECONDS = 10
+_DEFAULT_LENGTH = 1024
+_MAX_LENGTH = 1 << 20
 
 
 class Score(NamedTuple):
@@ -62,7 +62,7 @@ def window_length(checkpoint: Checkpoint, seq_len: int | None) -> int:
 
 
 def scoring_engine(
-    loaded: Loaded, length: int, observer: Any = None, tables: Tables | None = None
+    loaded: Loaded, length: int, observer: Observer | None = None, tables: Tables | None = None
 ) -> Engine:
     cache_tokens = 2 * length + _CHUNK + _MAX_BATCH * PAGE_SIZE
     return Engine(
@@ -80,7 +80,9 @@ def scoring_engine(
 
 def scored(engine: Engine, windows: Iterable[Window], k: int | None = None) -> Iterator[Sequence]:
     """Each window as a finished sequence, whose `owner` is that window. It logs its progress."""
-    sampling, reported, count = Sampling(max_tokens=0, k=k), time.monotonic(), 0
+    sampling = Sampling(max_tokens=0, k=k)
+    reported = time.monotonic()
+    count = 0
     for sequence in engine.run(Sequence(w.tokens.tolist(), sampling, True, w) for w in windows):
         yield sequence
         count += len(sequence.prompt_log_probs)
@@ -94,7 +96,8 @@ def summarise(sequences: Iterable[Sequence]) -> Evaluation:
     totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
     longest = 0
     for sequence in sequences:
-        window, count = sequence.owner, len(sequence.prompt_log_probs)
+        window = sequence.owner
+        count = len(sequence.prompt_log_probs)
         loss = -math.fsum(sequence.prompt_log_probs)
         totals[window.domain] += window.weight * loss, window.weight * count, count
         longest = max(longest, count)
@@ -109,12 +112,20 @@ def summarise(sequences: Iterable[Sequence]) -> Evaluation:
 
 
 def evaluate(
-    source: Source, data: str | Path, *, k: int | None = None, seq_len: int | None = None,
-    max_tokens: int | None = None, text_field: str = "text", exclude: tuple[str, ...] = (),
-    special_tokens: SpecialTokens = "auto", splits: bool = True,
-    dtype: Any = None, step: int | None = None, tokenizer: str | None = None,
-    expert_memory: int | str | None = None, profile: str | Path | None = None,
-) -> Evaluation:  # fmt: skip
+    source: Source,
+    data: str | Path,
+    *,
+    k: int | None = None,
+    seq_len: int | None = None,
+    max_tokens: int | None = None,
+    dtype: DTypeLike | None = None,
+    step: int | None = None,
+    tokenizer: str | None = None,
+    backend: Backend | None = None,
+    expert_memory: int | str | None = None,
+    profile: str | Path | None = None,
+    **text: Unpack[TextOptions],
+) -> Evaluation:
     """A model's loss and perplexity on text, overall and by domain.
 
     Args:
@@ -123,22 +134,17 @@ def evaluate(
         k: how many experts each token gets. By default, the model's own number.
         seq_len: how many tokens a window predicts.
         max_tokens: score only so many, sampled from all of the text.
-        text_field: the field of a record that holds its text.
-        exclude: patterns of files and folders to leave out.
-        special_tokens: what a special token that the text spells out is, as in training.
-        splits: whether files that are named like splits, such as `test.jsonl`, are told apart.
         dtype: to hold the weights in. By default, the checkpoint's.
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default, the model's own.
+        backend: "auto", "cpu", "xla" or "mosaic".
         expert_memory: a budget such as "600MB". Experts beyond it are read when they are needed.
         profile: a folder from `moe-jax profile`, to decide which experts that budget starts with.
+        **text: `text_field`, `exclude`, `splits` and `special_tokens`, as training's `data` fields.
     """
-    checkpoint = open_checkpoint(source, step)
+    checkpoint = open_checkpoint(source, step, backend)
     length = window_length(checkpoint, seq_len)
-    text = DataConfig(
-        path=str(data), text_field=text_field, exclude=exclude, special_tokens=special_tokens,
-        splits=splits,
-    )  # fmt: skip
-    windows = read_windows(text, tokenizer_of(checkpoint, tokenizer), length, max_tokens)
+    own_tokenizer = tokenizer_of(checkpoint, tokenizer)
+    windows = read_windows(text_config(data, **text), own_tokenizer, length, max_tokens)
     model, cache = load_for_engine(checkpoint, dtype, expert_memory, profile)
     return summarise(scored(scoring_engine(Loaded(with_top_k(model, k), cache), length), windows))

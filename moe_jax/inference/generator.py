@@ -6,28 +6,43 @@ import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
+
+from jax.typing import DTypeLike
 
 from moe_jax.checkpoints.loading import Source, open_checkpoint, tokenizer_of
-from moe_jax.config import Sampling
+from moe_jax.config import Backend, Sampling
 from moe_jax.data import Tokenizer
 from moe_jax.errors import InputError, require
 from moe_jax.inference.engine import Engine
-from moe_jax.inference.loading import load_for_engine
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.text import TextStream
+from moe_jax.offload.loading import load_for_engine
+from moe_jax.schema import Fields, Value
 
 log = logging.getLogger(__name__)
 
-_CACHE_TOKENS, MAX_CACHE_TOKENS = 1 << 14, 1 << 20
+_CACHE_TOKENS = 1 << 14
+MAX_CACHE_TOKENS = 1 << 20
 
 Prompt = str | list[int] | list[Mapping[str, str]]  # Text, token ids, or a conversation.
 
 
+class SamplingOptions(TypedDict, total=False):
+    """The fields of `Sampling`."""
+
+    max_tokens: int
+    temperature: float
+    top_p: float
+    seed: int | None
+    stop: str | Iterable[str]
+    k: int | None
+
+
 class Completion(NamedTuple):
     text: str
-    tokens: list[int]  # All that were generated, with the end token or those of a stop string.
-    finish_reason: str  # "stop" at an end token or a stop string, otherwise "length".
+    tokens: list[int]  # All that were generated, with EOS or those of a stop string.
+    finish_reason: str  # "stop" at EOS or a stop string, otherwise "length".
 
 
 def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt, limit: int | None = None) -> list[int]:
@@ -39,7 +54,7 @@ def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt, limit: int | None = None
         "a prompt is a text, a list of token ids or a list of messages, and generate takes a list "
         "of those: write generate([prompt])",
     )
-    items: list[Any] = list(prompt)
+    items: list[Value] = list(prompt)
     if items and all(isinstance(item, Mapping) for item in items):
         return tokenizer.encode_chat(items, limit)
     require(
@@ -67,45 +82,57 @@ class Generator:
         dtype: to hold the weights in. By default, the checkpoint's.
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default, the model's own.
+        backend: "auto", "cpu", "xla" or "mosaic".
         max_batch: how many prompts are continued at once.
         expert_memory: a budget such as "600MB". Experts beyond it are read when they are needed.
         profile: a folder from `moe-jax profile`, to decide which experts that budget starts with.
     """
 
     def __init__(
-        self, source: Source, dtype: Any = None, *, step: int | None = None,
-        tokenizer: str | None = None, max_batch: int = 8,
-        expert_memory: int | str | None = None, profile: str | Path | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        source: Source,
+        dtype: DTypeLike | None = None,
+        *,
+        step: int | None = None,
+        tokenizer: str | None = None,
+        backend: Backend | None = None,
+        max_batch: int = 8,
+        expert_memory: int | str | None = None,
+        profile: str | Path | None = None,
+    ) -> None:
         require(1 <= max_batch <= 1024, f"max_batch must be from 1 to 1024, got {max_batch}")
-        self.checkpoint = open_checkpoint(source, step)
+        self.checkpoint = open_checkpoint(source, step, backend)
         self.tokenizer = tokenizer_of(self.checkpoint, tokenizer)
         self.model, self.experts = load_for_engine(self.checkpoint, dtype, expert_memory, profile)
         self._max_batch = max_batch
         self._idle: Engine | None = None
 
-    def generate(self, prompts: Iterable[Prompt], **sampling: Any) -> list[Completion]:
+    def generate(
+        self, prompts: Iterable[Prompt], **sampling: Unpack[SamplingOptions]
+    ) -> list[Completion]:
         """Continues each of several prompts. The options are the fields of `Sampling`."""
         require(
             not isinstance(prompts, str | Mapping),
             "generate takes a list: write generate([prompt])",
         )
-        sequences = self._sequences(prompts, sampling)
+        sequences = self._sequences(prompts, dict(sampling))
         texts: dict[Sequence, list[str]] = {sequence: [] for sequence in sequences}
         for sequence, text in self._run(sequences):
             texts[sequence].append(text)
             sequence.logits = None  # It would keep its whole batch's alive.
         return [Completion("".join(texts[s]), s.generated, str(s.finish_reason)) for s in sequences]
 
-    def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **sampling: Unpack[SamplingOptions]) -> Iterator[str]:
         """Continues one prompt, and yields its text in pieces as they become certain."""
-        return (text for _, text in self._run(self._sequences([prompt], sampling)) if text)
+        sequences = self._sequences([prompt], dict(sampling))
+        return (text for _, text in self._run(sequences) if text)
 
-    def _sequences(self, prompts: Iterable[Prompt], options: dict[str, Any]) -> list[Sequence]:
+    def _sequences(self, prompts: Iterable[Prompt], options: Fields) -> list[Sequence]:
         known = [field.name for field in dataclasses.fields(Sampling)]
         for name in options:
             require(name in known, f"unknown option {name}; the options are {', '.join(known)}")
-        sampling, sequences = Sampling(**options), []
+        sampling = Sampling(**options)
+        sequences: list[Sequence] = []
         if "temperature" not in options and options.keys() & {"top_p", "seed"}:
             log.warning("top_p and seed change nothing without a temperature above 0")
         repeats: collections.Counter[tuple] = collections.Counter()
@@ -118,7 +145,8 @@ class Generator:
         """The idle engine, unless another call has it or its cache is too small."""
         longest = max((s.prompt_length + s.sampling.max_tokens for s in sequences), default=1)
         longest = min(longest, self.model.config.context or longest, MAX_CACHE_TOKENS)
-        engine, self._idle = self._idle, None
+        engine = self._idle
+        self._idle = None
         if engine and engine.cache_tokens >= longest:
             return engine
         ends = [self.tokenizer.separator, *self.model.config.end_tokens]
@@ -128,7 +156,8 @@ class Generator:
         )
 
     def _run(self, sequences: list[Sequence]) -> Iterator[tuple[Sequence, str]]:
-        engine, trained = self._engine(sequences), self.model.config.trained_length
+        engine = self._engine(sequences)
+        trained = self.model.config.trained_length
         try:
             for sequence in sequences:  # Before any work is done.
                 engine.check(sequence.tokens, sequence.sampling)

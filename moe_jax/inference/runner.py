@@ -1,4 +1,4 @@
-"""The compiled side of the engine: T tokens through the model, with its KV cache.
+"""The compiled side of the engine: T tokens through the model, with its mixers' state.
 
 A few blocks make a *stage*, which is a call of its own. Stages that are alike share one small
 program, so compiling takes no longer for a deep model than for a shallow one.
@@ -8,100 +8,166 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
 
-from moe_jax.inference import blocks
-from moe_jax.inference.blocks import Batch, Context, Layer, Routed
-from moe_jax.inference.expert_cache import ExpertCache
+from moe_jax.inference import programs
+from moe_jax.inference.programs import Context, Following, Layer
 from moe_jax.inference.steering import Steering
 from moe_jax.model import Transformer
-from moe_jax.model.cache import LayerCache, empty_cache
+from moe_jax.model.mixers import Places, State, StateSpec
+from moe_jax.offload.cache import ExpertCache
+from moe_jax.offload.prefetch import Step
+from moe_jax.routing import Routing
+from moe_jax.trees import PyTree, Tree
 
 _STAGE_BLOCKS = 4  # More would compile longer, and fewer would spend more time between calls.
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Stage = Callable[[list[State], jax.Array, Context], tuple[jax.Array, list[State], list[Routing]]]
+
+_allocate = jax.jit(StateSpec.allocate, static_argnums=range(5))
+
+
+class Batch(NamedTuple):
+    """A step's T tokens, on the host."""
+
+    tokens: np.ndarray
+    places: Places
+    top_k: np.ndarray  # 0 for padding.
+    steering: Steering | None
+
 
 @functools.cache
-def _compiled(function: Callable[..., Any], structure: Any, donate: tuple[int, ...]) -> Any:
-    def traced(leaves: list[jax.Array], *args: Any) -> Any:
-        return function(structure.unflatten(leaves), *args)
+def _compiled(function: Callable, structure: PyTree, donate: tuple[int, ...]) -> Callable:
+    def traced(leaves: list[jax.Array], *arguments: object) -> object:
+        return function(structure.unflatten(leaves), *arguments)
 
     return jax.jit(traced, donate_argnums=donate)
 
 
-def _bind(function: Callable[..., Any], module: Any, *donate: int) -> Callable[..., Any]:
+def _bind(
+    function: Callable[Concatenate[Tree, Arguments], Result], module: Tree, *donate: int
+) -> Callable[Arguments, Result]:
     """`function(module, ...)`, compiled. Flattening the module for each call would be slow."""
     leaves, structure = jax.tree.flatten(module)
     return functools.partial(_compiled(function, structure, donate), leaves)
 
 
 class Runner:
+    """Runs batches through a model.
+
+    Args:
+        model: what to run.
+        pages: of the KV cache.
+        sequences: how many may run at once.
+        records: whether to return each MoE layer's routing.
+        steers: whether batches come with a `Steering`.
+        experts: the cache that has the model's experts, if it has none itself.
+    """
+
     def __init__(
-        self, model: Transformer, pages: int, records: bool, steers: bool,
+        self,
+        model: Transformer,
+        pages: int,
+        sequences: int,
+        *,
+        records: bool,
+        steers: bool,
         experts: ExpertCache | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         ends = copy.copy(model)
         ends.blocks = nnx.List()
-        self._begin, self.logits = _bind(blocks.begin, ends), _bind(blocks.logits, ends)
-        self.log_probs = _bind(blocks.log_probs, ends)
-        self.alternatives = _bind(blocks.alternatives, ends)
-        self.divergence = _bind(blocks.divergence, ends)
-        self._model, self._experts, self._steers = model, experts, steers
-        self._run_stage = blocks.recording_stage if records else blocks.stage
-        self._size, count = 1 if experts else _STAGE_BLOCKS, len(model.blocks)
-        self._stages = [self._stage(first) for first in range(0, count, self._size)]
-        new_cache = jax.jit(empty_cache, static_argnums=(0, 1, 2))
-        caches = [new_cache(model.config, model.moe.backend, pages) for _ in range(count)]
-        self._caches = [caches[first : first + self._size] for first in range(0, count, self._size)]
+        self._begin = _bind(programs.begin, ends)
+        self.logits = _bind(programs.logits, ends)
+        self.log_probs = _bind(programs.log_probs, ends)
+        self.top_logprobs = _bind(programs.top_logprobs, ends)
+        self.divergence = _bind(programs.divergence, ends)
+        self._model = model
+        self._moe_layers = list(model.moe_layers)
+        self._experts = experts
+        self._steers = steers
+        self._records = records
+        self._stage_size = 1 if experts else _STAGE_BLOCKS
+        firsts = range(0, len(model.blocks), self._stage_size)
+        self._stages = [self._stage(first) for first in firsts]
+        states = [
+            _allocate(
+                block.mixer.state_spec, pages, sequences, model.config.dtype, model.moe.backend
+            )
+            for block in model.blocks
+        ]
+        self._states = [states[first : first + self._stage_size] for first in firsts]
 
-    def _stage(self, first: int) -> Callable[..., Any]:
-        every: list[Any] = list(self._model.blocks)
-        places, modules = list(self._model.moe_layers), every[first : first + self._size]
-        for number, place in enumerate(places if self._steers or self._experts else ()):
-            if first <= place < first + self._size:
-                modules[place - first] = Layer(every[place], jax.device_put(np.int32(number)))
-        if not (self._experts and first in places):
-            return _bind(self._run_stage, modules, 1)
-        number = places.index(first)
-        following = every[places[(number + 1) % len(places)]]
-        layer = modules[0]._replace(following=(following.ffn_norm, following.ffn.router))
-        return _through_cache(self._experts, number, layer)
+    def _layer(self, index: int) -> Layer:
+        block = self._model.blocks[index]
+        if not (self._steers and index in self._moe_layers):
+            return Layer(block)
+        return Layer(block, jax.device_put(np.int32(self._moe_layers.index(index))))
 
-    def bind(self, number: int) -> None:
+    def _stage(self, first: int) -> Stage:
+        if self._experts and first in self._moe_layers:
+            return self._stage_through_cache(self._experts, first)
+        end = min(first + self._stage_size, len(self._model.blocks))
+        layers = [self._layer(index) for index in range(first, end)]
+        return _bind(programs.stage if self._records else programs.stage_without_records, layers, 1)
+
+    def _stage_through_cache(self, experts: ExpertCache, index: int) -> Stage:
+        """One MoE block, between whose two steps the host finds its experts."""
+        number = self._moe_layers.index(index)
+        next_index = self._moe_layers[(number + 1) % len(self._moe_layers)]
+        following = Following(
+            self._model.blocks[next_index].ffn_norm, self._model.moe_layers[next_index].router
+        )
+        layer = self._layer(index)
+        until_routed = _bind(programs.until_routed, (layer, following), 1)
+        after_routed = _bind(programs.after_routed, layer)
+
+        def run(
+            states: list[State], x: jax.Array, context: Context
+        ) -> tuple[jax.Array, list[State], list[Routing]]:
+            routed = until_routed(states[0], x, context)
+            provider, slots = experts.provide(number, np.asarray(routed.needed))
+            experts.prefetch(number + 1, np.asarray(routed.ahead))
+            x, computed = after_routed(routed.x, routed.routing, provider, slots, context)
+            assert routed.state is not None
+            return x, [routed.state], [routed.routing._replace(computed=computed)]
+
+        return run
+
+    def rebind(self, number: int) -> None:
         """Takes the arrays that the MoE layer of that number now has."""
-        index = list(self._model.moe_layers)[number] // self._size
-        self._stages[index] = self._stage(index * self._size)
+        index = self._moe_layers[number] // self._stage_size
+        self._stages[index] = self._stage(index * self._stage_size)
 
-    def run(self, batch: Batch) -> tuple[Any, list[Routed]]:
+    def _context(self, batch: Batch) -> tuple[jax.Array, Context]:
+        steering = batch.steering
+        by_token = () if steering is None else (steering.tenants, steering.in_rollout)
+        x, mask, places, (top_k, by_token) = self._begin(
+            batch.tokens, batch.places, (batch.top_k[None], by_token)
+        )
+        if steering is not None:
+            steering = Steering(steering.tables, *by_token)
+        return x, Context(places, mask, top_k, steering)
+
+    def run(self, batch: Batch) -> tuple[jax.Array, list[Routing]]:
         """The last block's output [1, T, D], and each MoE layer's routing if it is recorded."""
-        steering, records = batch.steering, []
-        by_token = batch.top_k[None], *(steering[1:] if steering else ())
-        x, turn, places, mask, (top_k, *own) = self._begin(batch.tokens, batch.places, by_token)
-        context = Context(turn, places, mask, top_k, steering and Steering(steering.tables, *own))
-        with self._experts.step(batch) if self._experts else contextlib.nullcontext():
+        x, context = self._context(batch)
+        records = []
+        with contextlib.ExitStack() as stack:
+            if self._experts:
+                rows = np.asarray(batch.places.sequences)
+                positions = np.asarray(batch.places.positions)
+                stack.enter_context(
+                    self._experts.step(Step(batch.tokens, rows, positions, batch.top_k))
+                )
             for index, stage in enumerate(self._stages):
-                x, self._caches[index], routed = stage(self._caches[index], x, context)
-                records += routed
-            # The cache may reuse the last layer's slots as soon as it is asked again.
-            return x.block_until_ready() if self._experts else x, records
-
-
-def _through_cache(experts: ExpertCache, number: int, layer: Layer) -> Callable[..., Any]:
-    """A stage of one MoE block, in two halves, between which the host finds its experts."""
-    first_half = _bind(blocks.first_half, layer, 1)
-    second_half = _bind(blocks.second_half, layer.block)
-
-    def run(caches: list[LayerCache], x: jax.Array, context: Context) -> Any:
-        x, cache, routed, ahead = first_half(caches[0], x, context)
-        chosen = np.asarray(routed.experts)
-        provider, numbers = experts.provide(number, chosen)
-        renumbered = routed._replace(experts=numbers)
-        experts.prefetch(number + 1, np.asarray(ahead))
-        x, norms, candidate_norms = second_half(x, renumbered, provider, context.steering)
-        routed = routed._replace(experts=chosen, norms=norms, candidate_norms=candidate_norms)
-        return x, [cache], [routed]
-
-    return run
+                x, self._states[index], own = stage(self._states[index], x, context)
+                records += own
+            if self._experts:  # It may reuse the last layer's slots as soon as it is asked again.
+                x.block_until_ready()
+        return x, records

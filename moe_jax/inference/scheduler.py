@@ -42,6 +42,8 @@ class Scheduler:
         max_length: of one sequence, which must fit into those pages alone.
         chunk: the most tokens in a step.
         shared_chunk: how many of those may be prefill while other sequences decode.
+        state_goes_with_row: whether the model has a recurrent state, which a sequence loses with
+            its row in the batch.
 
     Attributes:
         running: in the order in which they are prefilled.
@@ -49,13 +51,20 @@ class Scheduler:
     """
 
     def __init__(
-        self, blocks: BlockManager, max_batch: int, max_length: int, chunk: int, shared_chunk: int
+        self,
+        blocks: BlockManager,
+        max_batch: int,
+        max_length: int,
+        chunk: int,
+        shared_chunk: int,
+        state_goes_with_row: bool = False,
     ) -> None:
         self.running: dict[Sequence, _Running] = {}
         self.preemptions = 0
         self._blocks = blocks
         self._max_batch = max_batch
         self._table_width = pages_for(max_length)
+        self._state_goes_with_row = state_goes_with_row
         self._chunk = chunk
         self._shared_chunk = shared_chunk
         self._queues: dict[Hashable, collections.deque[Sequence]] = {}
@@ -89,6 +98,12 @@ class Scheduler:
         self.add(sequence)
         self._queues[sequence.group].rotate(1)
         self.preemptions += 1
+        if self._state_goes_with_row:
+            self._evict(sequence)
+
+    def _evict(self, sequence: Sequence) -> None:
+        self._blocks.free(sequence)
+        sequence.rewind()
 
     def _group_sizes(self) -> collections.Counter[Hashable]:
         return collections.Counter(sequence.group for sequence in self.running)
@@ -105,8 +120,7 @@ class Scheduler:
             holders = self._holders()
             if not holders:
                 return False
-            blocks.free(holders[0])
-            holders[0].rewind()
+            self._evict(holders[0])
         blocks.allocate(sequence)
         return True
 
@@ -125,7 +139,10 @@ class Scheduler:
         """
         state = self.running[sequence]
         turn = TURN_TOKENS
-        if self._blocks.pages_missing(waiter) + len(self.running) > self._blocks.free_pages:
+        lacks_pages = (
+            self._blocks.pages_missing(waiter) + len(self.running) > self._blocks.free_pages
+        )
+        if lacks_pages or self._state_goes_with_row:
             turn = max(turn, state.prefilled)  # So prefilling again never takes most of the time.
         had_its_turn = len(sequence.tokens) >= state.start_length + turn
         overtook = state.ticket > self._tickets[waiter]

@@ -3,33 +3,36 @@
 import dataclasses
 import zlib
 from collections.abc import Hashable
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from moe_jax.config import Sampling
 
+Owner = TypeVar("Owner")
+
 
 @dataclasses.dataclass(eq=False)
-class Sequence:
+class Sequence(Generic[Owner]):
     """A prompt, what is wanted of it, and how far that has come."""
 
     tokens: list[int]  # The prompt, then what has been generated.
     sampling: Sampling
     scores_prompt: bool = False
-    owner: Any = None  # For the caller's own use.
-    alternatives: int = 0  # How many of the likeliest tokens to keep at each scored place.
+    owner: Owner = None  # type: ignore[assignment]  # For the caller's own use.
+    top_logprobs: int = 0  # How many of the likeliest tokens to keep at each scored place.
     repeat: int = 0  # Copies of a prompt that differ in this get different draws from one seed.
     group: Hashable = None  # Groups share the engine evenly. Within one, the first comes first.
     tenant: int = 0  # Its row in the steering tables.
-    alpha: float = 0  # The share that it gives to the new version of an expert.
+    in_rollout: bool = False  # Whether it gets the new version of an expert.
 
     def __post_init__(self) -> None:
-        self.prompt_length, self.k = len(self.tokens), self.sampling.k
+        self.prompt_length = len(self.tokens)
+        self.k = self.sampling.k
         self.cached = 0  # How many tokens the KV cache has.
         self.has_begun = False
         self.prompt_log_probs: list[float] = []  # Of each token but the first, if it is scored.
-        self.prompt_alternatives: list[dict[int, float]] = []
+        self.prompt_top_logprobs: list[dict[int, float]] = []
         self.logits: np.ndarray | None = None  # That the last token was drawn from.
         self.finish_reason: str | None = None  # "stop", "length" or "error"
         seed = self.sampling.seed  # With the prompt, so that other prompts' draws are independent.
@@ -51,4 +54,5 @@ class Sequence:
         if self.generated:
             self.scores_prompt = False
         else:
-            self.prompt_log_probs, self.prompt_alternatives = [], []
+            self.prompt_log_probs = []
+            self.prompt_top_logprobs = []

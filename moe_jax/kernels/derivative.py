@@ -7,45 +7,52 @@ come from an equivalent function in plain JAX.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
+
+from moe_jax.trees import PyTree
 
 
 class Passes(NamedTuple):
     """One computation of an array y from a pytree of float `inputs` and of integer `indices`."""
 
-    forward: Callable[[Any, Any, bool], tuple[jax.Array, Any]]  # inputs, indices, save -> y, saved
-    backward: Callable[[Any, Any, Any, jax.Array], Any]  # inputs, indices, saved, dy -> gradients
-    plain: Callable[[Any, Any], jax.Array]  # inputs, indices -> y
+    forward: Callable[
+        [PyTree, PyTree, bool], tuple[jax.Array, PyTree]
+    ]  # inputs, indices, save -> y, saved
+    backward: Callable[
+        [PyTree, PyTree, PyTree, jax.Array], PyTree
+    ]  # inputs, indices, saved, dy -> gradients
+    plain: Callable[[PyTree, PyTree], jax.Array]  # inputs, indices -> y
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def run_passes(passes: Passes, inputs: Any, indices: Any) -> jax.Array:
+def run_passes(passes: Passes, inputs: PyTree, indices: PyTree) -> jax.Array:
     return passes.forward(inputs, indices, False)[0]
 
 
 @run_passes.defjvp
-def _run_passes_jvp(passes: Passes, primals: Any, tangents: Any) -> Any:
+def _run_passes_jvp(passes: Passes, primals: PyTree, tangents: PyTree) -> PyTree:
     y, saved = _forward(passes, *primals)
     operands, tree = jax.tree.flatten((*primals, saved, tangents[0]))
     return y, _tangent_p.bind(*operands, passes=passes, tree=tree, result=jax.typeof(y))
 
 
-def _plain_tangent(passes: Passes, inputs: Any, indices: Any, tangents: Any) -> jax.Array:
+def _plain_tangent(passes: Passes, inputs: PyTree, indices: PyTree, tangents: PyTree) -> jax.Array:
     return jax.jvp(lambda inputs: passes.plain(inputs, indices), (inputs,), (tangents,))[1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _forward(passes: Passes, inputs: Any, indices: Any) -> tuple[jax.Array, Any]:
+def _forward(passes: Passes, inputs: PyTree, indices: PyTree) -> tuple[jax.Array, PyTree]:
     return passes.forward(inputs, indices, True)
 
 
 @_forward.defjvp
-def _forward_jvp(passes: Passes, primals: Any, tangents: Any) -> Any:
+def _forward_jvp(passes: Passes, primals: PyTree, tangents: PyTree) -> PyTree:
     inputs, indices = primals
     y, saved = _forward(passes, inputs, indices)
     # The saved values need no tangent: the rules that would read it work from the inputs.
@@ -54,28 +61,34 @@ def _forward_jvp(passes: Passes, primals: Any, tangents: Any) -> Any:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _backward(passes: Passes, inputs: Any, indices: Any, saved: Any, dy: jax.Array) -> Any:
+def _backward(
+    passes: Passes, inputs: PyTree, indices: PyTree, saved: PyTree, dy: jax.Array
+) -> PyTree:
     return passes.backward(inputs, indices, saved, dy)
 
 
 @_backward.defjvp
-def _backward_jvp(passes: Passes, primals: Any, tangents: Any) -> Any:
-    def gradients(inputs: Any, dy: jax.Array) -> Any:
+def _backward_jvp(passes: Passes, primals: PyTree, tangents: PyTree) -> PyTree:
+    def gradients(inputs: PyTree, dy: jax.Array) -> PyTree:
         return jax.vjp(lambda inputs: passes.plain(inputs, primals[1]), inputs)[1](dy)[0]
 
     return jax.jvp(gradients, (primals[0], primals[3]), (tangents[0], tangents[3]))
 
 
-def _instantiate(tangents: Any) -> Any:
+def _instantiate(tangents: PyTree) -> PyTree:
     return jax.tree.map(ad.instantiate_zeros, tangents, is_leaf=lambda t: isinstance(t, ad.Zero))
 
 
-def _evaluate(*operands: Any, passes: Passes, tree: Any, result: Any) -> jax.Array:
+def _evaluate(
+    *operands: PyTree, passes: Passes, tree: PyTreeDef, result: jax.core.ShapedArray
+) -> jax.Array:
     inputs, indices, _, tangents = tree.unflatten(operands)
     return _plain_tangent(passes, inputs, indices, tangents)
 
 
-def _transpose(dy: Any, *operands: Any, passes: Passes, tree: Any, result: Any) -> list:
+def _transpose(
+    dy: PyTree, *operands: PyTree, passes: Passes, tree: PyTreeDef, result: jax.core.ShapedArray
+) -> list:
     inputs, indices, saved, _ = tree.unflatten(operands)
     gradients = jax.tree.leaves(_backward(passes, inputs, indices, saved, _instantiate(dy)))
     aligned = [None] * (len(operands) - len(gradients)) + gradients
@@ -84,12 +97,12 @@ def _transpose(dy: Any, *operands: Any, passes: Passes, tree: Any, result: Any) 
     ]
 
 
-def _jvp(primals: Any, tangents: Any, **static: Any) -> Any:
+def _jvp(primals: PyTree, tangents: PyTree, **static: PyTree) -> PyTree:
     evaluate = functools.partial(_evaluate, **static)
     return jax.jvp(evaluate, tuple(primals), _instantiate(tuple(tangents)))
 
 
-def _batch(operands: Any, axes: Any, **static: Any) -> Any:
+def _batch(operands: PyTree, axes: PyTree, **static: PyTree) -> PyTree:
     def one(sliced: dict[int, jax.Array]) -> jax.Array:
         return _tangent_p.bind(*(sliced.get(i, x) for i, x in enumerate(operands)), **static)
 

@@ -1,7 +1,5 @@
 """Refuses, with advice, to compile a kernel for a platform that it cannot run on."""
 
-from typing import Any
-
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -12,7 +10,9 @@ def only_on(platform: str, x: jax.Array, message: str, exports: bool) -> jax.Arr
     return _only_on_p.bind(x, platform=platform, message=message, exports=exports)
 
 
-def _check(context: Any, x: Any, *, platform: str, message: str, exports: bool) -> list:
+def _check(
+    context: mlir.LoweringRuleContext, x: object, *, platform: str, message: str, exports: bool
+) -> list:
     module = context.module_context
     is_export = module.lowering_parameters.for_export
     if tuple(module.platforms) != (platform,) or (is_export and not exports):

@@ -1,15 +1,15 @@
 """Inside `jax.shard_map`, a value's type says over which mesh axes it varies."""
 
-from typing import Any
-
 import jax
+
+from moe_jax.trees import PyTree, Tree
 
 
 def varying_axes(x: jax.Array) -> frozenset:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def vary_like(tree: Any, others: Any) -> Any:
+def vary_like(tree: Tree, others: PyTree) -> Tree:
     """Marks each leaf of `tree` as varying wherever any of `others` does. A no-op elsewhere."""
     wanted = frozenset().union(*map(varying_axes, jax.tree.leaves(others)))
 

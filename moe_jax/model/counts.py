@@ -1,12 +1,14 @@
-"""How large a model is."""
+"""How large a model is. All of this goes by shapes, so a model from `nnx.eval_shape` will do."""
 
 from typing import NamedTuple
 
 import jax
 from flax import nnx
 
-from moe_jax.int8 import held_as
 from moe_jax.model.transformer import Transformer
+from moe_jax.parameters import ParamInfo, named_infos
+from moe_jax.quantization.int8 import held_as
+from moe_jax.trees import count_bytes, named_leaves
 
 
 class ParameterCounts(NamedTuple):
@@ -14,20 +16,41 @@ class ParameterCounts(NamedTuple):
     active: int  # Used for one token: its k experts and all else, embeddings included.
 
 
+def _sizes(model: Transformer) -> list[tuple[ParamInfo, int]]:
+    params = nnx.state(model, nnx.Param)
+    infos = named_infos(params)
+    return [
+        (infos[name], held_as(leaf, "float32").size if infos[name].is_matrix else leaf.size)
+        for name, leaf in named_leaves(params).items()
+    ]
+
+
+def _active_size(model: Transformer, info: ParamInfo, size: int) -> int:
+    return size * model.moe.top_k // model.moe.num_experts if info.role == "expert" else size
+
+
 def count_parameters(model: Transformer) -> ParameterCounts:
-    """Counts from shapes alone, so a model made by `nnx.eval_shape` will do."""
+    sizes = _sizes(model)
+    active = sum(_active_size(model, info, size) for info, size in sizes)
+    return ParameterCounts(sum(size for _, size in sizes), active)
 
-    def size(module: nnx.Module) -> int:
-        leaves = jax.tree.leaves(nnx.state(module, nnx.Param))
-        return sum(held_as(leaf, "float32").size for leaf in leaves)
 
-    total, routed = size(model), sum(size(layer.experts) for layer in model.moe_layers.values())
-    return ParameterCounts(
-        total, total - routed + routed * model.moe.top_k // model.moe.num_experts
+def flops_per_token(model: Transformer, seq_len: int) -> int:
+    """Of the matrix products in a forward pass, on average over a sequence. A multiply-add is 2."""
+    multiplied = sum(
+        _active_size(model, info, size)
+        for info, size in _sizes(model)
+        if info.is_matrix and (info.role != "embedding" or model.head is None)
     )
+    return round(2 * multiplied + sum(block.mixer.mixing_flops(seq_len) for block in model.blocks))
 
 
 def expert_bytes(model: Transformer) -> int:
     """Of one routed expert, or 0 for a dense model."""
-    leaves = jax.tree.leaves([layer.experts for layer in model.moe_layers.values()][:1])
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) // model.moe.num_experts
+    first_layer = [layer.experts for layer in model.moe_layers.values()][:1]
+    return count_bytes(jax.tree.leaves(first_layer)) // model.moe.num_experts
+
+
+def kv_values(model: Transformer) -> int:
+    """How many values the KV cache of all layers holds for one token."""
+    return sum(block.mixer.state_spec.values_per_token for block in model.blocks)

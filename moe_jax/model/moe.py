@@ -1,6 +1,6 @@
 """The Mixture-of-Experts feed-forward block."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,45 +9,28 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from moe_jax.config import MoEConfig
-from moe_jax.experts import ExpertParams
 from moe_jax.experts.apply import for_inputs
-from moe_jax.experts.provider import InPlace, Provider, apply_provided
-from moe_jax.int8 import is_int8
-from moe_jax.model.layers import SwiGLU, linear, random_param
+from moe_jax.experts.forms import expert_form
+from moe_jax.experts.params import ExpertParams
+from moe_jax.experts.placement import Placement
+from moe_jax.experts.provider import Provider, is_for_inference
+from moe_jax.model.feed_forward import Experts, FeedForward
+from moe_jax.model.layers import linear, random_param
+from moe_jax.model.router import make_router
 from moe_jax.parallel import apply_experts_sharded
 from moe_jax.parallel.sharding import with_auto_axes
-from moe_jax.routing import Controls, RouterParams, Routing, init_router, route, update_bias
+from moe_jax.routing import Controls, Routing
 from moe_jax.routing.record import routing_specs
 
 
-class SelectionBias(nnx.Variable):
-    """The bias of loss-free balancing. It is no `nnx.Param`, so no optimizer decays or moves it."""
+class RoutingOptions(TypedDict, total=False):
+    """The options of `moe_jax.routing.route`."""
 
-
-class Router(nnx.Module):
-    def __init__(self, config: MoEConfig, *, rngs: nnx.Rngs) -> None:
-        weight, hidden, log_noise, bias = init_router(config, rngs.params())
-        self.weight = nnx.Param(weight)
-        self.hidden = None if hidden is None else nnx.Param(hidden)
-        self.log_noise = None if log_noise is None else nnx.Param(log_noise)
-        self.bias = None if bias is None else SelectionBias(bias)
-
-    @property
-    def params(self) -> RouterParams:
-        optional = (self.hidden, self.log_noise, self.bias)
-        return RouterParams(self.weight[...], *(None if v is None else v[...] for v in optional))
-
-
-class Experts(nnx.Module):
-    def __init__(self, config: MoEConfig, *, rngs: nnx.Rngs) -> None:
-        count, d_model, width = config.num_experts, config.d_model, config.d_expert
-        self.gate = random_param(rngs, count, width, d_model)
-        self.up = random_param(rngs, count, width, d_model)
-        self.down = random_param(rngs, count, d_model, width)
-
-    @property
-    def params(self) -> ExpertParams:
-        return ExpertParams(self.gate[...], self.up[...], self.down[...])
+    mask: jax.Array | None
+    key: jax.Array | None
+    step: ArrayLike
+    noise: ArrayLike | None
+    controls: Controls | None
 
 
 class MoE(nnx.Module):
@@ -55,76 +38,100 @@ class MoE(nnx.Module):
 
     A call changes no state, and `forward` returns the router's losses as values, so none is lost
     under `scan` or `remat`.
+
+    Attributes:
+        router: the `Router` that the config names.
+        experts: the routed experts' weights.
     """
 
     def __init__(self, config: MoEConfig, *, rngs: nnx.Rngs) -> None:
+        form = expert_form(config)
         self.config = config
-        self.router = Router(config, rngs=rngs)
-        self.experts = Experts(config, rngs=rngs)
-        d_model, width = config.d_model, config.shared_width
-        self.shared = SwiGLU(d_model, width, config.backend, rngs=rngs) if width else None
-        self.shared_gate = random_param(rngs, 1, d_model) if width and config.gate_shared else None
+        self.router = make_router(config, rngs)
+        self.experts = Experts(form, config.d_model, config.d_expert, config.num_experts, rngs)
+        self.shared = (
+            FeedForward(form, config.d_model, config.shared_width, config.backend, rngs=rngs)
+            if config.shared_width
+            else None
+        )
+        self.shared_gate = (
+            random_param(rngs, (1, config.d_model), "dense", (None, "embed"))
+            if config.shared_width and config.gate_shared
+            else None
+        )
 
-    def __call__(self, x: jax.Array, **options: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, **options: Unpack[RoutingOptions]) -> jax.Array:
         """The output of `forward` alone."""
         return self.forward(x, **options)[0]
 
     @jax.jit
     def forward(
+        self, x: jax.Array, *, placement: Placement | None = None, **options: Unpack[RoutingOptions]
+    ) -> tuple[jax.Array, Routing]:
+        """The output and its routing record: `route`, and then `combine`.
+
+        The options are `mask`, `key`, `step`, `noise` and `controls`, as for
+        `moe_jax.routing.route`.
+        """
+        d_model = self.config.d_model
+        if x.shape[-1:] != (d_model,) or not jnp.issubdtype(x.dtype, jnp.floating):
+            raise ValueError(f"x must be floats [..., {d_model}], got {x.dtype} {x.shape}")
+
+        def both_steps(layer: MoE, x: jax.Array) -> tuple[jax.Array, Routing]:
+            routing = layer.route(x, **options)
+            return layer.combine(x, routing, mask=options.get("mask"), placement=placement)
+
+        tokens = PartitionSpec(*jax.typeof(x).sharding.spec[:-1])
+        return with_auto_axes(both_steps, (tokens, routing_specs(tokens)))(self, x)
+
+    def route(self, x: jax.Array, **options: Unpack[RoutingOptions]) -> Routing:
+        """The first step: which experts each token gets, and with what gates."""
+        return self.router(x, **options)
+
+    def combine(
         self,
         x: jax.Array,
+        routing: Routing,
         *,
         mask: jax.Array | None = None,
-        key: jax.Array | None = None,
-        step: ArrayLike = 0,
-        noise: ArrayLike | None = None,
-        controls: Controls | None = None,
+        placement: Placement | None = None,
+        provider: Provider | None = None,
     ) -> tuple[jax.Array, Routing]:
-        """The output and its routing record. The options are those of `moe_jax.routing.route`."""
-        config = self.config
-        if x.shape[-1:] != (config.d_model,) or not jnp.issubdtype(x.dtype, jnp.floating):
-            raise ValueError(f"x must be floats [..., {config.d_model}], got {x.dtype} {x.shape}")
-        tokens = PartitionSpec(*jax.typeof(x).sharding.spec[:-1])
-        options = {"mask": mask, "key": key, "step": step, "noise": noise, "controls": controls}
-        return with_auto_axes(MoE._forward, (tokens, routing_specs(tokens)))(self, x, options)
+        """The second step: the gated sum of those experts' outputs, and the shared experts'.
 
-    def _forward(self, x: jax.Array, options: dict[str, Any]) -> tuple[jax.Array, Routing]:
-        routing = route(self.router.params, x, self.config, **options)
-        return self.mix(
-            x, self.experts.params, routing.experts, routing.gates, options["mask"]
-        ), routing
-
-    def mix(
-        self,
-        x: jax.Array,
-        provider: Provider,
-        experts: jax.Array,
-        gates: jax.Array,
-        mask: jax.Array | None,
-    ) -> jax.Array:
-        """The output for a given routing, with the routed experts taken from `provider`."""
+        Args:
+            x: [..., D] the tokens that were routed.
+            routing: from `route`. It is returned with `computed` filled in, under a placement.
+            mask: [...] False for padding.
+            placement: who computes for each expert. It is for inference, and has no gradient.
+            provider: the routed experts' weights, in place of the layer's own.
+        """
         config = self.config
         rows = x.reshape(-1, config.d_model)
-        experts, gates = (array.reshape(len(rows), config.top_k) for array in (experts, gates))
-        if isinstance(provider, InPlace) or is_int8(provider.gate):
-            y = apply_provided(provider, rows, experts, gates, config.backend)
+        experts = routing.experts.reshape(len(rows), routing.experts.shape[-1])
+        gates = routing.gates.reshape(experts.shape)
+        weights = self.experts.params if provider is None else provider
+        if placement is not None:
+            y, computed = placement.apply(weights, rows, experts, gates, config.backend)
+            routing = routing._replace(computed=computed)
+        elif is_for_inference(weights):
+            y, _ = Placement().apply(weights, rows, experts, gates, config.backend)
         else:
-            y = apply_experts_sharded(
-                for_inputs(provider, x.dtype), rows, experts, gates, config.backend
-            )
-        return self.add_shared(y.reshape(x.shape), x, mask)
+            assert isinstance(weights, ExpertParams)
+            weights = for_inputs(weights, x.dtype)
+            y = apply_experts_sharded(weights, rows, experts, gates, config.backend)
+        y = y.reshape(x.shape)
+        return y if self.shared is None else y + self._shared_output(x, mask), routing
 
-    def add_shared(self, y: jax.Array, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """The routed experts' output y, with that of the shared ones for x."""
-        if self.shared is None:
-            return y
-        real = x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
-        shared = self.shared(real)
+    def _shared_output(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        assert self.shared is not None
+        is_real = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask)
+        x = jnp.where(is_real[..., None], x, 0)  # Padding may hold NaN.
+        y = self.shared(x)
         if self.shared_gate is not None:
-            shared *= jax.nn.sigmoid(linear(real, self.shared_gate, backend=self.config.backend)[0])
-        return y + shared
+            y *= jax.nn.sigmoid(linear(x, self.shared_gate, backend=self.config.backend)[0])
+        return jnp.where(is_real[..., None], y, 0)
 
     def update_bias(self, load: jax.Array) -> None:
         """Takes one step of loss-free balancing, if it is on, from a training step's load [E]."""
-        if self.router.bias is not None:
-            self.router.bias[...] = update_bias(self.router.bias[...], load, self.config.bias_rate)
+        self.router.update_bias(load)

@@ -1,4 +1,4 @@
-"""Models made from other models: another k, or dense blocks turned into experts."""
+"""Models made from other models: other settings, or dense blocks turned into experts."""
 
 import dataclasses
 
@@ -7,41 +7,23 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe_jax.config import MoEConfig
-from moe_jax.errors import InputError, require
-from moe_jax.int8 import held_as, is_int8
-from moe_jax.model.transformer import Transformer, model_shapes
-from moe_jax.trees import named_leaves, with_leaves
+from moe_jax.errors import require
+from moe_jax.model.changes import require_as_configured
+from moe_jax.model.transformer import Transformer
+from moe_jax.quantization.int8 import is_int8
+from moe_jax.trees import PyTree, named_leaves, with_leaves
 
 
-def _description(model: Transformer) -> dict[str, object]:
-    """By path: each module's class and settings, and each array's shape."""
-    found: dict[str, object] = {}
-    for path, module in nnx.iter_modules(model):
-        name = ".".join(map(str, ("model", *path)))
-        found[name] = type(module)
-        for attribute, value in vars(module).items():
-            if not (attribute.startswith("_") or isinstance(value, nnx.Module | nnx.Variable)):
-                found[f"{name}.{attribute}"] = value
-    for name, leaf in named_leaves(model).items():
-        shape = held_as(leaf, "float32").shape
-        # Behind an expert cache, the model has none of the experts itself.
-        found[f"model.{name}"] = shape[1:] if ".experts." in name else shape
-    return found
-
-
-def require_stock(model: Transformer) -> None:
-    """Refuses a model that its config does not describe, before it is rebuilt from that config."""
-    own = _description(model)
-    stock = _description(model_shapes(model.config, model.moe))
-    for name in stock | own:
-        if name in stock and name in own and stock[name] == own[name]:
-            continue
-        kind = own.get(name)
-        change = f"is a {kind.__name__}" if isinstance(kind, type) else "has been changed"
-        raise InputError(
-            f"{name} {change}, and only a model that is built from its config alone is supported "
-            "here; call the model itself instead"
-        )
+def with_moe_settings(model: Transformer, **changes: PyTree) -> Transformer:
+    """The same modules and weights, with some fields of the `MoEConfig` changed throughout."""
+    copy = with_leaves(model, jax.tree.leaves(model))
+    for _, module in nnx.iter_modules(copy):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, MoEConfig):
+                setattr(module, name, dataclasses.replace(value, **changes))
+            elif name == "backend" and "backend" in changes:
+                setattr(module, name, changes["backend"])
+    return copy
 
 
 def with_top_k(model: Transformer, k: int | None) -> Transformer:
@@ -49,24 +31,25 @@ def with_top_k(model: Transformer, k: int | None) -> Transformer:
     if k is None or k == model.moe.top_k:
         return model
     require(model.moe_layers, "the model is dense, so it has no k")
-    require_stock(model)
-    moe = model.moe
+    moe = model.moe.with_fixed_rules()
     most = moe.num_experts * moe.top_groups // moe.num_groups
     require(1 <= k <= most, f"k must be from 1 to {most}, got {k}")
-    moe = dataclasses.replace(moe.with_fixed_rules(), top_k=k)
-    return with_leaves(model_shapes(model.config, moe), jax.tree.leaves(model))
+    return with_moe_settings(
+        model, top_k=k, normalize_gates=moe.normalize_gates, group_top_k=moe.group_top_k
+    )
 
 
 def transplant(source: Transformer, fresh: Transformer) -> Transformer:
     """`fresh` with every weight that `source` has. Experts copy the dense block in their place."""
     given = named_leaves(source)
-
-    def choose(name: str, leaf: jax.Array) -> jax.Array:
-        found = given.get(name, given.get(name.replace("ffn.experts.", "ffn."), leaf))
-        return jnp.broadcast_to(found, leaf.shape).astype(leaf.dtype)
-
-    leaves = named_leaves(fresh)
-    return with_leaves(fresh, map(choose, leaves, leaves.values()))
+    for layer in fresh.moe_layers.keys() - source.moe_layers.keys():
+        for name, weight in named_leaves(source.blocks[layer].ffn).items():
+            given[f"blocks.{layer}.ffn.experts.{name}"] = weight
+    leaves = (
+        jnp.broadcast_to(given[name], leaf.shape).astype(leaf.dtype) if name in given else leaf
+        for name, leaf in named_leaves(fresh).items()
+    )
+    return with_leaves(fresh, leaves)
 
 
 def upcycle(dense: Transformer, num_experts: int = 8, top_k: int = 2, seed: int = 0) -> Transformer:
@@ -76,9 +59,14 @@ def upcycle(dense: Transformer, num_experts: int = 8, top_k: int = 2, seed: int 
     """
     require(not dense.moe_layers, "only a dense model can be upcycled")
     require(not is_int8(dense.embedding), "an int8 model cannot be upcycled; load it in floats")
-    require_stock(dense)
+    require_as_configured(dense, "upcycling")
     config = dataclasses.replace(dense.config, dense_layers=())
     moe = MoEConfig(
-        d_expert=config.d_dense, num_experts=num_experts, top_k=top_k, normalize_gates=True
+        d_expert=config.d_dense,
+        num_experts=num_experts,
+        top_k=top_k,
+        normalize_gates=True,
+        expert=dense.moe.expert,
+        expert_args=dense.moe.expert_args,
     )
     return jax.jit(lambda d: transplant(d, Transformer(config, moe, rngs=nnx.Rngs(seed))))(dense)

@@ -8,11 +8,12 @@ of its slots there. Each of the N shards has T tokens, and sends up to C to each
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from moe_jax.experts import xla
 from moe_jax.experts.apply import backend_passes
@@ -20,6 +21,7 @@ from moe_jax.experts.params import Inputs
 from moe_jax.experts.rows import as_bits, take_rows
 from moe_jax.kernels.derivative import Passes
 from moe_jax.kernels.varying import vary_like, varying_axes
+from moe_jax.trees import PyTree, Tree
 
 AXIS = "expert"
 _MARGIN = 1.35
@@ -65,7 +67,8 @@ def plan_round(
     tokens, shards = waiting.shape
     place = jnp.cumsum(waiting > 0, axis=0) - 1
     goes = (waiting > 0) & (place < room.tokens) & (jnp.cumsum(waiting, axis=0) <= room.slots)
-    shard, end = jnp.arange(shards), shards * room.tokens
+    shard = jnp.arange(shards)
+    end = shards * room.tokens
     rows = jnp.where(goes, shard[None] * room.tokens + place, end)  # [T, N]
 
     own = jnp.broadcast_to(jnp.arange(tokens)[:, None], rows.shape)
@@ -86,12 +89,21 @@ def _send(values: jax.Array, plan: Round) -> jax.Array:
     return _swap(take_rows(values, plan.token.ravel()))
 
 
-def _collect(values: jax.Array, plan: Round, dtype: Any) -> jax.Array:
+def _collect(values: jax.Array, plan: Round, dtype: DTypeLike) -> jax.Array:
     """Brings rows [N · C, D] home and sums them by token. Slots that share a row count it once."""
     top_k = plan.row.shape[1]
     earlier = jnp.tri(top_k, k=-1, dtype=bool)[None]
     repeated = (earlier & (plan.row[:, :, None] == plan.row[:, None])).any(-1)
     return take_rows(_swap(values), jnp.where(repeated, len(values), plan.row)).sum(1, dtype=dtype)
+
+
+class _Received(NamedTuple):
+    """What one round brought to this shard, and what its backend saved for the backward pass."""
+
+    x: jax.Array
+    gates: jax.Array
+    experts: jax.Array
+    saved: PyTree
 
 
 class _Exchange(NamedTuple):
@@ -104,14 +116,15 @@ class _Exchange(NamedTuple):
 
     def _forward_round(
         self, inputs: Inputs, plan: Round, room: Room, save: bool
-    ) -> tuple[jax.Array, Any]:
-        x, gates = _send(inputs.x, plan), _send(inputs.gates, plan)
+    ) -> tuple[jax.Array, _Received]:
+        x = _send(inputs.x, plan)
+        gates = _send(inputs.gates, plan)
         experts = _swap(plan.experts.reshape(gates.shape))
         y, saved = self._passes(room).forward(Inputs(inputs.params, x, gates), experts, save)
-        return y, (x, gates, experts, saved)
+        return y, _Received(x, gates, experts, saved)
 
     def _backward_round(
-        self, inputs: Inputs, plan: Round, room: Room, received: Any, dy: jax.Array
+        self, inputs: Inputs, plan: Round, room: Room, received: _Received, dy: jax.Array
     ) -> Inputs:
         x, gates, experts, saved = received
         local = Inputs(inputs.params, x, gates)
@@ -120,7 +133,9 @@ class _Exchange(NamedTuple):
         d_gates = take_rows(_swap(d_gates).ravel(), slot)
         return Inputs(d_params, _collect(dx, plan, gates.dtype), d_gates)
 
-    def forward(self, inputs: Inputs, experts: jax.Array, save: bool) -> tuple[jax.Array, Any]:
+    def forward(
+        self, inputs: Inputs, experts: jax.Array, save: bool
+    ) -> tuple[jax.Array, _Received]:
         wide = inputs.gates.dtype
 
         def later_round(plan: Round, room: Room) -> jax.Array:
@@ -131,7 +146,9 @@ class _Exchange(NamedTuple):
         y = add_later_rounds(_collect(y, plan, wide), later_round)
         return y.astype(inputs.x.dtype), received
 
-    def backward(self, inputs: Inputs, experts: jax.Array, received: Any, dy: jax.Array) -> Inputs:
+    def backward(
+        self, inputs: Inputs, experts: jax.Array, received: _Received, dy: jax.Array
+    ) -> Inputs:
         # How many rounds follow is not known in advance, so they saved nothing and are sent again.
         def later_round(plan: Round, room: Room) -> Inputs:
             _, received = self._forward_round(inputs, plan, room, True)
@@ -144,9 +161,10 @@ class _Exchange(NamedTuple):
         return grads._replace(x=grads.x.astype(dy.dtype))
 
 
-def _schedule(inputs: Inputs, experts: jax.Array) -> tuple[Round, Room, Callable[[Any, Any], Any]]:
+def _schedule(inputs: Inputs, experts: jax.Array) -> tuple[Round, Room, Callable[..., PyTree]]:
     """The first round, its size, and a function that adds `run(plan, room)` for each later one."""
-    shards, local_experts = lax.axis_size(AXIS), len(inputs.params.gate)
+    shards = lax.axis_size(AXIS)
+    local_experts = inputs.params.shape[0]
     first, later = rooms(len(experts), experts.shape[1], shards, local_experts)
     waiting = slots_by_shard(experts, shards, local_experts)
     plan, waiting = plan_round(experts, waiting, first, local_experts)
@@ -154,7 +172,7 @@ def _schedule(inputs: Inputs, experts: jax.Array) -> tuple[Round, Room, Callable
     def anyone_waits(waiting: jax.Array) -> jax.Array:
         return lax.pmax(waiting.max(), tuple(sorted(varying_axes(waiting)))) > 0
 
-    def add_later_rounds(total: Any, run: Callable[[Round, Room], Any]) -> Any:
+    def add_later_rounds(total: Tree, run: Callable[[Round, Room], Tree]) -> Tree:
         def step(carry: tuple) -> tuple:
             _, waiting, total = carry
             plan, waiting = plan_round(experts, waiting, later, local_experts)
@@ -171,7 +189,7 @@ def _schedule(inputs: Inputs, experts: jax.Array) -> tuple[Round, Room, Callable
 def _plain(inputs: Inputs, experts: jax.Array) -> jax.Array:
     """The same result with every token sent to every shard, which JAX can differentiate itself."""
     gather = functools.partial(lax.all_gather, axis_name=AXIS, tiled=True)
-    local = gather(experts) - vary_like(lax.axis_index(AXIS), experts) * len(inputs.params.gate)
+    local = gather(experts) - vary_like(lax.axis_index(AXIS), experts) * inputs.params.shape[0]
     y = xla.plain(local.size, Inputs(inputs.params, gather(inputs.x), gather(inputs.gates)), local)
     return lax.psum_scatter(y, AXIS, tiled=True)
 

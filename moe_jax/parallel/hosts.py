@@ -4,10 +4,8 @@ import contextlib
 import hashlib
 import os
 import re
-import sys
 import threading
 from collections.abc import Iterator
-from typing import NoReturn
 
 import jax
 import numpy as np
@@ -63,13 +61,11 @@ def connect(coordinator: str | None, num_processes: int | None, process_id: int 
     meet()
 
 
-def leave(status: int) -> NoReturn:
-    """Ends this process after an error. A normal exit would wait for peers that may be gone."""
+def disconnect() -> None:
+    """Tells the other processes that this one is leaving, but does not wait long for them."""
     farewell = threading.Thread(target=jax.distributed.shutdown, daemon=True)
     farewell.start()
     farewell.join(_FAREWELL_SECONDS)
-    sys.stderr.flush()
-    os._exit(status)
 
 
 def explain(error: Exception) -> str:

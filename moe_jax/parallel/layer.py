@@ -4,15 +4,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from moe_jax.experts import ExpertParams, apply_experts
-from moe_jax.experts.apply import backend_passes, check_inputs, choose_backend, run_layer
+from moe_jax.experts.apply import backend_passes, check_inputs, expert_backend, run_layer
+from moe_jax.experts.forms import OUTPUT, bias_name
 from moe_jax.parallel.exchange import exchange_passes
 from moe_jax.parallel.sharding import (
     TOKEN_AXES,
     axes_size,
     current_mesh,
+    expert_specs,
     fitting_spec,
     with_auto_axes,
 )
@@ -34,13 +35,14 @@ def apply_experts_sharded(
     if mesh is None or not experts.size:
         return apply_experts(params, x, experts, gates, backend)
     check_inputs(params, x, experts, gates)
-    num_experts, width, _ = params.gate.shape
+    num_experts, width, _ = params.shape
     for axis, size, name in (("expert", num_experts, "experts"), ("model", width, "hidden units")):
         if size % axes_size(mesh, (axis,)):
             raise ValueError(
                 f"the mesh's {axis} axis ({mesh.shape[axis]}) does not divide {size} {name}"
             )
-    layer = functools.partial(_sharded, choose_backend(backend, jnp.result_type(x, *params)))
+    backend = expert_backend(backend, params.form, jnp.result_type(x, params.matrix_dtype))
+    layer = functools.partial(_sharded, backend)
     return with_auto_axes(layer, fitting_spec(mesh, x.shape, TOKEN_AXES))(params, x, experts, gates)
 
 
@@ -49,6 +51,9 @@ def _sharded(
     backend: str, params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array
 ) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
+    if params.form.has_biases:  # Each part of the hidden width adds its share of the output's bias.
+        name = bias_name(OUTPUT)
+        params = params.replace(**{name: params.arrays[name] / axes_size(mesh, ("model",))})
 
     def on_each_device(
         params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array
@@ -61,8 +66,7 @@ def _sharded(
     padding = ((0, -len(x) % axes_size(mesh, TOKEN_AXES)), (0, 0))
     experts = jnp.pad(experts.astype(jnp.int32), padding, constant_values=-1)
     tokens = fitting_spec(mesh, experts.shape, TOKEN_AXES)
-    wide = fitting_spec(mesh, params.gate.shape, ("expert",), ("model",))
-    weights = ExpertParams(wide, wide, PartitionSpec(wide[0], None, wide[1]))  # type: ignore[arg-type]
+    weights = expert_specs(params, mesh)
     layer = jax.shard_map(
         on_each_device, in_specs=(weights, tokens, tokens, tokens), out_specs=tokens, check_vma=True
     )

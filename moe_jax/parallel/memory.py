@@ -1,17 +1,17 @@
 """Whether arrays will fit, judged before any is made."""
 
 import math
-from typing import Any
 
 import jax
 
 from moe_jax.errors import InputError
 from moe_jax.limits import memory_limit
+from moe_jax.trees import PyTree
 
 NOTICEABLE_BYTES = 10**9  # Reading or writing more takes long enough to say so.
 
 
-def bytes_per_device(shapes: Any) -> int:
+def bytes_per_device(shapes: PyTree) -> int:
     """The size of each device's part of shapes that have shardings."""
     return sum(
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
@@ -19,7 +19,7 @@ def bytes_per_device(shapes: Any) -> int:
     )
 
 
-def check_fits(shapes: Any, purpose: str, advice: str = "") -> None:
+def check_fits(shapes: PyTree, purpose: str, advice: str = "") -> None:
     """Refuses arrays that cannot fit even before activations are counted."""
     devices = list(jax.tree.leaves(shapes)[0].sharding.addressable_devices)
     available = (devices[0].memory_stats() or {}).get("bytes_limit", memory_limit() / len(devices))

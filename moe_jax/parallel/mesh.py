@@ -91,7 +91,8 @@ def check_mesh(config: Config, devices: int, processes: int) -> None:
 
 def make_mesh(data: int = 1, expert: int = 1, model: int = 1) -> Mesh:
     """A mesh over the first devices of each process. Neighbours share `model`, then `expert`."""
-    shape, processes = (data, expert, model), jax.process_count()
+    shape = (data, expert, model)
+    processes = jax.process_count()
     reason = _device_misfit(shape, jax.device_count(), processes)
     if reason:
         raise InputError(f"the mesh {_name(shape)} does not fit: {reason}")

@@ -6,21 +6,26 @@ heads over `model`. A dense matrix is also *stored* split over `expert`, and gat
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import jax
+from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.experts import ExpertParams
-from moe_jax.trees import path_names
+from moe_jax.experts.forms import OUTPUT, Expert, bias_name
+from moe_jax.parameters import Axis, ParamInfo, map_parameters
+from moe_jax.trees import Leaf, PyTree, Tree
 
 TOKEN_AXES = ("data", "expert")
 
 Axes = tuple[str, ...]
 
-# For each parameter's name, which of its last two axes `model` splits. The other is D.
-_MODEL_AXIS = dict.fromkeys(("queries", "keys", "values", "gate", "up", "head", "embedding"), 0)
-_MODEL_AXIS |= dict.fromkeys(("out", "down"), 1)
+AnyMesh = Mesh | AbstractMesh
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_SPLIT_OVER_MODEL = ("hidden", "heads", "vocab")
 
 
 def current_mesh() -> AbstractMesh | None:
@@ -29,7 +34,9 @@ def current_mesh() -> AbstractMesh | None:
     return mesh if mesh.size > 1 and not mesh.manual_axes else None
 
 
-def with_auto_axes(function: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+def with_auto_axes(
+    function: Callable[Arguments, Result], out_specs: PyTree
+) -> Callable[Arguments, Result]:
     """Lets the compiler place `function`'s arrays, also on a mesh whose axes are explicit."""
     mesh = current_mesh()
     if mesh is None or not mesh.explicit_axes:
@@ -37,7 +44,7 @@ def with_auto_axes(function: Callable[..., Any], out_specs: Any) -> Callable[...
     return jax.sharding.auto_axes(function, out_sharding=out_specs)
 
 
-def fitting_spec(mesh: Mesh | AbstractMesh, shape: tuple[int, ...], *splits: Axes) -> PartitionSpec:
+def fitting_spec(mesh: AnyMesh, shape: tuple[int, ...], *splits: Axes) -> PartitionSpec:
     """Splits each leading axis over those of its mesh axes that exist and that divide it."""
     entries = []
     for size, axes in zip(shape, splits, strict=False):
@@ -49,52 +56,70 @@ def fitting_spec(mesh: Mesh | AbstractMesh, shape: tuple[int, ...], *splits: Axe
     return PartitionSpec(*entries)
 
 
-def axes_size(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
+def axes_size(mesh: AnyMesh, axes: Axes) -> int:
     return math.prod(mesh.shape.get(axis, 1) for axis in axes)
 
 
+def feed_forward_axes(form: Expert) -> dict[str, tuple[Axis, ...]]:
+    """The logical axes of one expert's arrays, by name."""
+    axes: dict[str, tuple[Axis, ...]] = dict.fromkeys(form.inputs, ("hidden", "embed"))
+    axes[OUTPUT] = ("embed", "hidden")
+    if form.has_biases:
+        axes |= {bias_name(name): axes[name][:1] for name in form.matrices}
+    return axes
+
+
 def _parameter_spec(
-    mesh: Mesh | AbstractMesh, name: str, has_experts: bool, shape: tuple[int, ...], storage: Axes
+    mesh: AnyMesh, shape: tuple[int, ...], info: ParamInfo, storage: Axes
 ) -> PartitionSpec:
-    if len(shape) < 2:
+    """`storage` are the mesh axes over which it is split only to save memory."""
+    if len(info.axes) < 2:
         return PartitionSpec()
-    if has_experts:
+    axes = (None,) * (len(shape) - len(info.axes)) + info.axes  # Layers, as `scan` stacks them.
+    splits: list[Axes] = [("expert",) if axis == "expert" else () for axis in axes]
+    if "expert" in axes:
         storage = tuple(axis for axis in storage if axis != "expert")
-    splits: list[Axes] = [(), ()]
-    wide = _MODEL_AXIS.get(name)
-    if wide is not None and shape[wide - 2] % axes_size(mesh, ("model",)) == 0:
-        splits[wide], splits[1 - wide] = ("model",), storage
+    wide = next((i for i, axis in enumerate(axes) if axis in _SPLIT_OVER_MODEL), None)
+    if wide is not None and shape[wide] % axes_size(mesh, ("model",)) == 0:
+        splits[wide] = ("model",)
     elif storage:  # A router, or a vocabulary of an awkward size: used whole, but stored split.
-        splits[0 if wide is None else 1 - wide] = (*storage, "model")
-    splits = [("expert",), *splits] if has_experts else splits
-    stacked = [()] * (len(shape) - len(splits))  # Layers, as `scan` takes them.
-    return fitting_spec(mesh, shape, *stacked, *splits)
+        storage = (*storage, "model")
+    if info.is_matrix:
+        splits[axes.index("embed") if "embed" in axes else -2] = storage
+    return fitting_spec(mesh, shape, *splits)
 
 
 def _map_specs(
-    function: Callable[[Any, PartitionSpec], Any],
-    tree: Any,
-    mesh: Mesh | AbstractMesh,
-    storage: Axes,
-) -> Any:
-    def visit(names: list[str], node: Any) -> Any:
-        if isinstance(node, ExpertParams):
-            return ExpertParams(*(visit(["experts", k], w) for k, w in node._asdict().items()))
-        has_experts = names[-2:-1] == ["experts"]
-        return function(node, _parameter_spec(mesh, names[-1], has_experts, node.shape, storage))
+    function: Callable[[PyTree, PartitionSpec], object], tree: Tree, mesh: AnyMesh, storage: Axes
+) -> Tree:
+    def visit(leaf: Leaf, info: ParamInfo) -> object:
+        return function(leaf, _parameter_spec(mesh, leaf.shape, info, storage))
 
-    return jax.tree.map_with_path(
-        lambda path, node: visit(path_names(path), node),
-        tree,
-        is_leaf=lambda node: isinstance(node, ExpertParams),
+    def visit_node(node: PyTree) -> PyTree:
+        if not isinstance(node, ExpertParams):
+            return map_parameters(visit, node)
+        arrays = {
+            name: visit(node.arrays[name], ParamInfo("expert", ("expert", *axes)))
+            for name, axes in feed_forward_axes(node.form).items()
+        }
+        return node.replace(**arrays)
+
+    return jax.tree.map(
+        visit_node, tree, is_leaf=lambda node: isinstance(node, ExpertParams | nnx.Variable)
     )
 
 
-def parameter_shardings(tree: Any, mesh: Mesh, over_data: bool = False) -> Any:
+def expert_specs(params: ExpertParams, mesh: AnyMesh) -> ExpertParams:
+    """How a layer's experts are split while they are used."""
+    return _map_specs(lambda _, spec: spec, params, mesh, ())
+
+
+def parameter_shardings(tree: PyTree, mesh: AnyMesh, over_data: bool = False) -> PyTree:
     """How to store `ExpertParams`, a `MoE`, a `Transformer`, or a tree of them or their moments.
 
     Args:
-        tree: arrays, or their shapes from `jax.eval_shape`. Leaves are known by their names.
+        tree: arrays, or their shapes from `jax.eval_shape`. Our parameters say how they are
+            split. Any other matrix is split along its first axis, and gathered for each use.
         mesh: with any of the axes `data`, `expert` and `model`.
         over_data: split over `data` too. That saves memory, and costs a gather for each use.
     """
@@ -102,7 +127,7 @@ def parameter_shardings(tree: Any, mesh: Mesh, over_data: bool = False) -> Any:
     return _map_specs(lambda _, spec: NamedSharding(mesh, spec), tree, mesh, storage)
 
 
-def placed(shapes: Any, mesh: Any, over_data: bool = False) -> Any:
+def placed(shapes: Tree, mesh: AnyMesh, over_data: bool = False) -> Tree:
     """Shapes, each with its sharding. With an empty mesh, all are on the first device."""
     if mesh.empty:
         device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
@@ -116,7 +141,7 @@ def placed(shapes: Any, mesh: Any, over_data: bool = False) -> Any:
     )
 
 
-def gathered(tree: Any) -> Any:
+def gathered(tree: Tree) -> Tree:
     """Parameters as they are used: whole, but for their experts and their split over `model`.
 
     Left to itself, the compiler may instead move the activations to where the weights are stored.
@@ -125,7 +150,7 @@ def gathered(tree: Any) -> Any:
     return tree if mesh is None else _map_specs(jax.lax.with_sharding_constraint, tree, mesh, ())
 
 
-def as_used(shapes: Any, mesh: AbstractMesh) -> Any:
+def as_used(shapes: Tree, mesh: AbstractMesh) -> Tree:
     """Shapes, with the shardings that `gathered` gives."""
     return _map_specs(
         lambda leaf, spec: leaf.update(sharding=NamedSharding(mesh, spec)), shapes, mesh, ()

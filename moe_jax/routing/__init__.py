@@ -16,13 +16,14 @@ from moe_jax.routing.measures import (
     load_share,
     load_std,
 )
-from moe_jax.routing.record import Controls, Routing
+from moe_jax.routing.record import Controls, Decision, Routing
 from moe_jax.routing.router import RouterParams, init_router, noise_scale, route, router_logits
 from moe_jax.routing.selection import KEEP_ROUTING, apply_capacity
 
 __all__ = [
     "KEEP_ROUTING",
     "Controls",
+    "Decision",
     "RouterParams",
     "Routing",
     "apply_capacity",

@@ -5,8 +5,9 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax.config import MoEConfig
+from moe_jax.registry import register_balance_loss
 from moe_jax.routing.measures import load_share
-from moe_jax.routing.record import Routing
+from moe_jax.routing.record import Decision, Routing, masked_mean
 
 
 def std_mean_loss(load: jax.Array, probs: jax.Array) -> jax.Array:
@@ -23,29 +24,35 @@ def switch_loss(load: jax.Array, probs: jax.Array) -> jax.Array:
     return load.shape[-1] * jnp.sum(load_share(load) * probs, axis=-1)
 
 
-def _masked_mean(values: jax.Array, mask: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
-    return jnp.where(mask, values, 0).sum(axis) / jnp.maximum(mask.sum(axis), 1)
-
-
 def z_loss(logits: jax.Array, mask: jax.Array) -> jax.Array:
     """The mean of logsumexp(logits)² over real tokens (Zoph et al., arXiv:2202.08906)."""
-    return _masked_mean(jax.nn.logsumexp(logits, axis=-1) ** 2, mask, tuple(range(mask.ndim)))
+    return masked_mean(jax.nn.logsumexp(logits, axis=-1) ** 2, mask, tuple(range(mask.ndim)))
 
 
-def balance_loss(kind: str, chosen: jax.Array, probs: jax.Array, mask: jax.Array) -> jax.Array:
-    """The loss named `kind`, from chosen [..., S, E], probs [..., S, E], mask [..., S]."""
-    if kind == "switch_sequence":
-        chosen, probs, mask = chosen[None, None], probs[None, None], mask[None, None]
-        losses = switch_loss(chosen.sum(-2), _masked_mean(probs, mask[..., None], -2))
-        return _masked_mean(losses, mask.any(-1), tuple(range(losses.ndim)))
-    tokens = tuple(range(mask.ndim))
-    loss = switch_loss if kind == "switch" else std_mean_loss
-    return loss(chosen.sum(tokens), _masked_mean(probs, mask[..., None], tokens))
+@register_balance_loss("std_mean")
+def std_mean_balance(decision: Decision) -> jax.Array:
+    return std_mean_loss(decision.load, decision.mean(decision.probs))
+
+
+@register_balance_loss("switch")
+def switch_balance(decision: Decision) -> jax.Array:
+    return switch_loss(decision.load, decision.mean(decision.probs))
+
+
+@register_balance_loss("switch_sequence")
+def switch_balance_by_sequence(decision: Decision) -> jax.Array:
+    """The Switch loss of each sequence, averaged over those that have any real token."""
+    mask = decision.mask[None, None]  # So that there is a sequence axis, and one before it.
+    load = decision.chosen[None, None].sum(-2)
+    probs = masked_mean(decision.probs[None, None], mask[..., None], -2)
+    losses = switch_loss(load, probs)
+    return masked_mean(losses, mask.any(-1), tuple(range(losses.ndim)))
 
 
 def auxiliary_loss(routing: Routing, config: MoEConfig) -> jax.Array:
     """What to add to the task's loss: the weighted router losses, averaged over layers."""
-    return jnp.mean(config.balance_weight * routing.balance_loss + config.z_weight * routing.z_loss)
+    weighted = config.balance_weight * routing.balance_loss + config.z_weight * routing.z_loss
+    return jnp.mean(sum(routing.losses.values(), weighted))
 
 
 def update_bias(bias: jax.Array, load: jax.Array, rate: float) -> jax.Array:

@@ -36,12 +36,16 @@ def entropy(load: ArrayLike) -> jax.Array:
     return entr(load_share(load)).sum(-1) / math.log(2)
 
 
-def collapse_threshold(num_experts: int, top_k: int) -> float:
-    """3/8 of the way from log2 k, the least entropy that top-k allows, to log2 E."""
-    return math.log2(top_k) + 3 / 8 * math.log2(num_experts / top_k)
+def collapse_threshold(num_experts: int, top_k: ArrayLike) -> jax.Array:
+    """3/8 of the way from log2 k, the least entropy that top-k allows, to log2 E.
+
+    If tokens get different numbers of experts, `top_k` is their mean.
+    """
+    least = jnp.log2(jnp.maximum(jnp.asarray(top_k, jnp.float32), 1))
+    return least + 3 / 8 * (math.log2(num_experts) - least)
 
 
-def collapsed(load: ArrayLike, top_k: int) -> jax.Array:
+def collapsed(load: ArrayLike, top_k: ArrayLike) -> jax.Array:
     """Whether a layer that got tokens has its entropy under `collapse_threshold`."""
     load = jnp.asarray(load)
     rounding = 1e-5  # With k = E the entropy is the threshold itself.

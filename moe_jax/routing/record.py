@@ -1,9 +1,14 @@
 """What goes into the router beside the tokens, and what comes out."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+
+from moe_jax.routing.selection import is_chosen, spread
+from moe_jax.trees import PyTree
 
 
 class Controls(NamedTuple):
@@ -22,6 +27,66 @@ class Controls(NamedTuple):
     tenant: jax.Array | None = None
 
 
+def masked_mean(values: jax.Array, mask: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
+    return jnp.where(mask, values, 0).sum(axis) / jnp.maximum(mask.sum(axis), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """What one router decided for tokens [..., S], before capacity. Losses and metrics read it.
+
+    Attributes:
+        logits: [..., S, E] before noise.
+        probs: [..., S, E] the scores of those logits, scaled to sum to 1.
+        experts: [..., S, K] best first, and -1 in a slot that is not used.
+        slot_gates: [..., S, K] the gates of those slots.
+        mask: [..., S] False for padding.
+        overflow: how many experts were wanted beyond the K slots of their tokens.
+    """
+
+    logits: jax.Array
+    probs: jax.Array
+    experts: jax.Array
+    slot_gates: jax.Array
+    mask: jax.Array
+    overflow: jax.Array
+
+    @property
+    def chosen(self) -> jax.Array:
+        """[..., S, E] whether each token got each expert."""
+        return is_chosen(self.experts, self.logits.shape[-1])
+
+    @property
+    def gates(self) -> jax.Array:
+        """[..., S, E] each expert's gate, which is 0 where it was not chosen."""
+        return spread(self.slot_gates, self.experts, self.logits.shape[-1])
+
+    @property
+    def load(self) -> jax.Array:
+        """[E] how many tokens each expert got."""
+        return self.chosen.sum(tuple(range(self.mask.ndim)), dtype=jnp.int32)
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        """The mean of values [..., S] or [..., S, E] over the real tokens."""
+        tokens = tuple(range(self.mask.ndim))
+        mask = jnp.expand_dims(self.mask, range(self.mask.ndim, values.ndim))
+        return masked_mean(values, mask, tokens)
+
+
+class Computed(NamedTuple):
+    """Who did the work for T tokens, which differs from the router's choice under a placement.
+
+    Attributes:
+        experts: [T, slots], with -1 in a slot that is skipped.
+        gates: [T, slots]
+        norms: [T, slots] of each expert's output before its gate, where it was guarded.
+    """
+
+    experts: jax.Array
+    gates: jax.Array
+    norms: jax.Array | None = None
+
+
 class Routing(NamedTuple):
     """One layer's routing. A model stacks its MoE layers' records on a new first axis.
 
@@ -29,9 +94,13 @@ class Routing(NamedTuple):
         experts: [..., K] best first. -1 marks a slot that is padding, dropped or switched off.
         gates: [..., K] float32, 0 where the expert is -1.
         load: [E] how many assignments the router gave each expert, dropped ones included.
-        dropped: how many of them were over capacity.
+        dropped: how many assignments were over an expert's capacity, or a token's K slots.
         balance_loss: the configured balance loss, before its weight.
         z_loss: the router z-loss, before its weight.
+        losses: by name, the router's own losses.
+        metrics: by name, the router's own metrics.
+        inputs: [..., D] what the router and the experts saw. Only the engine records these.
+        computed: who did the work, if the layer was given a placement.
     """
 
     experts: jax.Array
@@ -40,9 +109,25 @@ class Routing(NamedTuple):
     dropped: jax.Array
     balance_loss: jax.Array
     z_loss: jax.Array
+    losses: dict[str, jax.Array]
+    metrics: dict[str, jax.Array]
+    inputs: jax.Array | None = None
+    computed: Computed | None = None
 
 
-def routing_specs(tokens: PartitionSpec) -> Any:
+def stack_layers(records: list[Routing]) -> Routing:
+    """Where only some routers have a loss or a metric, the other layers get 0 or NaN for it."""
+    no_losses = {name: jnp.float32(0) for record in records for name in record.losses}
+    no_metrics = {name: jnp.float32(jnp.nan) for record in records for name in record.metrics}
+    alike = [
+        record._replace(losses=no_losses | record.losses, metrics=no_metrics | record.metrics)
+        for record in records
+    ]
+    return jax.tree.map(lambda *layers: jnp.stack(layers), *alike)
+
+
+def routing_specs(tokens: PartitionSpec) -> PyTree:
     """How a record lies on a mesh, if its leading axes lie as `tokens` says."""
-    specs: list[Any] = [tokens] * 2 + [PartitionSpec()] * 4
-    return Routing(*specs)
+    specs: dict[str, PyTree] = dict.fromkeys(Routing._fields, PartitionSpec())
+    specs.update(experts=tokens, gates=tokens)
+    return Routing(**specs)

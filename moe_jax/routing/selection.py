@@ -22,14 +22,21 @@ def is_chosen(experts: jax.Array, num_experts: int) -> jax.Array:
     return functools.reduce(jnp.logical_or, slots)
 
 
+def spread(values: jax.Array, experts: jax.Array, num_experts: int) -> jax.Array:
+    """The values [..., K] of slots at their experts' places in [..., E], with 0 elsewhere."""
+    return jnp.where(one_hot(experts, num_experts), values[..., None], 0).sum(-2)
+
+
 def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """As `lax.top_k`, for which XLA would gather all shards' tokens onto every device.
 
     NaN comes first, so that it shows in the output; on CPU a large maximum would skip it.
     """
-    values, count = jnp.where(jnp.isnan(values), jnp.inf, values), values.shape[-1]
+    values = jnp.where(jnp.isnan(values), jnp.inf, values)
+    count = values.shape[-1]
     places = jax.lax.broadcasted_iota(jnp.float32, values.shape, values.ndim - 1)
-    best, indices = [], []
+    best = []
+    indices = []
     for _ in range(k):  # Two plain reductions are faster than one `argmax`.
         best.append(values.max(-1, keepdims=True))
         indices.append(jnp.where(values == best[-1], places, count).min(-1, keepdims=True))

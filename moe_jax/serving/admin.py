@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import fastapi
 import numpy as np
@@ -10,10 +10,11 @@ import pydantic
 from starlette.responses import Response
 
 from moe_jax.errors import first_line, require
-from moe_jax.int8 import converted
-from moe_jax.serving.candidates import copy_changed_experts
+from moe_jax.operations.candidates import copy_changed_experts
+from moe_jax.operations.policies import Policies
+from moe_jax.operations.rollout import Rollout
+from moe_jax.quantization.int8 import converted
 from moe_jax.serving.guards import check_admin, read_json
-from moe_jax.serving.operations import Operations
 from moe_jax.serving.protocol import Refusal, Strict
 from moe_jax.serving.service import Service, json_response
 
@@ -30,31 +31,35 @@ class _Fault(Strict):
     kind: Literal["nan", "overflow", "zeros", "scale"]
 
 
-def _inject(operations: Operations, fault: _Fault) -> None:
+def _inject(policies: Policies, fault: _Fault) -> None:
     """Damages an expert's copy in memory, and tells no policy."""
-    store, count = operations.store, operations.store.shape[1]
+    store = policies.store
+    count = policies.store.shape[1]
     require(fault.layer in store.layers and fault.expert < count, "there is no such expert")
     key = store.layers.index(fault.layer) * count + fault.expert
     weights = store.read(key)
     with np.errstate(all="ignore"):
         down = converted(weights.down, np.float32) * _FACTORS[fault.kind]
-        down = converted(down, weights.down.dtype)
-    store.put(key, weights._replace(down=down))
+        store.put(key, weights.replace(down=converted(down, weights.down.dtype)))
 
 
-def _status(operations: Operations) -> dict[str, Any]:
-    store, rollout = operations.store, operations.rollout
-    assert rollout
+def _rollout(policies: Policies) -> Rollout:
+    assert policies.rollout  # There is one whenever there is an admin token.
+    return policies.rollout
+
+
+def _status(policies: Policies) -> dict[str, object]:
+    store = policies.store
+    rollout = _rollout(policies)
+    zero = policies.health.zero if policies.health else set()
     return {
         "rollout": rollout.state.status,
         "summary": rollout.summary(),
         "share": rollout.share,
         "replaced": [store.name(key) for key in sorted(store.versions)],
-        "open_breakers": [store.name(key) for key in np.flatnonzero(operations.broken).tolist()],
-        "all_zero": [
-            store.name(key) for key in sorted(operations.health.zero if operations.health else ())
-        ],
-        "k": operations.qos.k,
+        "open_breakers": [store.name(key) for key in np.flatnonzero(policies.broken).tolist()],
+        "all_zero": [store.name(key) for key in sorted(zero)],
+        "k": policies.qos.k,
     }
 
 
@@ -65,15 +70,15 @@ def admin_routes(service: Service) -> fastapi.APIRouter:
     routes = fastapi.APIRouter(prefix="/admin", dependencies=[fastapi.Depends(check)])
     starting = asyncio.Lock()
 
-    async def act(action: Callable[[Any], object]) -> Response:
+    async def act(action: Callable[[Policies], object]) -> Response:
         worker = service.ready_worker()
-        if not worker.operations:
+        if not worker.policies:
             raise Refusal(400, "the model is dense, so it has no experts to administer")
 
-        def acted() -> dict[str, Any]:
-            assert worker.operations
-            action(worker.operations)
-            return _status(worker.operations)
+        def acted() -> dict[str, object]:
+            assert worker.policies
+            action(worker.policies)
+            return _status(worker.policies)
 
         try:
             return json_response(await asyncio.wrap_future(worker.call(acted)))
@@ -88,26 +93,28 @@ def admin_routes(service: Service) -> fastapi.APIRouter:
     async def start(http: fastapi.Request) -> Response:
         source = _Start.parse(await read_json(http)).candidate
         async with starting:
-            await act(lambda o: require(not o.rollout.is_busy, "a rollout is already running"))
-            operations: Any = service.ready_worker().operations
+            await act(lambda o: require(not _rollout(o).is_busy, "a rollout is already running"))
+            policies = service.ready_worker().policies
+            assert policies
+            rollout = _rollout(policies)
             try:
                 experts = await asyncio.to_thread(
-                    copy_changed_experts, operations.store, source, operations.rollout.folder
+                    copy_changed_experts, policies.store, source, rollout.folder
                 )
-                await asyncio.to_thread(operations.rollout.digest_weights)
+                await asyncio.to_thread(rollout.digest_weights)
             except OSError as error:
                 raise Refusal(500, first_line(error)) from None
-            return await act(lambda o: o.rollout.start(source, experts))
+            return await act(lambda _: rollout.start(source, experts))
 
     @routes.delete("/rollout")
     async def abort() -> Response:
-        return await act(lambda operations: operations.rollout.stop("aborted"))
+        return await act(lambda policies: _rollout(policies).stop("aborted"))
 
     @routes.post("/faults")
     async def fault(http: fastapi.Request) -> Response:
         if not service.settings.admin.allow_faults:
             raise Refusal(403, "faults need admin.allow_faults in the config file")
         fault = _Fault.parse(await read_json(http))
-        return await act(lambda operations: _inject(operations, fault))
+        return await act(lambda policies: _inject(policies, fault))
 
     return routes

@@ -10,11 +10,13 @@ import random
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
 
 from moe_jax.errors import InputError, TooLong
+from moe_jax.files import Json
 from moe_jax.inference.generator import prompt_tokens
 from moe_jax.inference.sequence import Sequence
 from moe_jax.serving.connection import SEND_SECONDS
@@ -34,13 +36,14 @@ def _sequences(
     deliver: Callable[[Piece], None],
     arrival: float,
 ) -> list[Sequence]:
-    engine, sampling = service.ready_worker().engine, request.sampling()
+    engine = service.ready_worker().engine
+    sampling = request.sampling()
     if request.k and not engine.model.config.moe_layers:
         raise Refusal(400, "the model is dense, so it has no k", "k")
     if (request.k or 1) > engine.model.moe.top_k:
         raise Refusal(400, f"k must be at most the model's {engine.model.moe.top_k}", "k")
     sequences: list[Sequence] = []
-    scored = request.alternatives is not None
+    scored = request.logprob_count is not None
     # Tenants share the engine evenly, or else requests do.
     group = tenant if service.settings.tenants else object()
     lot = random.random()
@@ -58,7 +61,7 @@ def _sequences(
                 sampling,
                 scores_prompt=scored and request.echo,
                 owner=Choice(len(sequences), scored, deliver, lot, arrival),
-                alternatives=request.alternatives or 0,
+                top_logprobs=request.logprob_count or 0,
                 repeat=repeat,
                 group=group,
                 tenant=tenant,
@@ -68,7 +71,7 @@ def _sequences(
         request.echo * s.prompt_length + min(sampling.max_tokens, engine.max_length)
         for s in sequences
     )
-    if scored and sum(places) * (1 + sequences[0].alternatives) > _MAX_SCORES:
+    if scored and sum(places) * (1 + sequences[0].top_logprobs) > _MAX_SCORES:
         raise Refusal(
             400, f"an answer may have up to {_MAX_SCORES:,} log-probabilities", "logprobs"
         )
@@ -79,7 +82,7 @@ def _scored_prompt(sequence: Sequence) -> list[Token]:
     first, *others = sequence.tokens[: sequence.prompt_length]
     if not sequence.prompt_log_probs:
         return list(map(Token, [first, *others]))
-    top_logprobs = sequence.prompt_alternatives or [{}] * len(others)
+    top_logprobs = sequence.prompt_top_logprobs or [{}] * len(others)
     return [Token(first), *map(Token, others, sequence.prompt_log_probs, top_logprobs)]
 
 
@@ -87,7 +90,9 @@ class Answer:
     """One request's sequences, from their submission until they end or the client goes."""
 
     def __init__(self, service: Service, request: Request, tenant: int) -> None:
-        self._service, self._request, self._tenant = service, request, tenant
+        self._service = service
+        self._request = request
+        self._tenant = tenant
         self._pieces: asyncio.Queue[Piece] = asyncio.Queue()
         self._sequences: list[Sequence] = []
         self._unfinished = 0  # Of its sequences, those that count towards the tenant's queue.
@@ -103,7 +108,8 @@ class Answer:
         }
 
     def _admit(self, count: int) -> None:
-        service, tenant = self._service, self._tenant
+        service = self._service
+        tenant = self._tenant
 
         def refuse(cause: str, message: str, seconds: float = 1) -> NoReturn:
             service.metrics.refused.labels(service.tenants.names[tenant], cause).inc()
@@ -132,7 +138,7 @@ class Answer:
         self._admit(count)
         self._add_unfinished(count)
         try:
-            to_loop: Any = loop.call_soon_threadsafe
+            to_loop: Callable[..., object] = loop.call_soon_threadsafe
             deliver = functools.partial(to_loop, self._pieces.put_nowait)
             arguments = service, self._request, self._tenant, deliver, self._arrival
             self._sequences = await service.encode(
@@ -175,10 +181,10 @@ class Answer:
         if isinstance(prompt, str):  # A special token that it does not begin with was added.
             hides_first = not prompt.startswith(tokenizer.special_names.get(first, ""))
         else:
-            hides_first = [first] == tokenizer.opening
+            hides_first = [first] == tokenizer.bos
         return self._aligners[choice].echo(_scored_prompt(sequence), hides_first)
 
-    def _choice(self, pieces: list[Piece]) -> dict[str, Any]:
+    def _choice(self, pieces: list[Piece]) -> Json:
         """One choice's next pieces, as the protocol sends them."""
         last = pieces[-1]
         tokenizer = self._service.tokenizer
@@ -213,7 +219,7 @@ class Answer:
         return await asyncio.to_thread(body)  # Many log-probabilities would hold up all streams.
 
     async def events(self) -> AsyncGenerator[str]:
-        def event(body: dict[str, Any]) -> str:
+        def event(body: Json) -> str:
             return f"data: {json.dumps(body)}\n\n"
 
         def event_of(piece: Piece) -> str:
@@ -235,10 +241,11 @@ class Reply(Response):
 
     def __init__(self, answer: Answer, streams: bool) -> None:
         super().__init__()
-        self._answer, self._streams = answer, streams
+        self._answer = answer
+        self._streams = streams
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        async def send_in_time(message: Any) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
             await asyncio.wait_for(send(message), SEND_SECONDS)
 
         async def reply() -> None:

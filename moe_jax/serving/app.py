@@ -1,7 +1,5 @@
 """The HTTP API."""
 
-from typing import Any
-
 import fastapi
 import prometheus_client
 from starlette.exceptions import HTTPException
@@ -65,7 +63,9 @@ def make_app(service: Service) -> fastapi.FastAPI:
             raise Refusal(404, f"this server has only {service.name}", "model", "model_not_found")
         return json_response(model)
 
-    async def answer(kind: Any, http: fastapi.Request) -> Response:
+    async def answer(
+        kind: type[CompletionRequest | ChatRequest], http: fastapi.Request
+    ) -> Response:
         request = kind.parse(await read_json(http))
         return Reply(Answer(service, request, http.state.tenant), request.stream)
 

@@ -3,12 +3,11 @@
 import hmac
 import ipaddress
 import json
-from typing import Any
 
 from fastapi import Request
 
+from moe_jax.operations.tenants import Tenants
 from moe_jax.serving.protocol import Refusal
-from moe_jax.serving.tenants import Tenants
 
 MAX_BODY_BYTES = 4_000_000
 
@@ -48,7 +47,7 @@ def check_admin(request: Request, token: str | None) -> None:
         raise Refusal(401, "the admin token is missing or wrong", code="invalid_api_key")
 
 
-async def read_json(request: Request) -> Any:
+async def read_json(request: Request) -> object:
     # A page may post plain text to any address, but a browser always says which page it was.
     if (
         "origin" in request.headers

@@ -1,16 +1,16 @@
 """OpenAI's requests, answers and errors, as far as this server knows them."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import pydantic
 from pydantic import Discriminator, Field, Tag
 
 from moe_jax.config import Sampling
 from moe_jax.data import Tokenizer
-from moe_jax.inference.blocks import MAX_ALTERNATIVES
+from moe_jax.files import Json
+from moe_jax.inference.programs import MAX_TOP_LOGPROBS
 from moe_jax.serving.logprobs import Aligned
-from moe_jax.serving.settings import first_problem
 
 MAX_CHOICES = 128  # Prompts × n, in one request.
 MAX_MESSAGES = 10_000  # And parts of one message.
@@ -39,30 +39,33 @@ class Refusal(Exception):
     """An answer in OpenAI's error format."""
 
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None,
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
         retry_seconds: int = 1,
-    ) -> None:  # fmt: skip
-        self.status, self.retry_seconds = status, retry_seconds
-        kind = (
-            "server_error"
-            if status >= 500
-            else "rate_limit_error"
-            if status == 429
-            else "invalid_request_error"
-        )
+    ) -> None:
+        self.status = status
+        self.retry_seconds = retry_seconds
+        kind = "invalid_request_error"
+        if status >= 500:
+            kind = "server_error"
+        elif status == 429:
+            kind = "rate_limit_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class Strict(pydantic.BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _has_few_fields(cls, values: Any) -> Any:
+    def _has_few_fields(cls, values: object) -> object:
         if isinstance(values, dict) and len(values) > _MAX_FIELDS:
             raise ValueError(f"it has over {_MAX_FIELDS} fields")
         return values
 
     @classmethod
-    def parse(cls, values: Any) -> Any:
+    def parse(cls, values: object) -> Self:
         if not isinstance(values, dict):
             raise Refusal(400, "the body must be a JSON object")
         given = {
@@ -73,8 +76,11 @@ class Strict(pydantic.BaseModel, extra="forbid", strict=True, allow_inf_nan=Fals
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as error:
-            path, problem = first_problem(error)
-        where, field = ".".join(path) or "the body", next(iter(path), None)
+            problem = max(error.errors(), key=lambda found: len(found["loc"]))  # The most exact.
+        # Parts with a bracket name the members of a union, which mean nothing to a client.
+        path = [str(part)[:100] for part in problem["loc"] if "[" not in str(part)]
+        where = ".".join(path) or "the body"
+        field = path[0] if path else None
         if problem["type"] == "extra_forbidden":
             raise Refusal(400, f"{where} is not supported", field, "unsupported_parameter")
         raise Refusal(400, f"{where}: {problem['msg']}", field)
@@ -101,7 +107,7 @@ class _Request(Strict):
     def sampling(self) -> Sampling:
         limit = self.default_max_tokens if self.max_tokens is None else self.max_tokens
         seed = None if self.seed is None else self.seed % 2**64
-        stop: Any = self.stop or ()
+        stop = self.stop or ()
         return Sampling(
             max_tokens=limit,
             temperature=self.temperature,
@@ -160,7 +166,7 @@ class CompletionRequest(_Request):
 
     prompt: _Prompt
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @property
     def prompts(self) -> list:
@@ -168,7 +174,7 @@ class CompletionRequest(_Request):
         return [self.prompt] if is_one else list(self.prompt)
 
     @property
-    def alternatives(self) -> int | None:
+    def logprob_count(self) -> int | None:
         return self.logprobs
 
     @property
@@ -176,7 +182,7 @@ class CompletionRequest(_Request):
         """In characters, or in tokens where the prompts are ids."""
         return sum(map(len, self.prompts))
 
-    def choice(self, delta: Delta, tokenizer: Tokenizer) -> dict[str, Any]:
+    def choice(self, delta: Delta, tokenizer: Tokenizer) -> Json:
         def top_logprobs(aligned: Aligned) -> dict[str, float | None] | None:
             token = aligned.token
             if token.top_logprobs is None or token.log_prob is None:
@@ -216,7 +222,7 @@ class _Message(Strict):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _without_empty_fields(cls, values: Any) -> Any:
+    def _without_empty_fields(cls, values: object) -> object:
         """Clients send an earlier answer back as they got it, with their own empty fields."""
         if not isinstance(values, dict):
             return values
@@ -232,9 +238,9 @@ class ChatRequest(_Request):
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    def model_post_init(self, _context: Any) -> None:
+    def model_post_init(self, _context: object) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
 
     @property
@@ -247,7 +253,7 @@ class ChatRequest(_Request):
         return [list(map(plain, self.messages))]
 
     @property
-    def alternatives(self) -> int | None:
+    def logprob_count(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
     @property
@@ -255,12 +261,12 @@ class ChatRequest(_Request):
         """In characters."""
         return sum(len(message["content"]) for message in self.prompts[0])
 
-    def choice(self, delta: Delta, tokenizer: Tokenizer) -> dict[str, Any]:
-        def entry(data: bytes, log_prob: float | None) -> dict[str, Any]:
+    def choice(self, delta: Delta, tokenizer: Tokenizer) -> Json:
+        def entry(data: bytes, log_prob: float | None) -> Json:
             name = data.decode(errors="backslashreplace")
             return {"token": name, "logprob": _finite(log_prob), "bytes": list(data)}
 
-        def with_top_logprobs(aligned: Aligned) -> dict[str, Any]:
+        def with_top_logprobs(aligned: Aligned) -> Json:
             top = [
                 entry(tokenizer.token_bytes(other, aligned.begins_text), log_prob)
                 for other, log_prob in (aligned.token.top_logprobs or {}).items()
@@ -272,7 +278,7 @@ class ChatRequest(_Request):
         return {
             "index": delta.choice,
             "delta" if self.stream else "message": role | {"content": delta.text},
-            "logprobs": None if self.alternatives is None else {"content": scores},
+            "logprobs": None if self.logprob_count is None else {"content": scores},
             "k": delta.k,
             "finish_reason": delta.finish_reason,
         }

@@ -2,27 +2,26 @@
 
 import contextlib
 import logging
-import os
 import signal
 import socket
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
 import uvicorn
 
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
+from moe_jax.config import Backend
 from moe_jax.errors import InputError, RunError, first_line, require
 from moe_jax.locks import locked
+from moe_jax.operations.settings import Settings, read_settings
+from moe_jax.operations.tenants import Tenants
 from moe_jax.serving.app import make_app
 from moe_jax.serving.connection import Connection
 from moe_jax.serving.guards import is_loopback
 from moe_jax.serving.metrics import Metrics
 from moe_jax.serving.service import Service
-from moe_jax.serving.settings import Settings, read_settings
-from moe_jax.serving.startup import choose_context, make_worker
-from moe_jax.serving.tenants import Tenants
+from moe_jax.serving.startup import EngineOptions, choose_context, make_worker
 from moe_jax.units import parse_size
 
 log = logging.getLogger(__name__)
@@ -51,12 +50,27 @@ def _state_folder(settings: Settings) -> contextlib.AbstractContextManager:
 
 
 def serve(
-    source: str, *, keys: list[str], host: str = "127.0.0.1", port: int = 8000, max_batch: int = 16,
-    max_queue: int = 256, kv_memory: str = "2GB", context: int | None = None,
-    step: int | None = None, tokenizer: str | None = None, config: str | None = None,
-    **loading: Any,
-) -> None:  # fmt: skip
-    """Serves until SIGTERM or Ctrl-C. `moe-jax serve --help` has the options."""
+    source: str,
+    *,
+    keys: list[str],
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    max_batch: int = 16,
+    max_queue: int = 256,
+    kv_memory: str = "2GB",
+    context: int | None = None,
+    step: int | None = None,
+    tokenizer: str | None = None,
+    config: str | None = None,
+    dtype: str | None = None,
+    backend: Backend | None = None,
+    expert_memory: str | None = None,
+    profile: str | None = None,
+) -> bool:
+    """Serves until SIGTERM or Ctrl-C. `moe-jax serve --help` has the options.
+
+    Returns whether its thread has ended. If not, it is still loading, which cannot be interrupted.
+    """
     settings = read_settings(config)
     require(
         keys or settings.tenants or is_loopback(host),
@@ -66,11 +80,12 @@ def serve(
         1 <= max_batch <= 1024 and max_queue >= 1,
         "--max_batch must be from 1 to 1024, and --max_queue above 0",
     )
-    kv_bytes, checkpoint = parse_size(kv_memory, "--kv_memory"), open_checkpoint(source, step)
+    kv_bytes = parse_size(kv_memory, "--kv_memory")
+    checkpoint = open_checkpoint(source, step, backend)
     context = choose_context(checkpoint.model, context)
-    name = (
-        Path(source).expanduser().resolve().name if Path(source).expanduser().exists() else source
-    )
+    engine_options = EngineOptions(kv_bytes, max_batch, context, dtype, expert_memory, profile)
+    folder = Path(source).expanduser()
+    name = folder.resolve().name if folder.exists() else source
     tenants = Tenants(settings, keys, checkpoint.model, checkpoint.moe, time.monotonic)
     metrics = Metrics(checkpoint.model, checkpoint.moe, tenants.names)
     service = Service(
@@ -85,14 +100,16 @@ def serve(
         timeout_graceful_shutdown=DRAIN_SECONDS,
         lifespan="off",
     )
-    server, failures = uvicorn.Server(options), []
+    server = uvicorn.Server(options)
+    failures: list[Exception] = []
 
     def work() -> None:
         try:
-            service.worker = make_worker(service, checkpoint, kv_bytes, max_batch, context, loading)
+            service.worker = make_worker(service, checkpoint, engine_options)
             service.worker.run()
         except Exception as error:  # A server without its engine must not seem alive.
-            service.worker, server.should_exit = None, True
+            service.worker = None
+            server.should_exit = True
             if not isinstance(error, InputError | RunError | OSError):
                 log.exception("The engine failed")
             failures.append(error if isinstance(error, InputError) else RunError(first_line(error)))
@@ -112,7 +129,8 @@ def serve(
         if service.worker:
             service.worker.stop()
         elif not failures:
-            os._exit(0)  # Loading cannot be interrupted, and has nothing to save.
+            return False
         thread.join()
     if failures:
         raise failures[0]
+    return True

@@ -7,16 +7,15 @@ import json
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from starlette.responses import Response
 
 from moe_jax.data import Tokenizer
 from moe_jax.inference.sequence import Sequence
+from moe_jax.operations.settings import Settings
+from moe_jax.operations.tenants import Tenants
 from moe_jax.serving.metrics import Metrics
 from moe_jax.serving.protocol import Refusal, Request
-from moe_jax.serving.settings import Settings
-from moe_jax.serving.tenants import Tenants
 from moe_jax.serving.worker import Worker
 
 _LONG_PROMPT = 20_000  # Characters, which take some ten milliseconds to tokenise.
@@ -57,6 +56,6 @@ class Service:
             return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], tokenise)
 
 
-def json_response(body: Any, status: int = 200, retry_seconds: int = 1) -> Response:
+def json_response(body: object, status: int = 200, retry_seconds: int = 1) -> Response:
     headers = {"retry-after": str(retry_seconds)} if status in (429, 503) else None
     return Response(json.dumps(body), status, headers, "application/json")

@@ -2,31 +2,45 @@
 
 import logging
 import time
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.config import ModelConfig
 from moe_jax.errors import require
-from moe_jax.inference.blocks import Routed
 from moe_jax.inference.engine import Engine, Parts
 from moe_jax.inference.generator import MAX_CACHE_TOKENS
-from moe_jax.inference.history import History
-from moe_jax.inference.loading import Loaded, load_for_engine
-from moe_jax.inference.store import ExpertStore
-from moe_jax.model.cache import PAGE_SIZE, kv_values
-from moe_jax.serving.operations import Operations
-from moe_jax.serving.sensors import default_sensors
+from moe_jax.model.counts import kv_values
+from moe_jax.model.mixers import PAGE_SIZE
+from moe_jax.offload.history import History
+from moe_jax.offload.loading import Loaded, load_for_engine
+from moe_jax.offload.store import ExpertStore
+from moe_jax.operations.policies import Policies
+from moe_jax.operations.sensors import default_sensors
+from moe_jax.operations.settings import Settings
+from moe_jax.routing import Routing
 from moe_jax.serving.service import Service
-from moe_jax.serving.settings import Settings
 from moe_jax.serving.worker import Worker
 from moe_jax.units import size_text
 
 log = logging.getLogger(__name__)
 
-_SHARED_CHUNK, _MAX_LENGTH = 32, 1 << 17
+_SHARED_CHUNK = 32
+_MAX_LENGTH = 1 << 17
+
+
+class EngineOptions(NamedTuple):
+    """The flags of `moe-jax serve` that shape the engine."""
+
+    kv_bytes: int
+    max_batch: int
+    context: int
+    dtype: str | None
+    expert_memory: str | None
+    profile: str | None
 
 
 def _choose_predictor(loaded: Loaded, settings: Settings) -> None:
@@ -44,15 +58,15 @@ def choose_context(model: ModelConfig, wanted: int | None) -> int:
     return wanted or model.context or model.trained_length or _MAX_LENGTH
 
 
-def make_worker(
-    service: Service, checkpoint: Any, kv_bytes: int, max_batch: int, context: int, loading: dict
-) -> Worker:
-    settings, tenants = service.settings, service.tenants
+def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions) -> Worker:
+    kv_bytes, max_batch, context, dtype, expert_memory, profile = options
+    settings = service.settings
+    tenants = service.tenants
     if not service.tokenizer.chat_template:  # Otherwise its renderer starts while the model loads.
         log.info("The model has no chat template, so only /v1/completions will answer")
-    loaded = load_for_engine(checkpoint, **loading, reserved=tenants.reserved)
+    loaded = load_for_engine(checkpoint, dtype, expert_memory, profile, tenants.reserved)
     config = loaded.model.config
-    page = PAGE_SIZE * kv_values(config) * jnp.dtype(config.dtype).itemsize
+    page = PAGE_SIZE * max(1, kv_values(loaded.model)) * jnp.dtype(config.dtype).itemsize
     require(kv_bytes >= page, f"--kv_memory must be at least {page} bytes, for {PAGE_SIZE} tokens")
     pages = min(kv_bytes // page, max_batch * (context // PAGE_SIZE + 1))
     if settings.tenants:  # No single sequence may keep other tenants from the whole KV cache.
@@ -62,35 +76,40 @@ def make_worker(
     def kv_memory_use() -> float:
         return engine.blocks.use_ratio * pages * page / kv_bytes
 
-    operations = None
+    policies = None
     if config.moe_layers:
-        store = ExpertStore(loaded, Pieces(checkpoint, loading.get("dtype")))
-        operations = Operations(
+        store = ExpertStore(loaded, Pieces(checkpoint, dtype))
+        policies = Policies(
             store, settings, tenants, default_sensors(kv_memory_use), time.monotonic
         )
 
-    def observe(parts: Parts, layers: list[Routed]) -> None:
+    def observe(parts: Parts, records: list[Routing]) -> None:
         count = max(part.stop for part in parts.values())
-        experts = np.array([np.asarray(layer.experts)[:count] for layer in layers])
+        experts = np.array([np.asarray(record.experts)[:count] for record in records])
         service.metrics.observe(parts, experts)
-        if operations:
-            operations.observe(experts, layers)
+        if policies:
+            policies.observe(records, count)
 
     engine = Engine(
-        loaded.model, [service.tokenizer.separator, *config.end_tokens], max_batch=max_batch,
-        cache_tokens=pages * PAGE_SIZE, shared_chunk=_SHARED_CHUNK, experts=loaded.cache,
-        max_length=context, observer=observe,
-        tables=operations.tables() if operations and operations.steers else None,
-    )  # fmt: skip
+        loaded.model,
+        [service.tokenizer.separator, *config.end_tokens],
+        max_batch=max_batch,
+        cache_tokens=pages * PAGE_SIZE,
+        shared_chunk=_SHARED_CHUNK,
+        experts=loaded.cache,
+        max_length=context,
+        observer=observe,
+        tables=policies.tables() if policies and policies.steers else None,
+    )
     log.info("Compiling for each size of batch")
-    if operations:
-        operations.warm_up(engine)
+    if policies:
+        policies.warm_up(engine)
     else:
         engine.warm_up()
-    service.metrics.watch(engine, operations)
+    service.metrics.watch(engine, policies)
     log.info(
         "Ready. The context is %s tokens, and the KV cache may grow to %s",
         f"{engine.max_length:,}",
         size_text(pages * page),
     )
-    return Worker(engine, operations, service.tokenizer, service.metrics)
+    return Worker(engine, policies, service.tokenizer, service.metrics)

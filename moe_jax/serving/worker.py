@@ -8,7 +8,7 @@ import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,13 +17,15 @@ from moe_jax.inference.engine import Engine
 from moe_jax.inference.generator import new_text
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.text import TextStream
+from moe_jax.operations.policies import Policies
 from moe_jax.serving.logprobs import Token
 from moe_jax.serving.metrics import Metrics
-from moe_jax.serving.operations import Operations
 
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.05
+
+Result = TypeVar("Result")
 
 
 class Piece(NamedTuple):
@@ -52,7 +54,8 @@ class Choice:
 
 def _newest_token(sequence: Sequence) -> Token:
     assert sequence.logits is not None
-    shifted, count = sequence.logits - sequence.logits.max(), sequence.alternatives
+    shifted = sequence.logits - sequence.logits.max()
+    count = sequence.top_logprobs
     log_probs = shifted - np.log(np.exp(shifted).sum())
     best = np.argpartition(-log_probs, min(count, len(log_probs) - 1))[:count]
     ranked = {int(i): float(log_probs[i]) for i in best[np.argsort(-log_probs[best])]}
@@ -63,15 +66,17 @@ class Worker:
     """Its methods, but for `run`, may be called from any thread."""
 
     def __init__(
-        self, engine: Engine, operations: Operations | None, tokenizer: Tokenizer, metrics: Metrics
+        self, engine: Engine, policies: Policies | None, tokenizer: Tokenizer, metrics: Metrics
     ) -> None:
-        self.engine, self.operations = engine, operations
-        self._tokenizer, self._metrics = tokenizer, metrics
+        self.engine = engine
+        self.policies = policies
+        self._tokenizer = tokenizer
+        self._metrics = metrics
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: dict[Sequence, None] = {}  # Oldest first.
 
     def can_serve(self, tenant: int) -> bool:
-        return not self.operations or bool(self.operations.can_serve[tenant])
+        return not self.policies or bool(self.policies.can_serve[tenant])
 
     def submit(self, sequences: list[Sequence]) -> None:
         self._orders.put(functools.partial(self._add, sequences))
@@ -79,9 +84,9 @@ class Worker:
     def cancel(self, sequences: list[Sequence]) -> None:
         self._orders.put(functools.partial(self._end, sequences, "cancelled"))
 
-    def call(self, function: Callable[[], Any]) -> Future:
+    def call(self, function: Callable[[], Result]) -> Future[Result]:
         """Has a function called between two steps."""
-        future: Future = Future()
+        future: Future[Result] = Future()
         future.set_running_or_notify_cancel()
 
         def order() -> None:
@@ -128,19 +133,20 @@ class Worker:
             choice.index, sequence.finish_reason, text, token, is_eos, generated, sequence.k
         )
 
-    def _apply_policies(self, operations: Operations) -> None:
+    def _apply_policies(self, policies: Policies) -> None:
         oldest = next((sequence for sequence in self._open if not sequence.has_begun), None)
-        operations.tick(self.engine, time.perf_counter() - oldest.owner.last_time if oldest else 0)
-        operations.prepare(self._open)
-        for sequence in [s for s in self._open if not operations.can_serve[s.tenant]]:
+        policies.tick(self.engine, time.perf_counter() - oldest.owner.last_time if oldest else 0)
+        for sequence in self._open:
+            policies.prepare(sequence, sequence.owner.lot)
+        for sequence in [s for s in self._open if not policies.can_serve[s.tenant]]:
             sequence.owner.deliver(Piece(sequence.owner.index, "unavailable"))
             self._end([sequence], "error")
 
     def _step(self) -> None:
-        operations = self.operations
-        if operations:
-            self._apply_policies(operations)
-        trial = operations.rollout.trial if operations and operations.rollout else None
+        policies = self.policies
+        if policies:
+            self._apply_policies(policies)
+        trial = policies.rollout.trial if policies and policies.rollout else None
         for sequence in self.engine.step(trial):
             sequence.owner.deliver(self._piece(sequence))
             sequence.logits = None

@@ -4,7 +4,7 @@ The loop loads on first use, so that `allocator` can act before any library has 
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from moe_jax.training.loop import Result, train
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["Result", "train"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("moe_jax.training.loop"), name)

@@ -4,16 +4,15 @@ share it."""
 import copy
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 
 from moe_jax.config import Config
-from moe_jax.schema import flatten
+from moe_jax.schema import Section, SomeSection, flatten
 
-Knobs = dict[str, Any]
+Knobs = dict[str, np.generic]
 
-_NAMES = (
+KNOB_FIELDS = (
     *("seed", "moe.balance_weight", "moe.z_weight", "moe.noise_std", "moe.noise_decay"),
     *("optimizer.learning_rate", "optimizer.clip_norm", "optimizer.weight_decay"),
     *("optimizer.router.learning_rate", "optimizer.router.clip_norm"),
@@ -26,21 +25,23 @@ def split_knobs(config: Config) -> tuple[Config, Knobs]:
     """The config with every knob at its default, and the knobs' own values."""
     fields = flatten(config.to_dict())
 
-    def value(name: str) -> Any:
+    def value(name: str) -> float:
         # A group without a setting of its own takes the optimizer's.
         own = fields[name]
         return fields[f"optimizer.{name.rpartition('.')[2]}"] if own is None else own
 
-    knobs = {name: (np.int32 if name == "seed" else np.float32)(value(name)) for name in _NAMES}
+    knobs: Knobs = {name: np.float32(value(name)) for name in KNOB_FIELDS}
+    knobs["seed"] = np.int32(config.seed)
     return Config.from_dict({k: v for k, v in fields.items() if k not in knobs}), knobs
 
 
-def with_knobs(section: Any, knobs: Knobs, prefix: str = "") -> Any:
+def with_knobs(section: SomeSection, knobs: Knobs, prefix: str = "") -> SomeSection:
     """A config that holds the knobs, which may be traced. They were checked before the split."""
     changed = copy.copy(section)
     for field in dataclasses.fields(section):
-        name, value = prefix + field.name, getattr(section, field.name)
-        if dataclasses.is_dataclass(value):
+        name = prefix + field.name
+        value = getattr(section, field.name)
+        if isinstance(value, Section):
             value = with_knobs(value, knobs, f"{name}.")
         object.__setattr__(changed, field.name, knobs.get(name, value))
     return changed

@@ -4,32 +4,37 @@ Every process of a many-host run goes through it. The leader alone writes the co
 """
 
 import contextlib
-import json
 import logging
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import optax
 
+from moe_jax.checkpoints.hf_config import write_generation_settings
+from moe_jax.checkpoints.loading import held_in
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
 from moe_jax.config import Config
-from moe_jax.data import Corpus, open_corpus, training_rows
+from moe_jax.data import Corpus, Rows, open_corpus, training_rows
 from moe_jax.errors import Diverged, InputError, RunError
-from moe_jax.experts.apply import check_device, choose_backend
 from moe_jax.files import local_path
-from moe_jax.model import count_parameters
+from moe_jax.kernels.backends import check_device, choose_backend
+from moe_jax.model import Transformer, count_parameters
+from moe_jax.model.causality import trains_causally
 from moe_jax.parallel import hosts
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device
 from moe_jax.parallel.mesh import check_mesh, make_mesh
-from moe_jax.training.metrics import MetricsLog, Record, step_record
-from moe_jax.training.program import Program
+from moe_jax.schema import Value
+from moe_jax.training.metrics import NON_CAUSAL_LOSS, MetricsLog, Record, step_record
+from moe_jax.training.program import OwnParts, Program
 from moe_jax.training.progress import Progress
 from moe_jax.training.signals import deferred_signals
 from moe_jax.training.start import Start, settle
 from moe_jax.training.step import TrainState
 from moe_jax.training.validation import Validation
+from moe_jax.trees import shapes_of
 
 log = logging.getLogger(__name__)
 
@@ -41,29 +46,66 @@ class Result(NamedTuple):
     signal: int | None  # The signal that ended the run early, if one did.
 
 
-def train(settings: Config | Mapping[str, Any], workdir: str | Path) -> Result:
+class _Run(NamedTuple):
+    """What stays the same from step to step."""
+
+    config: Config
+    folder: RunFolder
+    rows: Rows
+    program: Program
+    validate: Validation
+    is_causal: bool
+    own_optimizer: bool
+
+
+def train(
+    settings: Config | Mapping[str, Value],
+    workdir: str | Path,
+    *,
+    model: Transformer | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+) -> Result:
     """Trains in `workdir` up to `steps`, from its newest checkpoint if it has one.
 
-    `settings` is a `Config`, or fields by dotted name. On resuming, a field that is not given keeps
-    the run's own value.
+    Args:
+        settings: a `Config`, or fields by dotted name. On resuming, a field that is not given keeps
+            the run's own value.
+        workdir: the run's folder.
+        model: a model in memory to start from, which is left as it is. If you have replaced some of
+            its modules by hand, give it again to resume.
+        optimizer: any Optax optimizer, in place of the config's AdamW with its schedule and its
+            clipping. Give it again to resume.
     """
     folder = RunFolder(local_path(workdir))
+    own_optimizer = optimizer is not None
     with hosts.together():
-        start = settle(settings, folder)
+        start = settle(settings, folder, model, own_optimizer)
         config = start.config
         check_mesh(config, jax.device_count(), jax.process_count())
         backend = choose_backend(config.moe.backend, config.model.dtype)
         check_device(backend)
         corpus = open_corpus(config.data, start.tokenizer, start.data_version)
-        rows = training_rows(
-            corpus, config.data.seq_len, config.seed, config.data.domain_weights, start.data_version
-        )
-        program = Program(config, make_mesh(*config.mesh.shape))
+        weights = config.data.domain_weights
+        rows = training_rows(corpus, config.data.seq_len, config.seed, weights, start.data_version)
+        mesh = make_mesh(*config.mesh.shape)
+        like = held_in(shapes_of(model), "float32", mesh) if model and start.changes else None
+        program = Program(config, mesh, OwnParts(like, optimizer))
         program.check_memory()
+        is_causal = trains_causally(program.shapes.model)
 
-    run = StoredRun(config, corpus.digest, start.data_version, start.init_commit)
-    with _naming_what_is_saved(folder), _opened(folder, run, start) as metrics:
-        _introduce(config, corpus, program.shapes, backend)
+    stored = StoredRun(
+        config,
+        corpus.digest,
+        start.data_version,
+        start.init_commit,
+        start.changes,
+        start.began_in_memory,
+        own_optimizer,
+    )
+    validate = Validation(corpus, config, program)
+    run = _Run(config, folder, rows, program, validate, is_causal, own_optimizer)
+    with _naming_what_is_saved(folder), _opened(folder, stored, start) as metrics:
+        _introduce(run, start, corpus, backend)
         done = folder.checkpoints.latest()
         if done == config.steps:
             log.info("The run is complete. Raise --config.steps to go on")
@@ -73,18 +115,13 @@ def train(settings: Config | Mapping[str, Any], workdir: str | Path) -> Result:
             state = folder.checkpoints.restore(done, program.shapes)
         else:
             state = program.init(start.source)
-        return _run_steps(
-            config, rows, Validation(corpus, config, program), program, state, folder, metrics
-        )
+        return _run_steps(run, state, metrics)
 
 
 def _copy_model_files(folder: RunFolder, start: Start) -> None:
     """What a model needs beside its weights, so that the run outlives its sources."""
     start.tokenizer.save(folder.tokenizer)
-    if start.source and start.source.generation:
-        folder.generation_file.write_text(json.dumps(start.source.generation, indent=2))
-    else:
-        folder.generation_file.unlink(missing_ok=True)  # Of a run that failed here before it began.
+    write_generation_settings(folder.path, start.source.generation if start.source else {})
 
 
 @contextlib.contextmanager
@@ -126,22 +163,39 @@ def _naming_what_is_saved(folder: RunFolder) -> Iterator[None]:
         raise (Diverged if isinstance(error, Diverged) else RunError)(f"{cause}. {left}") from None
 
 
-def _run_steps(
-    config: Config, rows: Any, validate: Validation, program: Program, state: TrainState,
-    folder: RunFolder, metrics: MetricsLog | None,
-) -> Result:  # fmt: skip
-    size, step = config.data.batch_size, int(state.step)
+def _save(run: _Run, state: TrainState, metrics: MetricsLog | None) -> None:
+    if metrics:
+        metrics.sync()
+    step = int(state.step)
+    if bytes_per_device(run.program.shapes) > NOTICEABLE_BYTES:
+        log.info("Saving step %d", step)
+    keep = run.config.keep_checkpoints
+    if state.skipped_in_a_row:  # These weights are suspect, and must not replace good ones.
+        keep += 1
+    run.folder.checkpoints.save(step, state, keep)
+
+
+def _run_steps(run: _Run, state: TrainState, metrics: MetricsLog | None) -> Result:
+    config = run.config
+    program = run.program
+    rows = run.rows
+    size = config.data.batch_size
+    step = int(state.step)
     batch = program.batch(rows.__getitem__, step * size, size)
     log.info("Compiling")
     program.trace_step(state, batch).lower().compile()
     hosts.meet()
-    first_step, tokens, seconds = step + 1, 0, 0.0
+    first_step = step + 1
+    tokens = 0
+    seconds = 0.0
     with deferred_signals() as signals, Progress(step, config.steps) as progress:
         while True:
-            start, step = time.perf_counter(), step + 1
+            start = time.perf_counter()
+            step += 1
             state, totals, norms = program.step(state, batch)
             batch = program.batch(rows.__getitem__, step * size, size)  # While the devices work.
-            skipped_in_a_row, tokens = int(state.skipped_in_a_row), tokens + int(totals.tokens)
+            skipped_in_a_row = int(state.skipped_in_a_row)
+            tokens += int(totals.tokens)
             seconds += time.perf_counter() - start
 
             is_last = step == config.steps
@@ -149,13 +203,15 @@ def _run_steps(
             validates = is_last or step % config.eval_every == 0
             record = None
             if validates or diverged or step % config.log_every == 0:
-                record = step_record(config, state, totals, norms)
+                record = step_record(config, state, totals, norms, run.is_causal, run.own_optimizer)
                 record |= {"tokens_per_second": tokens / seconds, "time": time.time()}
-                record |= validate(state.model) if validates else {}
+                if validates:
+                    record |= run.validate(state.model)
                 if metrics:
                     metrics.write(record)
             if record or step == first_step:  # The first step's time is mostly set-up.
-                tokens, seconds = 0, 0.0
+                tokens = 0
+                seconds = 0.0
             progress.update(step, record)
             if diverged:
                 raise Diverged(
@@ -165,22 +221,17 @@ def _run_steps(
                 )
 
             signal = hosts.largest(max(signals, default=0))
-            # While steps are being skipped the weights are suspect, and must not replace good ones.
             if is_last or signal or (step % config.checkpoint_every == 0 and not skipped_in_a_row):
-                if metrics:
-                    metrics.sync()
-                if bytes_per_device(program.shapes) > NOTICEABLE_BYTES:
-                    log.info("Saving step %d", step)
-                folder.checkpoints.save(
-                    step, state, config.keep_checkpoints + bool(skipped_in_a_row)
-                )
+                _save(run, state, metrics)
             if is_last or signal:
                 return Result(
                     config, step, metrics.last if metrics else None, None if is_last else signal
                 )
 
 
-def _introduce(config: Config, corpus: Corpus, shapes: TrainState, backend: str) -> None:
+def _introduce(run: _Run, start: Start, corpus: Corpus, backend: str) -> None:
+    config = run.config
+    shapes = run.program.shapes
     names = [domain.name for domain in corpus.domains]
     log.info(
         "Corpus: %s tokens for training and %s held out, from %s",
@@ -192,9 +243,18 @@ def _introduce(config: Config, corpus: Corpus, shapes: TrainState, backend: str)
     moe = config.moe
     kind = f"top-{moe.top_k} of {moe.num_experts} experts" if shapes.model.moe_layers else "dense"
     log.info("Model: %s", f"{total:,} parameters, {active:,} active; {kind}; {backend} backend")
-    if config.init_from:
-        trained = sum(leaf.size for leaf in jax.tree.leaves(shapes.moments.mu))
-        rate = config.optimizer.learning_rate
+    if config.init_from or start.began_in_memory:
+        trained = sum(leaf.size for leaf in jax.tree.leaves(run.program.gradient_shapes))
+        how = f"at a learning rate of {config.optimizer.learning_rate:g}"
         log.info(
-            "From %s: training %s of them, at a rate of %g", config.init_from, f"{trained:,}", rate
+            "From %s: training %s of them, %s",
+            config.init_from or "the model in memory",
+            f"{trained:,}",
+            "with the given optimizer" if run.own_optimizer else how,
+        )
+    if not run.is_causal:
+        log.warning(
+            "In training this router sees later tokens, so that loss is logged as %s. "
+            "The held-out loss is causal, and is the one to compare",
+            NON_CAUSAL_LOSS,
         )

@@ -8,7 +8,6 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,53 +19,71 @@ from moe_jax import routing
 from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.config import Config
 from moe_jax.training.knobs import Knobs, split_knobs, with_knobs
-from moe_jax.training.optimizer import rate_factor
+from moe_jax.training.optimizer import ByGroup, learning_rate_factor
 from moe_jax.training.step import Totals, TrainState
+from moe_jax.trees import PyTree
 
-Record = dict[str, Any]
+Record = dict[str, PyTree]  # One line of the log.
 
+NON_CAUSAL_LOSS = "non_causal_loss"
 _EVENTS_SUFFIX = ".moe-jax"
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _measure(
-    config: Config, knobs: Knobs, state: TrainState, totals: Totals, norms: dict
+    config: Config, knobs: Knobs, state: TrainState, totals: Totals, norms: ByGroup
 ) -> Record:
     config = with_knobs(config, knobs)
-    factor = rate_factor(config.optimizer, config.steps, state.step - 1)
-    record = {
+    step = state.step - 1
+    factor = learning_rate_factor(config.optimizer, config.steps, step)
+    record: Record = {
         "loss": totals.loss,
         "learning_rate": config.optimizer.learning_rate * factor,
         "grad_norm": norms,
         "skipped_steps": state.skipped,
     }
-    if totals.load is None or totals.dropped is None:
+    if totals.routing is None:
         return record
+    load = totals.routing.load
+    experts_per_token = load.sum(-1) / jnp.maximum(totals.tokens, 1)
     thetas = [layer.router.params.log_noise for layer in state.model.moe_layers.values()]
-    noise = [routing.noise_scale(config.moe, state.step - 1, theta).mean() for theta in thetas]
+    noise = [routing.noise_scale(config.moe, step, theta).mean() for theta in thetas]
+    own = {"router_losses": totals.routing.losses, "router_metrics": totals.routing.metrics}
     return record | {
-        "balance_loss": totals.balance_loss,
-        "z_loss": totals.z_loss,
+        "balance_loss": totals.routing.balance_loss,
+        "z_loss": totals.routing.z_loss,
         "noise_scale": jnp.stack(noise),
-        "entropy": routing.entropy(totals.load),
-        "imbalance": routing.imbalance(totals.load),
-        "load_std": routing.load_std(totals.load),
-        "dead_experts": routing.dead_experts(totals.load),
-        "collapsed": routing.collapsed(totals.load, config.moe.top_k),
-        "dropped": totals.dropped,
-        "load": totals.load,
+        "experts_per_token": experts_per_token,
+        "entropy": routing.entropy(load),
+        "imbalance": routing.imbalance(load),
+        "load_std": routing.load_std(load),
+        "dead_experts": routing.dead_experts(load),
+        "collapsed": routing.collapsed(load, experts_per_token),
+        "dropped": totals.routing.dropped,
+        "load": load,
+        **{key: values for key, values in own.items() if values},
     }
 
 
-def step_record(config: Config, state: TrainState, totals: Totals, norms: dict) -> Record:
+def step_record(
+    config: Config,
+    state: TrainState,
+    totals: Totals,
+    norms: ByGroup,
+    is_causal: bool = True,
+    own_optimizer: bool = False,
+) -> Record:
     """The step that led to `state`, in plain Python values. Lists go by MoE layer."""
-    values = jax.tree.map(
-        lambda v: v.tolist(), _measure(*split_knobs(config), state, totals, norms)
-    )
-    return {"step": int(state.step), "loss": values.pop("loss"), **values}
+    arrays = _measure(*split_knobs(config), state, totals, norms)
+    values = jax.tree.map(lambda array: array.tolist(), arrays)
+    if own_optimizer:  # Its learning rate is its own affair.
+        del values["learning_rate"]
+    # Under another name, so that no reader compares it with a language model's loss.
+    loss = {"loss" if is_causal else NON_CAUSAL_LOSS: values.pop("loss")}
+    return {"step": int(state.step), **loss, **values}
 
 
-def _strict_json(value: Any) -> Any:
+def _strict_json(value: PyTree) -> PyTree:
     """JSON has no NaN or infinity, so they are written as null."""
     if isinstance(value, dict):
         return {key: _strict_json(item) for key, item in value.items()}

@@ -1,46 +1,44 @@
 """AdamW in three groups, each with its own learning rate and clipping norm."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax.typing import ArrayLike
 
 from moe_jax.config import OptimizerConfig
-from moe_jax.trees import path_names
+from moe_jax.parameters import ParamInfo, map_parameters, named_infos
+from moe_jax.trees import named_leaves
 
 GROUPS = ("router", "experts", "rest")
 
-
-def group_labels(params: Any) -> Any:
-    """Each parameter's group. Shared experts see every token, so they count among the rest."""
-
-    def label(path: tuple, _: Any) -> str:
-        return next((group for group in GROUPS if group in path_names(path)), "rest")
-
-    return jax.tree.map_with_path(label, params)
+ByGroup = dict[str, jax.Array]
 
 
-def group_norms(grads: Any) -> dict[str, jax.Array]:
+def group_of(info: ParamInfo) -> str:
+    """Shared experts see every token, so they count among the rest."""
+    return {"router": "router", "expert": "experts"}.get(info.role, "rest")
+
+
+def group_norms(grads: nnx.State) -> ByGroup:
     """Each group's gradient norm, before clipping."""
-    labelled = list(zip(jax.tree.leaves(group_labels(grads)), jax.tree.leaves(grads), strict=True))
-    return {
-        group: jnp.float32(optax.tree.norm([grad for label, grad in labelled if label == group]))
-        for group in GROUPS
-    }
+    infos = named_infos(grads)
+    members: dict[str, list[jax.Array]] = {group: [] for group in GROUPS}
+    for name, grad in named_leaves(grads).items():
+        members[group_of(infos[name])].append(grad)
+    return {group: jnp.float32(optax.tree.norm(own)) for group, own in members.items()}
 
 
-def rate_factor(config: OptimizerConfig, steps: int, step: ArrayLike) -> jax.Array:
-    """The share of the peak rate used after `step` steps: a linear warm-up, then the decay.
+def learning_rate_factor(config: OptimizerConfig, steps: int, step: ArrayLike) -> jax.Array:
+    """The share of the peak learning rate after `step` steps: a linear warm-up, then the decay.
 
     It is above 0 from the first step, so that a very short run learns too.
     """
     warmup = max(1, round(config.warmup_fraction * steps))
-    span, final = max(1, steps - warmup), config.final_rate_fraction
+    span = max(1, steps - warmup)
     decay = {
-        "cosine": optax.cosine_decay_schedule(1.0, span, final),
-        "linear": optax.linear_schedule(1.0, final, span),
+        "cosine": optax.cosine_decay_schedule(1.0, span, config.final_rate_fraction),
+        "linear": optax.linear_schedule(1.0, config.final_rate_fraction, span),
         "constant": optax.constant_schedule(1.0),
     }[config.decay]
     step = jnp.asarray(step)
@@ -52,35 +50,30 @@ def _setting(config: OptimizerConfig, group: str, name: str) -> float:
     return getattr(config, name) if own is None else own
 
 
-def init_moments(params: Any) -> optax.OptState:
-    return optax.scale_by_adam().init(params)
+def _scaled(updates: nnx.State, factors: ByGroup) -> nnx.State:
+    return map_parameters(lambda update, info: factors[group_of(info)] * update, updates)
 
 
-def adamw_step(
-    config: OptimizerConfig,
-    factor: jax.Array,
-    params: Any,
-    moments: optax.OptState,
-    grads: Any,
-    norms: dict[str, jax.Array],
-) -> tuple[Any, optax.OptState]:
-    """New parameters and moments. Each group is clipped, and moves at `factor` of its rate."""
+def adamw(
+    config: OptimizerConfig, factor: ArrayLike = 1.0, norms: ByGroup | None = None
+) -> optax.GradientTransformation:
+    """For one step, at `factor` of the peak learning rates and with these gradient norms."""
+    adam = optax.scale_by_adam(config.b1, config.b2)
 
-    def by_group(scales: dict[str, jax.Array]) -> optax.GradientTransformation:
-        return optax.partition({g: optax.scale(scales[g]) for g in GROUPS}, group_labels)
+    def update(
+        grads: nnx.State, moments: optax.OptState, params: nnx.State
+    ) -> tuple[nnx.State, optax.OptState]:
+        own_norms = norms or group_norms(grads)
+        if config.clip_together:
+            own_norms = dict.fromkeys(GROUPS, optax.tree.norm(own_norms))
+        # A plain factor fuses into the update, where Optax's clip writes out another gradient.
+        clips = {g: jnp.minimum(1, _setting(config, g, "clip_norm") / own_norms[g]) for g in GROUPS}
+        updates, moments = adam.update(_scaled(grads, clips), moments)
+        # Norm scales, biases and noise scales should not be pulled towards 0.
+        is_matrix = map_parameters(lambda _, info: info.is_matrix, params)
+        decay = optax.add_decayed_weights(config.weight_decay, is_matrix)
+        updates, _ = decay.update(updates, decay.init(params), params)
+        rates = {g: -jnp.asarray(factor) * _setting(config, g, "learning_rate") for g in GROUPS}
+        return _scaled(updates, rates), moments
 
-    if config.clip_together:
-        norms = dict.fromkeys(GROUPS, optax.tree.norm(norms))
-    # A plain factor fuses into the update, where Optax's clip writes out another gradient.
-    clip = by_group(
-        {g: jnp.minimum(1, _setting(config, g, "clip_norm") / norms[g]) for g in GROUPS}
-    )
-    descend = optax.chain(
-        # Norm scales and noise scales should not be pulled towards 0.
-        optax.add_decayed_weights(config.weight_decay, jax.tree.map(lambda p: p.ndim > 1, params)),
-        by_group({g: -factor * _setting(config, g, "learning_rate") for g in GROUPS}),
-    )
-    updates, _ = clip.update(grads, clip.init(params))
-    updates, moments = optax.scale_by_adam(config.b1, config.b2).update(updates, moments)
-    updates, _ = descend.update(updates, descend.init(params), params)
-    return optax.apply_updates(params, updates), moments
+    return optax.GradientTransformation(adam.init, update)

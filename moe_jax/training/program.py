@@ -1,65 +1,111 @@
 """A run's compiled functions, with its state and batches placed on a mesh."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from moe_jax.checkpoints.loading import Checkpoint, planned
+from moe_jax.checkpoints.checkpoint import Checkpoint
+from moe_jax.checkpoints.loading import planned
 from moe_jax.config import Config
 from moe_jax.data import Batch, read_batch
 from moe_jax.model import Transformer
 from moe_jax.parallel.memory import check_fits
-from moe_jax.parallel.sharding import TOKEN_AXES, placed
+from moe_jax.parallel.sharding import TOKEN_AXES, AnyMesh, placed
+from moe_jax.registry import BALANCE_LOSSES, EXPERTS, ROUTERS
 from moe_jax.training.knobs import Knobs, split_knobs, with_knobs
-from moe_jax.training.step import TrainState, init_state, row_losses, train_step
+from moe_jax.training.optimizer import ByGroup
+from moe_jax.training.step import (
+    Totals,
+    TrainState,
+    init_state,
+    new_model,
+    row_losses,
+    train_step,
+)
+from moe_jax.training.trainable import trainable
+from moe_jax.trees import with_leaves
 
 
-def _held_out_losses(model: Transformer, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    return row_losses(model, batch)[0], batch.lengths
+@dataclasses.dataclass(frozen=True)
+class OwnParts:
+    """What a caller of `train` gives in place of what the config would build.
+
+    Attributes:
+        model: a model that the config does not describe, as shapes.
+        optimizer: any of Optax's.
+    """
+
+    model: Transformer | None = None
+    optimizer: optax.GradientTransformation | None = None
+
+
+_NO_OWN_PARTS = OwnParts()
 
 
 class _Compiled(NamedTuple):
     shapes: TrainState
-    init: Any  # (source or None, seed)
-    step: Any  # (knobs, state, batch)
-    losses: Any
+    init: jax.stages.Wrapped  # (source or None, seed)
+    step: jax.stages.Wrapped  # (knobs, state, batch)
+    losses: jax.stages.Wrapped  # (model, batch)
+
+
+def _first_state(
+    config: Config, own: OwnParts, source: Transformer | None, seed: jax.Array
+) -> TrainState:
+    if own.model is None:
+        return init_state(config, new_model(config, source, seed), own.optimizer)
+    # A copy, since the first step consumes the state and the caller keeps its model.
+    pairs = zip(jax.tree.leaves(source), jax.tree.leaves(own.model), strict=True)
+    model = with_leaves(own.model, (jnp.array(leaf, like.dtype) for leaf, like in pairs))
+    return init_state(config, model, own.optimizer)
+
+
+def state_shapes(config: Config, mesh: AnyMesh, own: OwnParts = _NO_OWN_PARTS) -> TrainState:
+    """A run's state as shapes with their shardings. The mesh may be abstract."""
+    shapes = jax.eval_shape(functools.partial(_first_state, config, own), own.model, 0)
+    return placed(shapes, mesh, config.mesh.shard_over_data)
+
+
+def gradient_shapes(config: Config, model: Transformer, mesh: AnyMesh) -> nnx.State:
+    shapes = jax.eval_shape(functools.partial(trainable, config.finetune), model)
+    return placed(shapes, mesh, config.mesh.shard_over_data)
 
 
 @functools.lru_cache(64)
-def _compiled(config: Config, mesh: Mesh) -> _Compiled:
-    def on_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
-        def traced(*args: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                return function(*args)
+def _compiled(config: Config, mesh: Mesh, own: OwnParts, _registered: tuple) -> _Compiled:
+    """`_registered` is what the config's names stand for, which a notebook may define anew."""
 
-        return traced
+    def step(knobs: Knobs, state: TrainState, batch: Batch) -> tuple[TrainState, Totals, ByGroup]:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return train_step(with_knobs(config, knobs), state, batch, own.optimizer)
 
-    def step(knobs: Knobs, state: TrainState, batch: Batch) -> Any:
-        return train_step(with_knobs(config, knobs), state, batch)
+    def losses(model: Transformer, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return row_losses(model, batch)[0], jnp.asarray(batch.lengths)
 
-    rows, whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([TOKEN_AXES], []))
-    shapes = state_shapes(config, mesh)
+    by_row = NamedSharding(mesh, PartitionSpec(TOKEN_AXES))
+    whole = NamedSharding(mesh, PartitionSpec())
+    shapes = state_shapes(config, mesh, own)
     state = jax.tree.map(lambda leaf: leaf.sharding, shapes)
     return _Compiled(
         shapes,
-        jax.jit(functools.partial(init_state, config), out_shardings=state),
+        jax.jit(functools.partial(_first_state, config, own), out_shardings=state),
         jax.jit(
-            on_mesh(step),
-            in_shardings=(whole, state, rows),
+            step,
+            in_shardings=(whole, state, by_row),
             out_shardings=(state, whole, whole),
             donate_argnums=1,
         ),
-        jax.jit(on_mesh(_held_out_losses), out_shardings=whole),
+        jax.jit(losses, out_shardings=whole),
     )
-
-
-def state_shapes(config: Config, mesh: Any) -> TrainState:
-    """A run's state as shapes with their shardings. The mesh may be abstract."""
-    return placed(jax.eval_shape(lambda: init_state(config)), mesh, config.mesh.shard_over_data)
 
 
 class Program:
@@ -71,11 +117,19 @@ class Program:
         losses: (model, batch) -> each row's summed loss and length, on every process.
     """
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
+    def __init__(self, config: Config, mesh: Mesh, own: OwnParts = _NO_OWN_PARTS) -> None:
         self._config, self._knobs = split_knobs(config)
-        self._mesh, self._rows = mesh, NamedSharding(mesh, PartitionSpec(TOKEN_AXES))
-        self._compiled = _compiled(self._config, mesh)
-        self.shapes, self.losses = self._compiled.shapes, self._compiled.losses
+        self._mesh = mesh
+        self._by_row = NamedSharding(mesh, PartitionSpec(TOKEN_AXES))
+        moe = config.moe
+        registered = (ROUTERS[moe.router], BALANCE_LOSSES[moe.balance_loss], EXPERTS[moe.expert])
+        self._compiled = _compiled(self._config, mesh, own, registered)
+        self.shapes = self._compiled.shapes
+        self.losses = self._compiled.losses
+
+    @functools.cached_property
+    def gradient_shapes(self) -> nnx.State:
+        return gradient_shapes(self._config, self.shapes.model, self._mesh)
 
     def init(self, source: Checkpoint | None = None) -> TrainState:
         """A new state, random or from a checkpoint. Each device makes or reads only its part."""
@@ -83,29 +137,29 @@ class Program:
         model = source.read(planned(source, None, self._mesh, over_data)) if source else None
         return self._compiled.init(model, self._knobs["seed"])
 
-    def step(self, state: TrainState, batch: Batch) -> Any:
+    def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Totals, ByGroup]:
         """`train_step`. It consumes the state."""
         return self._compiled.step(self._knobs, state, batch)
 
-    def trace_step(self, state: TrainState, batch: Batch) -> Any:
+    def trace_step(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
         """The step, to lower and compile ahead of its first call."""
         return self._compiled.step.trace(self._knobs, state, batch)
 
-    def batch(self, row: Callable[[int], Any], first: int, size: int) -> Batch:
+    def batch(self, row: Callable[[int], Batch], first: int, size: int) -> Batch:
         """Rows `first` to `first + size` on the mesh. A process reads only those of its devices."""
 
         @functools.cache
         def read(rows: range) -> Batch:
             return read_batch(map(row, rows))
 
-        def place(field: int, *shape: int) -> jax.Array:
-            def part(index: Any) -> np.ndarray:
-                return read(range(first, first + size)[index[0]])[field]
+        def place(field: str, *shape: int) -> jax.Array:
+            def part(index: tuple[slice, ...] | None) -> np.ndarray:
+                assert index
+                return getattr(read(range(first, first + size)[index[0]]), field)
 
-            return jax.make_array_from_callback(shape, self._rows, part)
+            return jax.make_array_from_callback(shape, self._by_row, part)
 
-        return Batch(place(0, size, self._config.data.seq_len + 1), place(1, size))
+        return Batch(place("tokens", size, self._config.data.seq_len + 1), place("lengths", size))
 
     def check_memory(self) -> None:
-        gradients = self.shapes.moments.mu  # They are as large as one moment.
-        check_fits((self.shapes, gradients), "to train")
+        check_fits((self.shapes, self.gradient_shapes), "to train")

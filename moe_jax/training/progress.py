@@ -10,15 +10,17 @@ from rich import progress
 from rich.console import Console
 
 from moe_jax.parallel import hosts
-from moe_jax.training.metrics import Record
+from moe_jax.training.metrics import NON_CAUSAL_LOSS, Record
 
 log = logging.getLogger(__name__)
 
-_BAR_SECONDS, _LINE_SECONDS = 0.25, 10.0
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 10.0
 
 
 def _describe(record: Record) -> str:
-    parts = [f"loss {record['loss']:.3f}", f"{record['tokens_per_second']:,.0f} tokens/s"]
+    name = "loss" if "loss" in record else NON_CAUSAL_LOSS
+    parts = [f"{name} {record[name]:.3f}", f"{record['tokens_per_second']:,.0f} tokens/s"]
     if "entropy" in record:
         parts.append(f"entropy {statistics.fmean(record['entropy']):.2f} bits")
     return "  ".join(parts)
@@ -27,7 +29,8 @@ def _describe(record: Record) -> str:
 class Progress(contextlib.AbstractContextManager):
     def __init__(self, done: int, steps: int) -> None:
         console = Console(stderr=True)
-        self._steps, self._shown = steps, -math.inf
+        self._steps = steps
+        self._shown = -math.inf
         self._bar = progress.Progress(
             progress.BarColumn(12),
             progress.MofNCompleteColumn(),
@@ -42,7 +45,8 @@ class Progress(contextlib.AbstractContextManager):
 
     def update(self, step: int, record: Record | None) -> None:
         """Notes a finished step, and its record if it is a logged one."""
-        text, waited = _describe(record) if record else None, time.monotonic() - self._shown
+        text = _describe(record) if record else None
+        waited = time.monotonic() - self._shown
         if not self._bar.disable:
             self._bar.update(self._task, completed=step, description=text)
             if waited > _BAR_SECONDS:

@@ -5,15 +5,17 @@ import fnmatch
 import logging
 import math
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
-from moe_jax.checkpoints.loading import Checkpoint, open_checkpoint, tokenizer_of
+from moe_jax.checkpoints.checkpoint import Checkpoint, InMemory
+from moe_jax.checkpoints.loading import open_checkpoint, require_floats, tokenizer_of
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun, with_trained_length
 from moe_jax.config import (
     DERIVED_FIELDS,
+    PART_FIELDS,
     Config,
     ModelConfig,
     MoEConfig,
@@ -25,14 +27,18 @@ from moe_jax.data.sources import DATA_VERSION
 from moe_jax.errors import require
 from moe_jax.files import local_path
 from moe_jax.hub import split_revision
+from moe_jax.model import Transformer
+from moe_jax.model.changes import changes_from_config
 from moe_jax.parallel.mesh import AXES
-from moe_jax.schema import flatten
+from moe_jax.registry import with_default_arguments
+from moe_jax.schema import Fields, Value, flatten
+from moe_jax.training.knobs import KNOB_FIELDS
 
 log = logging.getLogger(__name__)
 
 _MESH_FIELDS = tuple(f"mesh.{axis}" for axis in AXES)
 
-# Defaults for a model that has learned something. The rate for a new one would undo that.
+# Defaults for a model that has learned something. The learning rate for a new one would undo that.
 _FINE_TUNING = {"optimizer.learning_rate": 5e-5}
 _UPCYCLING = {"moe.num_experts": 8, "model.dense_layers": ()}
 
@@ -46,6 +52,7 @@ _OPEN_FIELDS: tuple[str, ...] = (
 _OPEN_IN_UPCYCLING = (
     *("model.dense_layers", "moe.num_experts", "moe.router*", "moe.scores", "moe.*group*"),
 )
+_WITH_OWN_OPTIMIZER = ("optimizer.microbatches", "optimizer.max_skipped_steps")
 
 
 class Start(NamedTuple):
@@ -54,108 +61,199 @@ class Start(NamedTuple):
     source: Checkpoint | None = None  # Of the first weights, unless random or already saved.
     data_version: int = DATA_VERSION
     init_commit: str | None = None
+    changes: Sequence[str] = ()  # In what a model in memory differs from its config's.
+    began_in_memory: bool = False
 
 
-def model_fields(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
+def model_fields(model: ModelConfig, moe: MoEConfig) -> Fields:
     moe = dataclasses.replace(moe.with_fixed_rules(), backend="auto")
     own = flatten({"model": dataclasses.asdict(model), "moe": dataclasses.asdict(moe)})
     return {name: value for name, value in own.items() if name not in DERIVED_FIELDS}
 
 
-def _fitted(source: Checkpoint, fields: dict[str, Any]) -> dict[str, Any]:
-    own, open_fields = model_fields(source.model, source.moe), _OPEN_FIELDS
-    if not source.model.moe_layers:
+def _overridden(base: Fields, chosen: Fields) -> Fields:
+    """`base` with what was chosen. Another router, loss or expert form brings its own arguments."""
+    replaced = tuple(
+        f"{arguments}."
+        for part, arguments in PART_FIELDS.items()
+        if chosen.get(part, base.get(part)) != base.get(part)
+    )
+    return {name: value for name, value in base.items() if not name.startswith(replaced)} | chosen
+
+
+def _fitted(source: Checkpoint, fields: Fields, is_changed: bool = False) -> Fields:
+    """All fields of a run that starts from `source`, with the defaults for fine-tuning."""
+    own = model_fields(source.model, with_default_arguments(source.moe))
+    # A model that its config does not describe cannot be built anew with other settings.
+    open_fields = KNOB_FIELDS if is_changed else _OPEN_FIELDS
+    if not source.model.moe_layers and not is_changed:
         # Copies of one block, under gates that sum to 1, compute what that block did.
-        own = {name: value for name, value in own.items() if name.startswith("model.")}
+        own = {k: v for k, v in own.items() if k.startswith(("model.", "moe.expert"))}
         own |= _UPCYCLING | {"moe.d_expert": source.model.d_dense, "moe.normalize_gates": True}
         open_fields += _OPEN_IN_UPCYCLING
         require(
             fields.get("finetune.train") != "routers",
             "an upcycled model's experts are all alike, so training only its routers does nothing",
         )
-    wanted = flatten(Config.from_dict(own | fields).to_dict())
+    wanted = flatten(Config.from_dict(_overridden(own, fields)).to_dict())
     own = flatten(Config().to_dict()) | own
     for name in fields:
         is_open = any(fnmatch.fnmatch(name, pattern) for pattern in open_fields)
         require(
-            is_open or wanted[name] == own[name] or not name.startswith(("model.", "moe.")),
-            f"{name} is {own[name]!r} for init_from={source.name}, and cannot be {wanted[name]!r}",
+            is_open or wanted[name] == own.get(name) or not name.startswith(("model.", "moe.")),
+            f"{name} is {own.get(name)!r} in {source.name}, and cannot be {wanted[name]!r}",
         )
     require(
         wanted["moe.bias_rate"] or not own["moe.bias_rate"],
         f"{source.name} routes with a selection bias, so moe.bias_rate cannot be 0",
     )
-    return wanted | _FINE_TUNING | fields
+    has_learned = source.folder or source.model.trained_length or source.model.max_positions
+    return wanted | (_FINE_TUNING if has_learned else {}) | fields
 
 
-def _with_vocabulary(fields: dict[str, Any], tokenizer: Tokenizer) -> Config:
+def _with_vocabulary(fields: Fields, tokenizer: Tokenizer) -> Config:
     vocab_size = max(Config.from_dict(fields).model.vocab_size, tokenizer.vocab_size)
     return Config.from_dict(fields | {"model.vocab_size": vocab_size})
 
 
-def _from_scratch(fields: dict[str, Any]) -> Start:
+def _from_scratch(fields: Fields) -> Start:
     tokenizer = load_tokenizer(Config.from_dict(fields).data.tokenizer)
     config = _with_vocabulary(fields, tokenizer)
     return Start(with_trained_length(config, config.data.seq_len), tokenizer)
 
 
-def _from_model(fields: dict[str, Any]) -> Start:
-    source = open_checkpoint(fields["init_from"])
+def _from_model(source: Checkpoint, fields: Fields, changes: Sequence[str] = ()) -> Start:
     name = fields.get("data.tokenizer")
     tokenizer = tokenizer_of(source, name, "data.tokenizer")
-    name = name or ("bytes" if tokenizer.fingerprint == "bytes" else source.tokenizer_name)
-    config = Config.from_dict(_fitted(source, fields) | {"data.tokenizer": name})
+    if not name:
+        own = source.name if source.commit else str(source.tokenizer_folder)
+        name = "bytes" if tokenizer.fingerprint == "bytes" else own
+    config = Config.from_dict(_fitted(source, fields, bool(changes)) | {"data.tokenizer": name})
     # A published model's length is not known, and is greater than that of most fine-tuning.
-    known = source.model.trained_length
-    config = with_trained_length(config, known and max(known, config.data.seq_len))
-    return Start(config, tokenizer, source, init_commit=source.commit)
+    is_published = source.model.max_positions and not source.model.trained_length
+    length = max(source.model.trained_length or 0, config.data.seq_len)
+    config = with_trained_length(config, None if is_published else length)
+    in_memory = isinstance(source, InMemory)
+    return Start(config, tokenizer, source, DATA_VERSION, source.commit, changes, in_memory)
 
 
-def _kept_fields(stored: Config, chosen: dict[str, Any]) -> dict[str, Any]:
+def _with_stored_fields(stored: Config, chosen: Fields) -> Fields:
     """The run's own values for what was not chosen. Its mesh stays or goes as a whole."""
-    kept = {name: value for name, value in flatten(stored.to_dict()).items() if name not in chosen}
+    fields = _overridden(flatten(stored.to_dict()), chosen)
     if chosen.keys() & _MESH_FIELDS or math.prod(stored.mesh.shape) > jax.device_count():
-        kept = {name: value for name, value in kept.items() if name not in _MESH_FIELDS}
+        fields = {k: v for k, v in fields.items() if k in chosen or k not in _MESH_FIELDS}
     defaults = flatten(Config().to_dict())
     implied = ("model.", "moe.", "data.tokenizer") if stored.init_from else ("model.vocab_size",)
     unusual = [
         f"{name}={value!r}"
-        for name, value in kept.items()
-        if value != defaults[name] and not name.startswith(implied)
+        for name, value in fields.items()
+        if name not in chosen and value != defaults.get(name) and not name.startswith(implied)
     ]
     if unusual:
         log.info("Keeping the run's %s", ", ".join(unusual))
-    return kept
+    return fields
 
 
-def _resumed(folder: RunFolder, stored: StoredRun, chosen: dict[str, Any]) -> Start:
-    """What contradicts the stored run is refused later, when its folder is claimed."""
-    fields = _kept_fields(stored.config, chosen) | chosen
+def _first_model(stored: StoredRun, fields: Fields) -> Checkpoint:
+    """The `init_from` of a run that has no checkpoint yet."""
+    name = stored.config.init_from
+    if stored.init_commit:  # The branch may have moved since.
+        name = f"{split_revision(name)[0]}@{stored.init_commit}"
+    source = open_checkpoint(name)
+    # This refuses a model that has been replaced by one of another shape.
+    _fitted(source, {k: v for k, v in fields.items() if k != "moe.group_top_k"})
+    return source
+
+
+def _resumed(
+    folder: RunFolder,
+    stored: StoredRun,
+    chosen: Fields,
+    given: InMemory | None,
+    changes: Sequence[str],
+) -> Start:
+    """A field that contradicts the stored run is refused later, when its folder is claimed."""
+    has_checkpoint = folder.checkpoints.latest() > 0
+    needs_model = stored.changes or (stored.began_in_memory and not has_checkpoint)
+    require(given or not needs_model, f"{folder.path} needs its model again, as train(model=...)")
+    if given:
+        require(stored.began_in_memory, f"the run in {folder.path} did not begin from this model")
+        differing = set(changes) ^ set(stored.changes)
+        require(
+            not differing,
+            f"the model is not that of the run in {folder.path}: "
+            f"in only one of them, {min(differing, default='')}",
+        )
+        own = _fitted(given, chosen, bool(changes)).items()
+        chosen = {k: v for k, v in own if k.startswith(("model.", "moe."))} | chosen
+    fields = _with_stored_fields(stored.config, chosen)
     name = fields["data.tokenizer"]
     has_copy = name == stored.config.data.tokenizer and folder.tokenizer.is_dir()
     tokenizer = load_tokenizer(str(folder.tokenizer) if has_copy else str(name))
     config = _with_vocabulary(fields, tokenizer)
-    source = None
-    if config.init_from == stored.config.init_from != "" and not folder.checkpoints.latest():
-        first = config.init_from
-        if stored.init_commit:  # The branch may have moved since.
-            first = f"{split_revision(first)[0]}@{stored.init_commit}"
-        source = open_checkpoint(first)
-        # This refuses a model that has been replaced by one of another shape.
-        _fitted(source, {k: v for k, v in fields.items() if k != "moe.group_top_k"})
     config = with_trained_length(config, stored.config.model.trained_length)
-    return Start(config, tokenizer, source, stored.data_version, stored.init_commit)
+    source: Checkpoint | None = given
+    if config.init_from == stored.config.init_from != "" and not has_checkpoint:
+        source = _first_model(stored, fields)
+    return Start(
+        config,
+        tokenizer,
+        source,
+        stored.data_version,
+        stored.init_commit,
+        changes,
+        stored.began_in_memory,
+    )
 
 
-def settle(settings: Config | Mapping[str, Any], folder: RunFolder | None) -> Start:
+def _chosen(settings: Config | Mapping[str, Value], own_optimizer: bool) -> Fields:
     chosen = chosen_fields(settings)
     check_field_names(chosen)
+    for name in chosen if own_optimizer else ():
+        require(
+            not name.startswith("optimizer.") or name in _WITH_OWN_OPTIMIZER,
+            f"{name} would have no effect, since train was given an optimizer",
+        )
     path = chosen.get("data.path")
     if isinstance(path, str | os.PathLike) and path and not str(path).startswith("hf:"):
         # So that the run can resume from any directory.
         chosen["data.path"] = os.path.abspath(local_path(os.fspath(path)))
+    return chosen
+
+
+def _settled(
+    chosen: Fields, folder: RunFolder | None, model: Transformer | None, own_optimizer: bool
+) -> Start:
+    given = None
+    changes: Sequence[str] = ()
+    if model is not None:
+        require(not chosen.get("init_from"), "give train a model or init_from, but not both")
+        given = InMemory(model)
+        require_floats(given, None, "training")
+        changes = changes_from_config(model)
     if folder and (stored := folder.begun()):
-        return _resumed(folder, stored, chosen)
+        wanted = (
+            "needs its optimizer again" if stored.own_optimizer else "has the config's optimizer"
+        )
+        require(own_optimizer == stored.own_optimizer, f"the run in {folder.path} {wanted}")
+        return _resumed(folder, stored, chosen, given, changes)
+    if given:
+        return _from_model(given, chosen, changes)
     if folder and folder.is_run() and not chosen.keys() & {"init_from", "data.tokenizer"}:
-        chosen = _kept_fields(folder.read().config, chosen) | chosen  # It stopped before a step.
-    return _from_model(chosen) if chosen.get("init_from") else _from_scratch(chosen)
+        stopped = folder.read()  # Before its first step.
+        if not stopped.began_in_memory:
+            chosen = _with_stored_fields(stopped.config, chosen)
+    if chosen.get("init_from"):
+        return _from_model(open_checkpoint(chosen["init_from"]), chosen)
+    return _from_scratch(chosen)
+
+
+def settle(
+    settings: Config | Mapping[str, Value],
+    folder: RunFolder | None = None,
+    model: Transformer | None = None,
+    own_optimizer: bool = False,
+) -> Start:
+    start = _settled(_chosen(settings, own_optimizer), folder, model, own_optimizer)
+    moe = with_default_arguments(start.config.moe)
+    return start._replace(config=dataclasses.replace(start.config, moe=moe))

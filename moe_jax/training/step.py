@@ -1,19 +1,20 @@
 """One training step, as a pure function of the state and a batch."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.typing import ArrayLike
 
 from moe_jax.config import Config
 from moe_jax.data import Batch
 from moe_jax.model import Transformer
 from moe_jax.model.surgery import transplant
-from moe_jax.routing import Routing, auxiliary_loss, noise_scale
-from moe_jax.training.optimizer import adamw_step, group_norms, init_moments, rate_factor
+from moe_jax.routing import Controls, Routing, auxiliary_loss, noise_scale
+from moe_jax.training.optimizer import ByGroup, adamw, group_norms, learning_rate_factor
 from moe_jax.training.trainable import trainable, trained_layers, with_trainable
 
 
@@ -21,113 +22,150 @@ class TrainState(NamedTuple):
     """All that a run needs to go on. Its batches and noise follow from the step number."""
 
     model: Transformer
-    moments: Any
+    moments: optax.OptState
     step: jax.Array  # Steps done, skipped ones included.
     skipped: jax.Array
     skipped_in_a_row: jax.Array
 
 
+class RoutingTotals(NamedTuple):
+    """Of L MoE layers. Losses and metrics are means over them."""
+
+    balance_loss: jax.Array
+    z_loss: jax.Array
+    losses: dict[str, jax.Array]
+    metrics: dict[str, jax.Array]
+    load: jax.Array  # [L, E]
+    dropped: jax.Array  # [L]
+
+
 class Totals(NamedTuple):
-    """A batch's statistics, in a form that adds up over microbatches. L counts MoE layers."""
+    """A batch's statistics. Means are weighted by their share of its tokens, so that they add up
+    over microbatches."""
 
     tokens: jax.Array
-    loss: jax.Array  # Cross-entropy in nats, and the router losses, weighted by share of tokens.
-    balance_loss: jax.Array | None = None
-    z_loss: jax.Array | None = None
-    load: jax.Array | None = None  # [L, E]
-    dropped: jax.Array | None = None  # [L]
+    loss: jax.Array  # Cross-entropy in nats.
+    routing: RoutingTotals | None
 
 
-def _keys(seed: Any) -> tuple[jax.Array, jax.Array]:
+def _keys(seed: ArrayLike) -> tuple[jax.Array, jax.Array]:
     init_key, noise_key = jax.random.split(jax.random.key(seed))
     return init_key, noise_key
 
 
-def init_state(config: Config, source: Transformer | None = None, seed: Any = None) -> TrainState:
-    """The state before the first step. What `source` has, it starts from; the rest is random."""
-    model = Transformer(
-        config.model, config.moe, rngs=nnx.Rngs(_keys(config.seed if seed is None else seed)[0])
-    )
-    model = model if source is None else transplant(source, model)
-    moments = init_moments(trainable(config.finetune, model))
+def new_model(
+    config: Config, source: Transformer | None = None, seed: ArrayLike | None = None
+) -> Transformer:
+    """The config's model. What `source` has, it starts from; the rest is random."""
+    init_key, _ = _keys(config.seed if seed is None else seed)
+    model = Transformer(config.model, config.moe, rngs=nnx.Rngs(init_key))
+    return model if source is None else transplant(source, model)
+
+
+def init_state(
+    config: Config,
+    model: Transformer | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+) -> TrainState:
+    """The state before the first step. By default, of the config's own model and optimizer."""
+    model = new_model(config) if model is None else model
+    moments = (optimizer or adamw(config.optimizer)).init(trainable(config.finetune, model))
     return TrainState(model, moments, *(jnp.zeros((), jnp.int32) for _ in range(3)))
 
 
 def row_losses(
-    model: Transformer, batch: Batch, **options: Any
+    model: Transformer,
+    batch: Batch,
+    *,
+    key: jax.Array | None = None,
+    noise: ArrayLike | None = None,
+    controls: Controls | None = None,
 ) -> tuple[jax.Array, Routing | None]:
     """[B] cross-entropy summed over each row's real tokens, and their routing."""
-    inputs, targets = batch.tokens[:, :-1], batch.tokens[:, 1:]
-    logits, routing = model(inputs, lengths=batch.lengths, **options)
+    inputs = batch.tokens[:, :-1]
+    targets = batch.tokens[:, 1:]
+    logits, routing = model(inputs, lengths=batch.lengths, key=key, noise=noise, controls=controls)
     # Picking the target by comparison, not by index, leaves a split vocabulary where it is.
     is_target = targets[..., None] == jnp.arange(logits.shape[-1])[None, None]
     losses = jax.nn.logsumexp(logits, axis=-1) - logits.sum(-1, where=is_target)
-    return losses.sum(1, where=jnp.arange(inputs.shape[1])[None] < batch.lengths[:, None]), routing
+    is_real = jnp.arange(inputs.shape[1])[None] < batch.lengths[:, None]
+    return losses.sum(1, where=is_real), routing
+
+
+def _routing_totals(routing: Routing, share: jax.Array) -> RoutingTotals:
+    return RoutingTotals(
+        balance_loss=share * routing.balance_loss.mean(),
+        z_loss=share * routing.z_loss.mean(),
+        losses={name: share * values.mean() for name, values in routing.losses.items()},
+        metrics={name: share * jnp.nanmean(values) for name, values in routing.metrics.items()},
+        load=routing.load,
+        dropped=routing.dropped,
+    )
 
 
 def gradients(
     config: Config, model: Transformer, batch: Batch, step: jax.Array
-) -> tuple[dict, Totals]:
+) -> tuple[nnx.State, Totals]:
     """The objective's raw gradient. Every real token weighs the same, whatever its microbatch."""
-    tokens, noise = jnp.maximum(batch.lengths.sum(), 1), noise_scale(config.moe, step)
+    tokens = jnp.maximum(batch.lengths.sum(), 1)
+    noise = noise_scale(config.moe, step)
 
-    def objective(params: dict, part: Batch, key: jax.Array) -> tuple[jax.Array, Totals]:
-        loss, routing = row_losses(
-            with_trainable(config.finetune, model, params), part, key=key, noise=noise
-        )
-        own_tokens = part.lengths.sum()
-        loss, share = loss.sum() / tokens, own_tokens / tokens
+    def objective(params: nnx.State, part: Batch, key: jax.Array) -> tuple[jax.Array, Totals]:
+        trained = with_trainable(config.finetune, model, params)
+        losses, routing = row_losses(trained, part, key=key, noise=noise)
+        own_tokens = jnp.sum(part.lengths)
+        loss = losses.sum() / tokens
         if routing is None:
-            return loss, Totals(own_tokens, loss)
-        balance, z = share * routing.balance_loss.mean(), share * routing.z_loss.mean()
-        totals = Totals(own_tokens, loss, balance, z, routing.load, routing.dropped)
+            return loss, Totals(own_tokens, loss, None)
+        share = own_tokens / tokens
+        totals = Totals(own_tokens, loss, _routing_totals(routing, share))
         return loss + share * auxiliary_loss(routing, config.moe), totals
 
-    gradient = functools.partial(
-        jax.grad(objective, has_aux=True), trainable(config.finetune, model)
-    )
-    key, count = jax.random.fold_in(_keys(config.seed)[1], step), config.optimizer.microbatches
+    params = trainable(config.finetune, model)
+    gradient = functools.partial(jax.grad(objective, has_aux=True), params)
+    key = jax.random.fold_in(_keys(config.seed)[1], step)
+    count = config.optimizer.microbatches
     if count == 1:
         return gradient(batch, key)
 
     # Microbatch i is every count-th row from row i, so it spreads over all shards of the batch.
     parts = jax.tree.map(lambda a: a.reshape(-1, count, *a.shape[1:]).swapaxes(0, 1), batch)
-    inputs = parts, jax.random.split(key, count)
-    shapes = jax.eval_shape(gradient, *jax.tree.map(lambda a: a[0], inputs))
-    zeros = optax.tree.zeros_like(shapes)
-    return jax.lax.scan(lambda sums, i: (optax.tree.add(sums, gradient(*i)), None), zeros, inputs)[
-        0
-    ]
+    inputs = (parts, jax.random.split(key, count))
+    zeros = optax.tree.zeros_like(jax.eval_shape(gradient, *jax.tree.map(lambda a: a[0], inputs)))
+    sums, _ = jax.lax.scan(
+        lambda sums, own: (optax.tree.add(sums, gradient(*own)), None), zeros, inputs
+    )
+    return sums
 
 
 def train_step(
-    config: Config, state: TrainState, batch: Batch
-) -> tuple[TrainState, Totals, dict[str, jax.Array]]:
+    config: Config,
+    state: TrainState,
+    batch: Batch,
+    optimizer: optax.GradientTransformation | None = None,
+) -> tuple[TrainState, Totals, ByGroup]:
     """Returns the next state, the batch's statistics and each group's gradient norm.
 
     If any gradient is not finite, the step is counted and changes nothing else.
     """
     grads, totals = gradients(config, state.model, batch, state.step)
     norms = group_norms(grads)
-    finite = jnp.isfinite(sum(norms.values()) + totals.loss)
+    is_finite = jnp.isfinite(sum(norms.values()) + totals.loss)
 
-    def update(model: Transformer, moments: Any) -> tuple[Transformer, Any]:
-        factor = rate_factor(config.optimizer, config.steps, state.step)
-        params, moments = adamw_step(
-            config.optimizer, factor, trainable(config.finetune, model), moments, grads, norms
-        )
-        model = with_trainable(config.finetune, model, params)
-        if totals.load is not None and config.finetune.train != "experts":
-            loads = dict(zip(model.moe_layers, totals.load, strict=True))
+    def update(model: Transformer, moments: optax.OptState) -> tuple[Transformer, optax.OptState]:
+        factor = learning_rate_factor(config.optimizer, config.steps, state.step)
+        rule = optax.with_extra_args_support(optimizer or adamw(config.optimizer, factor, norms))
+        params = trainable(config.finetune, model)
+        updates, moments = rule.update(grads, moments, params, value=totals.loss)
+        model = with_trainable(config.finetune, model, optax.apply_updates(params, updates))
+        if totals.routing is not None and config.finetune.train != "experts":
+            loads = dict(zip(model.moe_layers, totals.routing.load, strict=True))
             for layer in trained_layers(config.finetune, model):
                 model.moe_layers[layer].update_bias(loads[layer])
         return model, moments
 
     # A branch updates in place, where a select would copy all of the state.
-    model, moments = jax.lax.cond(finite, update, lambda *same: same, state.model, state.moments)
-    in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
-    return (
-        TrainState(model, moments, state.step + 1, state.skipped + ~finite, in_a_row),
-        totals,
-        norms,
-    )
+    model, moments = jax.lax.cond(is_finite, update, lambda *same: same, state.model, state.moments)
+    skipped = jnp.where(is_finite, state.skipped, state.skipped + 1)
+    in_a_row = jnp.where(is_finite, 0, state.skipped_in_a_row + 1)
+    return TrainState(model, moments, state.step + 1, skipped, in_a_row), totals, norms

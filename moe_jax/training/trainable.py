@@ -1,5 +1,7 @@
 """The part of a model that a run trains. Only that has gradients and optimizer moments."""
 
+import dataclasses
+
 import jax
 import numpy as np
 from flax import nnx
@@ -7,30 +9,35 @@ from flax import nnx
 from moe_jax.config import FinetuneConfig
 from moe_jax.model import Transformer
 
+_TRAINED_ROLE = {"routers": "router", "experts": "expert"}
+
 
 def trained_layers(config: FinetuneConfig, model: Transformer) -> list[int]:
-    return [layer for layer in model.moe_layers if layer in (config.layers or (layer,))]
+    return [layer for layer in model.moe_layers if not config.layers or layer in config.layers]
 
 
-def trainable(config: FinetuneConfig, model: Transformer) -> dict:
+def trainable(config: FinetuneConfig, model: Transformer) -> nnx.State:
     """Nested like the model. Of chosen experts, it has just their rows."""
-    params = nnx.to_pure_dict(nnx.state(model, nnx.Param))
     if config.train == "all":
-        return params
-    name = "router" if config.train == "routers" else "experts"
-    parts = {i: params["blocks"][i]["ffn"][name] for i in trained_layers(config, model)}
+        return nnx.state(model, nnx.Param)
+    layers = trained_layers(config, model)
+
+    def is_trained(path: tuple[object, ...], variable: nnx.Variable) -> bool:
+        info = variable.get_metadata().get("info")
+        return info is not None and info.role == _TRAINED_ROLE[config.train] and path[1] in layers
+
+    params = nnx.state(model, nnx.All(nnx.Param, is_trained))
     if config.experts:
-        parts = jax.tree.map(lambda weights: weights[np.unique(config.experts)], parts)
-    return {"blocks": {i: {"ffn": {name: part}} for i, part in parts.items()}}
+        return jax.tree.map(lambda stack: stack[np.unique(config.experts)], params)
+    return params
 
 
-def with_trainable(config: FinetuneConfig, model: Transformer, params: dict) -> Transformer:
+def with_trainable(config: FinetuneConfig, model: Transformer, params: nnx.State) -> Transformer:
     """A copy of the model, with `params` in place of what `trainable` gives."""
     if config.experts:
-        whole = trainable(FinetuneConfig(train="experts", layers=config.layers), model)
-        params = jax.tree.map(
-            lambda w, rows: w.at[np.unique(config.experts)].set(rows), whole, params
-        )
+        chosen = np.unique(config.experts)
+        whole = trainable(dataclasses.replace(config, experts=()), model)
+        params = jax.tree.map(lambda stack, rows: stack.at[chosen].set(rows), whole, params)
     copy = nnx.clone(model)
     nnx.update(copy, params)
     return copy

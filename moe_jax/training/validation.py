@@ -21,9 +21,10 @@ class Validation:
     """A fixed sample of held-out text, which the domains share equally."""
 
     def __init__(self, corpus: Corpus, config: Config, program: Program) -> None:
-        self._program, data = program, config.data
+        self._program = program
+        data = config.data
         self._batch_size = data.batch_size // config.optimizer.microbatches
-        self._padding = Batch(np.zeros(data.seq_len + 1, np.int32), np.int32(0))
+        self._padding = Batch(np.zeros(data.seq_len + 1, np.int32), np.zeros((), np.int32))
         self._domains = [d for d in corpus.domains if d.end - d.boundary > 1]
         spans, span_tokens = config.validation_sample
         quota = -(-spans // max(1, len(self._domains)))
@@ -47,7 +48,9 @@ class Validation:
         """Nats a token. Overall, each domain weighs as much as its held-out text is long."""
         if not self._sample:
             return {}
-        program, size, count = self._program, self._batch_size, len(self._sample)
+        program = self._program
+        size = self._batch_size
+        count = len(self._sample)
         results = [
             jax.device_get(program.losses(model, program.batch(self._row, first, size)))
             for first in range(0, count, size)

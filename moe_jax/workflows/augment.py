@@ -9,7 +9,7 @@ import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,13 +18,16 @@ from moe_jax.data import Corpus, load_tokenizer, open_corpus
 from moe_jax.data.holdout import Domain
 from moe_jax.errors import Busy, require
 from moe_jax.files import local_path, visible_files
-from moe_jax.inference.generator import Generator
+from moe_jax.inference.generator import Generator, Prompt
 from moe_jax.locks import locked
+from moe_jax.schema import Value
 
 log = logging.getLogger(__name__)
 
 OUTPUT_FILE = "model-written.jsonl"
-_PASSAGE_CHARS, _BATCH, _READ_BYTES = 800, 8, 1 << 20
+_PASSAGE_CHARS = 800
+_BATCH = 8
+_READ_BYTES = 1 << 20
 _DOCUMENT_END = 255
 
 _TRANSLATE = "Translate the text below into {}. Answer with the translation alone.\n\n{}"
@@ -40,7 +43,8 @@ class Counts(NamedTuple):
 
 def split_passages(text: str) -> list[str]:
     """Pieces of bounded length, cut after a paragraph, line, sentence or word if there is one."""
-    passages, start = [], 0
+    passages = []
+    start = 0
     while len(text) - start > _PASSAGE_CHARS:
         piece = text[start : start + _PASSAGE_CHARS]
         ends = (
@@ -57,7 +61,8 @@ def split_passages(text: str) -> list[str]:
 
 def _training_passages(corpus: Corpus, domain: Domain) -> Iterator[str]:
     """Held-out text is left alone: its rewriting would leak it into training."""
-    decoder, rest = codecs.getincrementaldecoder("utf-8")("ignore"), ""
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    rest = ""
     for start in range(domain.start, domain.boundary, _READ_BYTES):
         data = np.asarray(
             corpus.tokens[start : min(start + _READ_BYTES, domain.boundary)]
@@ -108,7 +113,7 @@ def _rewrite(
 ) -> list[str]:
     """Each passage after every prompt in turn, or "" where an answer was cut short."""
     for template, argument in prompts:
-        chats: list[Any] = [
+        chats: list[Prompt] = [
             [{"role": "user", "content": template.format(argument, text)}]
             for text in passages
             if text
@@ -125,12 +130,24 @@ def _rewrite(
 
 
 def augment(
-    source: str | Path, data: str | Path, out: str | Path, *, domain: str | None = None,
-    style: str | None = None, via: str = "German", language: str = "English", copies: int = 1,
-    temperature: float = 0.7, seed: int = 0, max_passages: int | None = None,
-    text_field: str = "text", exclude: tuple[str, ...] = (), splits: bool = True,
-    validation_fraction: float = DataConfig.validation_fraction, **model: Any,
-) -> Counts:  # fmt: skip
+    source: str | Path,
+    data: str | Path,
+    out: str | Path,
+    *,
+    domain: str | None = None,
+    style: str | None = None,
+    via: str = "German",
+    language: str = "English",
+    copies: int = 1,
+    temperature: float = 0.7,
+    seed: int = 0,
+    max_passages: int | None = None,
+    text_field: str = "text",
+    exclude: tuple[str, ...] = (),
+    splits: bool = True,
+    validation_fraction: float = DataConfig.validation_fraction,
+    **model: Value,
+) -> Counts:
     """Adds rewritings to model-written.jsonl in `out`. `moe-jax augment --help` has the options."""
     Sampling(temperature=temperature, seed=seed)
     require(
@@ -163,7 +180,7 @@ def augment(
     generator.tokenizer.encode_chat([{"role": "user", "content": ""}])  # It must have a template.
     prompts = [(_RESTYLE, style)] if style else [(_TRANSLATE, via), (_TRANSLATE, language)]
     method = f"restyled {style}" if style else f"back-translated through {via}"
-    marks = {"model_written": True, "model": str(source), "method": method, "domain": chosen.name}
+    labels = {"model_written": True, "model": str(source), "method": method, "domain": chosen.name}
 
     recipe = prompts, temperature, Path(source).expanduser().resolve().name, chosen.name
 
@@ -194,7 +211,8 @@ def augment(
                         dropped += 1
                         continue
                     output.write(
-                        json.dumps({"id": key, text_field: new, **marks}, ensure_ascii=False) + "\n"
+                        json.dumps({"id": key, text_field: new, **labels}, ensure_ascii=False)
+                        + "\n"
                     )
                     written += 1
                 done |= todo.keys()

@@ -2,30 +2,33 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from moe_jax.analysis import compression
 from moe_jax.analysis.measures import output_similarity
-from moe_jax.checkpoints.export import choose_family, generation_settings, write_model
+from moe_jax.checkpoints.export import choose_family, write_model
 from moe_jax.checkpoints.loading import (
     Source,
+    generation_settings,
     open_checkpoint,
     read_model,
     require_floats,
     tokenizer_of,
 )
 from moe_jax.checkpoints.saving import write_as_run
-from moe_jax.checkpoints.stand_ins import write_plan
-from moe_jax.config import DataConfig, SpecialTokens
-from moe_jax.data.windows import Window, hold_out_quarter, read_windows
+from moe_jax.config import Backend
+from moe_jax.data.windows import TextOptions, Window, hold_out_quarter, read_windows, text_config
 from moe_jax.errors import InputError, import_extra, require
 from moe_jax.files import check_new_folder, new_folder
 from moe_jax.inference import evaluation
 from moe_jax.inference.evaluation import Evaluation
-from moe_jax.inference.loading import Loaded
 from moe_jax.model import Transformer
+from moe_jax.model.changes import require_as_configured
+from moe_jax.offload.loading import Loaded
+from moe_jax.operations.stand_ins import write_plan
 
 log = logging.getLogger(__name__)
 
@@ -74,11 +77,20 @@ def _has_family(model: Transformer) -> bool:
 
 
 def compress(
-    source: Source, data: str | Path, out: str | Path, *, keep_experts: int, method: str = "auto",
-    max_tokens: int = 12_000, seq_len: int | None = None, text_field: str = "text",
-    exclude: tuple[str, ...] = (), special_tokens: SpecialTokens = "auto", splits: bool = True,
-    dtype: Any = None, step: int | None = None, tokenizer: str | None = None,
-) -> Compression:  # fmt: skip
+    source: Source,
+    data: str | Path,
+    out: str | Path,
+    *,
+    keep_experts: int,
+    method: str = "auto",
+    max_tokens: int = 12_000,
+    seq_len: int | None = None,
+    dtype: DTypeLike | None = None,
+    step: int | None = None,
+    tokenizer: str | None = None,
+    backend: Backend | None = None,
+    **text: Unpack[TextOptions],
+) -> Compression:
     """Writes a model with `keep_experts` in each layer into `out`, a new or empty folder.
 
     It is a Hugging Face folder, or a run folder if no family can express the model. A quarter of
@@ -89,7 +101,9 @@ def compress(
     require(
         method in compression.METHODS, f"method must be one of {', '.join(compression.METHODS)}"
     )
-    checkpoint = open_checkpoint(source, step)
+    if isinstance(source, Transformer):
+        require_as_configured(source, "compress")
+    checkpoint = open_checkpoint(source, step, backend)
     require(
         checkpoint.model.moe_layers, f"{checkpoint.name} is a dense model, so it has no experts"
     )
@@ -99,11 +113,7 @@ def compress(
     own_tokenizer = tokenizer_of(checkpoint, tokenizer)
     length = evaluation.window_length(checkpoint, seq_len)
     length = seq_len or min(length, _WINDOW, max(1, max_tokens // 4))
-    text = DataConfig(
-        path=str(data), text_field=text_field, exclude=exclude, special_tokens=special_tokens,
-        splits=splits,
-    )  # fmt: skip
-    windows = read_windows(text, own_tokenizer, length, max_tokens, "training")
+    windows = read_windows(text_config(data, **text), own_tokenizer, length, max_tokens, "training")
     fitted, held_out = hold_out_quarter(windows)
     require(
         held_out,

@@ -5,11 +5,11 @@ import math
 import re
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from moe_jax.config import Config, check_field_names
 from moe_jax.errors import InputError, require
-from moe_jax.schema import flatten
+from moe_jax.schema import Fields, Value, flatten
 
 MAX_CELLS = 10_000
 _MAX_NAME = 120
@@ -19,10 +19,10 @@ class Cell(NamedTuple):
     name: str  # Of its run folder. It stays the same when the grid grows.
     labels: dict[str, str]  # Its place on each axis but the seed.
     seed: int
-    fields: dict[str, Any]
+    fields: Fields
 
 
-def _choices(axis: str, values: Any) -> dict[str, dict[str, Any]]:
+def _choices(axis: str, values: Value) -> dict[str, Fields]:
     """By label, the fields that each place on an axis sets."""
     if isinstance(values, Mapping) and axis != "seed":
         require(
@@ -49,7 +49,7 @@ def _folder_name(labels: dict[str, str]) -> str:
 
 
 def make_cells(
-    base: Mapping[str, Any], grid: Mapping[str, Any], fixed: Mapping[str, Any] | None = None
+    base: Mapping[str, Value], grid: Mapping[str, Value], fixed: Mapping[str, Value] | None = None
 ) -> list[Cell]:
     """Every combination of the grid's axes over `base`, one seed after another.
 
@@ -61,7 +61,8 @@ def make_cells(
     require(
         isinstance(grid, Mapping) and grid, "get_sweep() must return a dict with an axis or more"
     )
-    fixed, base = dict(fixed or {}), flatten(base)
+    fixed = dict(fixed or {})
+    base = flatten(base)
     axes = {axis: _choices(axis, values) for axis, values in grid.items()}
     owners: dict[str, str] = {}
     for axis, choices in axes.items():
@@ -77,7 +78,8 @@ def make_cells(
 
     cells = []
     for seed, *places in itertools.product(seeds, *axes.values()):
-        labels, fields = dict(zip(axes, places, strict=True)), base | fixed | seeds[seed]
+        labels = dict(zip(axes, places, strict=True))
+        fields = base | fixed | seeds[seed]
         for axis, label in labels.items():
             fields |= axes[axis][label]
         name = _folder_name(labels | {"seed": seed})

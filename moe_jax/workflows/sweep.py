@@ -68,7 +68,8 @@ def run_sweep(cells: list[Cell], workdir: str | Path, only: int | None = None) -
         validation = sweeps.write_index(root, list(cells))
 
     for index in range(len(cells)) if only is None else [only]:
-        cell, start = cells[index], time.monotonic()
+        cell = cells[index]
+        start = time.monotonic()
         log.info(
             "Cell %d of 0-%d: %s",
             index,

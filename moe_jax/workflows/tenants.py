@@ -3,14 +3,14 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
-from moe_jax.checkpoints.embeddings import write_embeddings
 from moe_jax.checkpoints.loading import (
     Source,
     open_checkpoint,
@@ -18,20 +18,22 @@ from moe_jax.checkpoints.loading import (
     require_floats,
     tokenizer_of,
 )
-from moe_jax.config import DataConfig, SpecialTokens
+from moe_jax.config import Backend
 from moe_jax.data.batches import Batch
 from moe_jax.data.sources import find_source
-from moe_jax.data.windows import Window, hold_out_quarter, read_windows
+from moe_jax.data.windows import TextOptions, Window, hold_out_quarter, read_windows, text_config
 from moe_jax.errors import require
 from moe_jax.files import local_path
 from moe_jax.inference.evaluation import window_length
 from moe_jax.model import Transformer
+from moe_jax.operations.embeddings import write_embeddings
 from moe_jax.routing import Controls
 from moe_jax.training.step import row_losses
 
 log = logging.getLogger(__name__)
 
-_WINDOW, _ROWS = 256, 2
+_WINDOW = 256
+_ROWS = 2
 
 
 class Tenant(NamedTuple):
@@ -49,24 +51,31 @@ _gradient = jax.jit(jax.value_and_grad(_summed_loss))
 
 
 def _batch(windows: list[Window], length: int) -> Batch:
-    rows, lengths = np.zeros((_ROWS, length + 1), np.int32), np.zeros(_ROWS, np.int32)
+    rows = np.zeros((_ROWS, length + 1), np.int32)
+    lengths = np.zeros(_ROWS, np.int32)
     for row, window in enumerate(windows):
-        rows[row, : len(window.tokens)], lengths[row] = window.tokens, len(window.tokens) - 1
+        rows[row, : len(window.tokens)] = window.tokens
+        lengths[row] = len(window.tokens) - 1
     return Batch(rows, lengths)
 
 
 def _train(
-    model: Transformer, fitted: list[Window], held_out: list[Window], length: int, steps: int,
+    model: Transformer,
+    fitted: list[Window],
+    held_out: list[Window],
+    length: int,
+    steps: int,
     rate: float,
-) -> Tenant:  # fmt: skip
-    def held_out_loss(embedding: Any) -> float:
+) -> Tenant:
+    def held_out_loss(embedding: jax.Array) -> float:
         batches = [_batch(held_out[i : i + _ROWS], length) for i in range(0, len(held_out), _ROWS)]
         total = sum(float(_summed_loss(embedding, model, batch)) for batch in batches)
         return total / sum(int(batch.lengths.sum()) for batch in batches)
 
     embedding = zero = jnp.zeros(model.config.d_model, jnp.float32)
     optimizer = optax.adam(optax.linear_schedule(rate, 0, steps))
-    moments, order = optimizer.init(zero), np.random.default_rng(0).permutation(len(fitted))
+    moments = optimizer.init(zero)
+    order = np.random.default_rng(0).permutation(len(fitted))
     for step, picks in enumerate(np.resize(order, (steps, _ROWS)), 1):
         batch = _batch([fitted[pick] for pick in picks], length)
         loss, gradient = _gradient(embedding, model, batch)
@@ -79,17 +88,26 @@ def _train(
             steps,
             loss / batch.lengths.sum(),
         )
-    before, after = held_out_loss(zero), held_out_loss(embedding)
+    before = held_out_loss(zero)
+    after = held_out_loss(embedding)
     return Tenant(np.asarray(embedding if after < before else zero), before, after)
 
 
 def train_tenants(
-    source: Source, data: str | Path, out: str | Path, *, steps: int = 20,
-    learning_rate: float = 0.01, max_tokens: int | None = None, seq_len: int | None = None,
-    text_field: str = "text", exclude: tuple[str, ...] = (), dtype: Any = None,
-    special_tokens: SpecialTokens = "auto", splits: bool = True,
-    step: int | None = None, tokenizer: str | None = None,
-) -> dict[str, Tenant]:  # fmt: skip
+    source: Source,
+    data: str | Path,
+    out: str | Path,
+    *,
+    steps: int = 20,
+    learning_rate: float = 0.01,
+    max_tokens: int | None = None,
+    seq_len: int | None = None,
+    dtype: DTypeLike | None = None,
+    step: int | None = None,
+    tokenizer: str | None = None,
+    backend: Backend | None = None,
+    **options: Unpack[TextOptions],
+) -> dict[str, Tenant]:
     """Writes the new file `out`. Each subfolder of `data` is a tenant, and gets `steps` steps.
 
     The other arguments are those of `moe_jax.evaluate`.
@@ -97,16 +115,13 @@ def train_tenants(
     require(steps > 0 and 0 < learning_rate < np.inf, "steps and learning_rate must be above 0")
     out = local_path(out)
     require(not out.exists(), f"{out} already exists; choose another")
-    checkpoint = open_checkpoint(source, step)
+    checkpoint = open_checkpoint(source, step, backend)
     require(
         checkpoint.model.moe_layers, f"{checkpoint.name} is a dense model, so it has no routing"
     )
     require_floats(checkpoint, dtype, "training an embedding")
     length = seq_len or min(window_length(checkpoint, None), _WINDOW)
-    text = DataConfig(
-        path=str(data), text_field=text_field, exclude=exclude, special_tokens=special_tokens,
-        splits=splits,
-    )  # fmt: skip
+    text = text_config(data, **options)
     names = list(find_source(text, "tenants").domains)
     limit = max_tokens or len(names) * steps * _ROWS * length * 4 // 3
     own_tokenizer = tokenizer_of(checkpoint, tokenizer)

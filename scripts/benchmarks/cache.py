@@ -18,10 +18,10 @@ from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.checkpoints.tensors import aligned_empty
 from moe_jax.config import Sampling
 from moe_jax.inference.engine import Engine
-from moe_jax.inference.history import History
-from moe_jax.inference.loading import load_for_engine
-from moe_jax.inference.prefetch import Lookahead
 from moe_jax.inference.sequence import Sequence
+from moe_jax.offload.history import History
+from moe_jax.offload.loading import load_for_engine
+from moe_jax.offload.prefetch import Lookahead
 
 PROMPTS, TOKENS = 4, 32
 TRAINING_PROMPTS, TRAINING_TOKENS = 48, 113

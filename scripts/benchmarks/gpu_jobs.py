@@ -12,7 +12,7 @@ from common import combine, dispatch, forward_backward, layer_inputs, ragged_dot
 
 from moe_jax import Config, ExpertParams, apply_experts
 from moe_jax.errors import first_line
-from moe_jax.experts.apply import compute_capability
+from moe_jax.kernels.backends import compute_capability
 from moe_jax.parallel import make_mesh
 
 CHECKED_TOKENS = 256
@@ -66,7 +66,7 @@ def check_attention():
     """What `auto` picks for bfloat16, against plain float32: grouped heads, odd length, a mesh."""
     from helpers import assert_close
 
-    from moe_jax.model.attention import causal_attention
+    from moe_jax.model.mixers.attention import causal_attention
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(backend, q, k, v, dy):

@@ -13,7 +13,7 @@ from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.config import DataConfig
 from moe_jax.data.windows import read_windows
 from moe_jax.inference.evaluation import scored, scoring_engine, summarise
-from moe_jax.inference.loading import Loaded
+from moe_jax.offload.loading import Loaded
 
 
 def small_model():

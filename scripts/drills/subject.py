@@ -7,7 +7,7 @@ import numpy as np
 from harness import passage
 
 from moe_jax.checkpoints.loading import open_checkpoint, read_model, tokenizer_of
-from moe_jax.checkpoints.pieces import Pieces, read_matrices
+from moe_jax.checkpoints.pieces import Pieces
 
 
 class Subject:
@@ -28,12 +28,10 @@ class Subject:
 
     def scale_on_disk(self, folder, factor):
         """Sets the first expert's down matrix in a copy to a multiple of the original's."""
-
-        def place(folder):
-            return Pieces(open_checkpoint(folder)).places(self.layer, self.experts[0])
-
-        source, (*_, target) = place(self.folder), place(folder)
-        down = read_matrices(source, np.float32).down * factor
+        expert = self.experts[0]
+        (original,) = Pieces(open_checkpoint(self.folder)).experts(self.layer, [expert])
+        *_, target = Pieces(open_checkpoint(folder)).places(self.layer)[expert]
+        down = original.down.astype(np.float32) * factor
         target.file.chmod(0o600)
         with target.file.open("r+b") as file:
             file.seek(target.offset)

@@ -9,9 +9,9 @@ from helpers import tiny_config
 
 import moe_jax
 from moe_jax.analysis.plan import plan
-from moe_jax.checkpoints.usage import write_usage
 from moe_jax.data import Batch
-from moe_jax.model.cache import PAGE_SIZE, empty_cache
+from moe_jax.model.mixers import PAGE_SIZE
+from moe_jax.offload.usage import write_usage
 from moe_jax.parallel import make_mesh
 from moe_jax.training.program import Program
 
@@ -60,7 +60,8 @@ def test_serving_bytes_are_those_of_a_loaded_model(model_folder, command):
     assert figures["total_params"] == sum(leaf.size for leaf in leaves)
     assert figures["weight_bytes"] == sum(leaf.nbytes for leaf in leaves)
     assert figures["serving_bytes_per_device"] == sum(a.addressable_data(0).nbytes for a in leaves)
-    page = sum(array.nbytes for array in empty_cache(model.config, "xla", 1))
+    state = model.blocks[0].mixer.state_spec.allocate(1, 1, "float32", "xla")
+    page = sum(array.nbytes for array in state.paged)
     assert figures["kv_bytes_per_token_on_cpu"] == 2 * page / PAGE_SIZE
 
 

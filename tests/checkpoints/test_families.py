@@ -7,8 +7,8 @@ import pytest
 from helpers import assert_close, random_model
 
 import moe_jax
-from moe_jax.checkpoints.families import FAMILIES
 from moe_jax.checkpoints.hf_config import effective_settings, from_transformers
+from moe_jax.registry import FAMILIES
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -122,7 +122,7 @@ def test_fused_and_per_expert_layouts_and_shards_load_alike(family, tmp_path):
     assert_close(moe_jax.load(fused)(TOKENS).logits, their_logits(whole), 1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", list(FAMILIES.entries()))
 def test_a_key_that_is_left_out_has_transformers_default(family):
     spelled_out = transformers.AutoConfig.for_model(family).to_dict()
     bare, full = (from_transformers(values)[1:] for values in ({"model_type": family}, spelled_out))

@@ -165,24 +165,6 @@ def test_bytes_export_as_a_real_tokenizer(tmp_path):
     assert (theirs.decode(list(text.encode())), theirs.separator) == (text, 255)
 
 
-class Doubled(moe_jax.MoE):
-    def __call__(self, *args, **kwargs):
-        return 2 * super().__call__(*args, **kwargs)
-
-
-def test_a_changed_model_is_never_replaced_by_the_stock_one(corpus_folder, tmp_path):
-    model = random_model()
-    model.blocks[1].ffn = Doubled(model.moe, rngs=nnx.Rngs(0))
-    calls = (
-        lambda: moe_jax.evaluate(model, corpus_folder),
-        lambda: moe_jax.Generator(model),
-        lambda: moe_jax.export(model, tmp_path),
-    )
-    for call in calls:
-        with pytest.raises(InputError, match=r"blocks\.1\.ffn is a Doubled"):
-            call()
-
-
 ODD_VALUES = [0, -1, 10**15, 10**400, 1e308, float("nan"), float("inf"), "x", [], {}, [[1]], True]
 
 

@@ -160,7 +160,7 @@ def test_weights_of_the_wrong_shape_are_refused():
 @pytest.mark.parametrize("factor", [np.nan, 1e30])
 def test_the_guard_leaves_out_a_broken_expert_and_gives_the_others_norms(backend, factor):
     params, x, experts, gates, dy = layer_case(random_choices(70, 2, 4), 24, 16, 4)
-    broken = params._replace(down=params.down.at[1].multiply(factor))
+    broken = params.replace(down=params.down.at[1].multiply(factor))
     y, norms = jax.jit(apply_guarded, static_argnums=4)(broken, x, experts, gates, backend)
     assert_close(y, reference(params, x, experts, np.where(experts == 1, 0, gates), dy)[0])
     first = reference(params, x, experts[:, :1], np.ones((70, 1)), dy)[0]

@@ -27,9 +27,10 @@ from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
 from moe_jax import ExpertParams, apply_experts
 from moe_jax.data import Batch
 from moe_jax.errors import InputError
-from moe_jax.experts.apply import choose_backend
-from moe_jax.kernels import hopper
-from moe_jax.model import attention
+from moe_jax.kernels import backends
+from moe_jax.kernels.backends import choose_backend
+from moe_jax.kernels.gpu import hopper
+from moe_jax.model.mixers import attention
 from moe_jax.parallel import make_mesh
 from moe_jax.training import train
 from moe_jax.training.program import Program
@@ -53,10 +54,18 @@ def for_cuda(traced):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.fixture(autouse=True)
+def processor_count(monkeypatch):
+    """One of JAX's kernels asks the first device for this, which only a GPU knows."""
+    gpu = types.SimpleNamespace(core_count=3)
+    stand_in = types.SimpleNamespace(**vars(jax) | {"devices": lambda: [gpu]})
+    monkeypatch.setattr(hopper.transposed_ragged_dot_mgpu, "jax", stand_in)
+
+
 @pytest.fixture
 def on_hopper(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(attention, "compute_capability", lambda: 9.0)
+    monkeypatch.setattr(backends, "compute_capability", lambda: 9.0)
     versions = types.SimpleNamespace(cudnn_get_version=lambda: 91200)
     monkeypatch.setattr(fused_attention_stablehlo, "cuda_versions", versions)
 
@@ -72,7 +81,7 @@ def on_hopper(monkeypatch):
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="its interpreter cannot transpose")
 def test_the_real_kernels_in_the_interpreter(experts, d_model, width, monkeypatch):
     monkeypatch.setattr(hopper, "only_on", lambda _platform, x, *_, **__: x)
-    monkeypatch.setattr(hopper, "_H100_PROCESSORS", 3)
+
     params, x, experts, gates, dy = case = layer_case(experts, d_model, width, 4, "bfloat16")
     x, dy = (jnp.where(experts < 0, jnp.nan, array) for array in (x, dy))
     with force_gpu_interpret_mode():
@@ -82,7 +91,7 @@ def test_the_real_kernels_in_the_interpreter(experts, d_model, width, monkeypatc
 
 @pytest.mark.parametrize("shape", [(24576, 1536, 1024, 32, 2), (3, 10, 200, 5, 1)], ids=str)
 def test_the_layer_lowers_for_cuda(shape):
-    assert for_cuda(layer("mosaic").trace(*abstract_case(*shape))).count(KERNEL_CALL) == 6
+    assert for_cuda(layer("mosaic").trace(*abstract_case(*shape))).count(KERNEL_CALL) == 9
 
 
 @pytest.mark.parametrize("backend", ["mosaic", "auto"])
@@ -143,7 +152,7 @@ def test_mosaic_names_xla_where_it_cannot_run(tmp_path):
 
 
 def test_mosaic_names_xla_on_an_older_gpu(monkeypatch):
-    monkeypatch.setattr("moe_jax.experts.apply.compute_capability", lambda: 8.0)
+    monkeypatch.setattr(backends, "compute_capability", lambda: 8.0)
     with pytest.raises(InputError, match="Hopper GPU; use backend='xla'"):
         choose_backend("mosaic", jnp.bfloat16)
 

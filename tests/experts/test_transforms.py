@@ -13,7 +13,7 @@ PARAMS, X, EXPERTS, GATES, DY = layer_case(random_choices(9, 2, 3), 4, 6, 3)
 
 
 def dense(params, x, experts, gates):
-    gate, up = (jnp.einsum("td,efd->etf", x, w) for w in params[:2])
+    gate, up = (jnp.einsum("td,efd->etf", x, w) for w in (params.gate, params.up))
     out = jnp.einsum("etf,edf->etd", jax.nn.silu(gate) * up, params.down)
     return jnp.einsum("etd,tke,tk->td", out, jax.nn.one_hot(experts, len(out)), gates)
 

@@ -6,7 +6,7 @@ from helpers import assert_close, random_model
 from moe_jax.config import Sampling
 from moe_jax.errors import InputError, RunError
 from moe_jax.inference.engine import Engine
-from moe_jax.inference.sampling import sample
+from moe_jax.inference.sampler import sample
 from moe_jax.inference.sequence import Sequence
 from moe_jax.model import with_top_k
 from moe_jax.parallel import make_mesh, parameter_shardings
@@ -167,7 +167,7 @@ def test_draws_follow_the_distribution(temperature, top_p, weights):
 @pytest.mark.parametrize("projection", ["queries", "keys", "values"])
 def test_one_row_of_nan_in_attention_is_an_error(backend, projection):
     model = random_model({"moe.backend": backend, "model.num_layers": 1})
-    weight = getattr(model.blocks[0].attention, projection)
+    weight = getattr(model.blocks[0].mixer, projection)
     weight[...] = weight[...].at[3].set(np.nan)
     with pytest.raises(RunError, match="not finite"):
         list(engine(model).run([Sequence([1, 2], Sampling())]))

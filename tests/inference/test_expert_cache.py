@@ -12,11 +12,11 @@ from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.config import Sampling
 from moe_jax.errors import InputError, RunError
 from moe_jax.inference.engine import Engine
-from moe_jax.inference.history import History
-from moe_jax.inference.loading import load_for_engine
-from moe_jax.inference.residency import Residency, assign_tiers
 from moe_jax.inference.sequence import Sequence
-from moe_jax.inference.steering import Tables
+from moe_jax.inference.steering import neutral_tables
+from moe_jax.offload.history import History
+from moe_jax.offload.loading import load_for_engine
+from moe_jax.offload.residency import Residency, assign_tiers
 from moe_jax.training import train
 
 TEXT = np.random.default_rng(0).integers(0, 256, 99).tolist()
@@ -38,7 +38,7 @@ def folder(request, tmp_path_factory):
 
 def engine(folder, budget=None, steers=False):
     model, cache = load_for_engine(open_checkpoint(folder), None, budget)
-    tables = Tables.neutral(model) if steers else None
+    tables = neutral_tables(model) if steers else None
     return Engine(model, max_batch=3, cache_tokens=512, chunk=48, experts=cache, tables=tables)
 
 
@@ -76,7 +76,7 @@ def test_history_learns_is_kept_and_changes_no_answer(folder, tmp_path):
 
 
 def test_the_pool_for_other_devices(folder, monkeypatch):
-    monkeypatch.setattr("moe_jax.inference.expert_cache.choose_backend", lambda *_: "xla")
+    monkeypatch.setattr("moe_jax.offload.cache.expert_backend", lambda *_: "xla")
     assert_close(all_logits(engine(folder, 9 * SLOT)), all_logits(engine(folder)))
 
 

@@ -7,17 +7,17 @@ import pytest
 from helpers import assert_close, layer_case, random_choices, random_model, reference
 
 import moe_jax
-from moe_jax.checkpoints.expert_files import ExpertFiles
 from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.errors import InputError
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.provider import apply_guarded
-from moe_jax.inference.loading import load_for_engine
-from moe_jax.int8 import converted
-from moe_jax.kernels import linear
+from moe_jax.kernels.cpu import linear
 from moe_jax.model import count_parameters, model_shapes
+from moe_jax.offload.expert_files import ExpertFiles
+from moe_jax.offload.loading import load_for_engine
 from moe_jax.parallel import make_mesh
+from moe_jax.quantization.int8 import converted
 from moe_jax.trees import named_leaves, with_leaves
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 40))

@@ -7,7 +7,7 @@ from moe_jax.config import Sampling
 from moe_jax.inference.block_manager import BlockManager, pages_for
 from moe_jax.inference.scheduler import Scheduler
 from moe_jax.inference.sequence import Sequence
-from moe_jax.model.cache import PAGE_SIZE
+from moe_jax.model.mixers import PAGE_SIZE
 
 
 class Simulation:

@@ -5,7 +5,7 @@ import errno
 import numba
 import pytest
 
-from moe_jax.kernels.runtime import compile_to_c
+from moe_jax.kernels.cpu.runtime import compile_to_c
 
 
 def doubled(number):

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_jax.experts.apply import apply_experts, backend_passes, run_layer
-from moe_jax.kernels import linear, scalar, team
+from moe_jax.kernels.cpu import linear, scalar, team
 
 
 def test_exp_has_float32_precision():
@@ -91,8 +91,8 @@ def test_five_cores_with_avx2_and_no_bfloat16():
     program = """
 from helpers import *
 from moe_jax import apply_experts
-from moe_jax.int8 import converted
-from moe_jax.kernels import linear, simd
+from moe_jax.quantization.int8 import converted
+from moe_jax.kernels.cpu import linear, simd
 assert (simd.LANES, simd.HAS_BFLOAT16) == (8, False)
 for dtype, tolerance in [("float32", 1e-5), ("bfloat16", 2e-2)]:
     for tokens, d_model, width in [(901, 44, 70), (7, 528, 272)]:

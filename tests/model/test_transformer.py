@@ -10,8 +10,8 @@ from helpers import assert_close
 
 from moe_jax import ModelConfig, MoEConfig, Transformer
 from moe_jax.model import count_parameters
-from moe_jax.model.attention import causal_attention
-from moe_jax.model.rotary import rotary_frequencies
+from moe_jax.model.mixers.attention import causal_attention
+from moe_jax.model.mixers.rope import Rope
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (2, 11))
 SIZES = {"vocab_size": 50, "d_model": 24, "num_layers": 2, "num_kv_heads": 2, "d_dense": 10}
@@ -39,9 +39,9 @@ def as_mixtral(model):
         tensors["lm_head"] = model.head[...]
     tensors = {f"{name}.weight": value for name, value in tensors.items()}
     for i, block in enumerate(model.blocks):
-        attention, (gate, up, down) = block.attention, block.ffn.experts.params
+        attention, (gate, up, down) = block.mixer, block.ffn.experts.params
         layer = {
-            "input_layernorm.weight": block.attention_norm.scale[...],
+            "input_layernorm.weight": block.mixer_norm.scale[...],
             "post_attention_layernorm.weight": block.ffn_norm.scale[...],
             "self_attn.q_proj.weight": attention.queries[...],
             "self_attn.k_proj.weight": attention.keys[...],
@@ -157,7 +157,7 @@ def test_a_dense_model_has_no_routing():
 
 
 def test_rotary_frequencies():
-    assert_close(rotary_frequencies(ModelConfig(head_dim=4, rope_theta=1e6)), np.array([1, 0.001]))
+    assert_close(Rope(head_size=4, theta=1e6).frequencies(), np.array([1, 0.001]))
 
 
 @pytest.mark.parametrize("tokens", [[[50]], [[-1]], [[0.5]], [1, 2]])

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import MESHES, assert_close, logged_losses, tiny_config
 
 import moe_jax
@@ -20,6 +21,7 @@ from moe_jax.errors import InputError
 from moe_jax.parallel import make_mesh
 from moe_jax.parallel.memory import bytes_per_device
 from moe_jax.parallel.mesh import AXES, check_mesh
+from moe_jax.parameters import ParamInfo
 from moe_jax.training import optimizer, train
 from moe_jax.training.program import Program
 from moe_jax.training.step import gradients
@@ -78,12 +80,13 @@ def test_so_they_do_with_every_option_on():
 
 def test_shard_norms_3_and_4_clip_as_5():
     with jax.set_mesh(make_mesh(expert=2)):
-        grads = {"experts": jax.device_put(np.float32([3, 4]), jax.P("expert"))}
+        values = jax.device_put(np.float32([3, 4]), jax.P("expert"))
+        grads = [nnx.Param(values, info=ParamInfo("expert", ("expert",)))]
         norms = optimizer.group_norms(grads)
-        moments = optimizer.init_moments(grads)
-        _, moments = optimizer.adamw_step(Config().optimizer, 1.0, grads, moments, grads, norms)
+        adamw = optimizer.adamw(Config().optimizer)
+        _, moments = adamw.update(grads, adamw.init(grads), grads)
     assert norms["experts"] == 5
-    assert_close(moments.mu["experts"], 0.1 * np.array([0.6, 0.8]))
+    assert_close(moments.mu, 0.1 * np.array([0.6, 0.8]))
 
 
 @pytest.mark.parametrize("shape", MESHES, ids=str)

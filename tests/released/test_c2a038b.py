@@ -14,8 +14,8 @@ from rig import ADMIN, Rig
 import moe_jax
 from moe_jax.analysis.sweeps import read_sweep
 from moe_jax.analysis.trace import Trace
-from moe_jax.checkpoints.stand_ins import read_stand_ins
-from moe_jax.inference.history import History
+from moe_jax.offload.history import History
+from moe_jax.operations.stand_ins import read_stand_ins
 from moe_jax.training import train
 from moe_jax.trees import named_leaves
 from moe_jax.workflows.grid import make_cells

@@ -10,11 +10,11 @@ from helpers import assert_close, random_model
 from rig import ADMIN, Rig, reference
 
 import moe_jax
-from moe_jax.checkpoints.embeddings import write_embeddings
-from moe_jax.checkpoints.stand_ins import write_plan
 from moe_jax.errors import InputError, RunError
-from moe_jax.serving.settings import RolloutSettings
-from moe_jax.serving.trials import Evidence
+from moe_jax.operations.embeddings import write_embeddings
+from moe_jax.operations.settings import RolloutSettings
+from moe_jax.operations.stand_ins import write_plan
+from moe_jax.operations.trials import Evidence
 
 BUDGETS = pytest.mark.parametrize("budget", [None, "140kB"])
 
@@ -246,7 +246,7 @@ def test_a_failing_disk_delays_an_install_but_no_rollback(folder, tmp_path, monk
     rig.start(scaled({3: 2}), tmp_path / "first")
     rig.ops.rollout.candidate[1].down[:] = np.nan
     with monkeypatch.context() as patch:
-        patch.setattr("moe_jax.serving.rollout.replacing", fail)
+        patch.setattr("moe_jax.operations.rollout.replacing", fail)
         patch.setattr(rig.ops.rollout, "trial", None)  # Real steps are watched too.
         rig.scores()
         np.testing.assert_array_equal(rig.scores(), old)

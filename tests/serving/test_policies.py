@@ -7,10 +7,10 @@ import pytest
 from helpers import tiny_config
 
 from moe_jax.errors import InputError
-from moe_jax.serving.qos import QoS
-from moe_jax.serving.sensors import default_sensors, gpu_sensors, host_sensors
-from moe_jax.serving.settings import QoSSettings, read_settings
-from moe_jax.serving.tenants import Tenants
+from moe_jax.operations.qos import QoS
+from moe_jax.operations.sensors import default_sensors, gpu_sensors, host_sensors
+from moe_jax.operations.settings import QoSSettings, read_settings
+from moe_jax.operations.tenants import Tenants
 
 
 def run_qos(readings, seconds, **settings):
@@ -88,8 +88,8 @@ def test_a_rate_allows_a_minutes_worth_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("[qos]\nmin_kk = 2", "qos.min_kk in .*: no such field; did you mean min_k"),
-        ("[qos]\nmemory = 85", "less than or equal to 1"),
+        ("[qos]\nmin_kk = 2", "qos.min_kk is no field; did you mean min_k"),
+        ("[qos]\nmemory = 85", "qos.memory must be above 0 and at most 1"),
         ("[admin]\ntoken = secret", "as TOML"),
         ("[admin]\ntoken = 'a secret'", "without spaces"),
         ("[admin]\ntoken = 'own'", "must not be an API key too"),

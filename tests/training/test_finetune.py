@@ -98,7 +98,7 @@ def test_an_upcycled_model_starts_with_the_dense_logits(settings, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"moe.num_experts": 32}, "moe.num_experts is 8 for init_from=.*, and cannot be 32"),
+        ({"moe.num_experts": 32}, "moe.num_experts is 8 in .*, and cannot be 32"),
         ({"finetune.train": "experts", "finetune.experts": 8}, r"below moe.num_experts \(8\)"),
         ({"finetune.train": "routers", "finetune.layers": 2}, r"among the MoE layers, \[0, 1\]"),
         ({"finetune.experts": 1}, "needs finetune.train=experts"),

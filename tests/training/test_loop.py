@@ -14,7 +14,6 @@ import moe_jax
 from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.data import load_tokenizer, open_corpus
 from moe_jax.errors import InputError, RunError
-from moe_jax.model.rotary import rotation
 from moe_jax.training import loop, program, train
 from moe_jax.training.step import train_step
 
@@ -57,9 +56,9 @@ def test_a_run_learns_and_logs(finished):
     assert RunFolder(finished).checkpoints.steps() == [8, 12]
 
 
-def test_stored_names_are_those_that_released_runs_have(finished):
+def test_stored_names_are_those_of_format_2(finished):
     """Changing one takes a new version and a migration."""
-    block = """attention.queries attention.keys attention.values attention.out attention_norm.scale
+    block = """mixer.queries mixer.keys mixer.values mixer.out mixer_norm.scale
         ffn_norm.scale ffn.experts.gate ffn.experts.up ffn.experts.down
         ffn.router.weight ffn.router.log_noise"""
     params = ["embedding", "head", "norm.scale", *(f"blocks.0.{name}" for name in block.split())]
@@ -204,9 +203,9 @@ def test_another_programs_folder_is_left_alone(tmp_path, settings):
 
 
 def test_divergence_stops_the_run_with_a_good_checkpoint(tmp_path, settings, monkeypatch):
-    def failing_from_step_4(config, state, batch):
+    def failing_from_step_4(config, state, batch, optimizer):
         tokens = jnp.where(state.step >= 3, 10**6, batch.tokens)  # These embed as NaN.
-        return train_step(config, state, batch._replace(tokens=tokens))
+        return train_step(config, state, batch._replace(tokens=tokens), optimizer)
 
     monkeypatch.setattr(program, "train_step", failing_from_step_4)
     with pytest.raises(RunError, match=r"step 8: 5 steps in a row .* step 2 is intact"):
@@ -229,8 +228,8 @@ def test_a_dense_bfloat16_model_with_a_tied_head_and_a_tokenizer(
     records, tokenizer = read_metrics(tmp_path), load_tokenizer(str(tmp_path / "tokenizer"))
     assert records[-1]["loss"] < records[0]["loss"] - 1
     model = moe_jax.load(tmp_path)
-    turn = rotation(model.config, jnp.arange(3))
-    hidden = model.norm(model.blocks[0](model.embedding[...][None, :3], turn)[0])
+
+    hidden = model.norm(model.blocks[0](model.embedding[...][None, :3]).x)
     chex.assert_shape(model.embedding[...], (tokenizer.vocab_size, 16))
     assert_close(model([[0, 1, 2]]).logits, hidden @ model.embedding[...].T)
 

@@ -7,7 +7,7 @@ from helpers import assert_close, random_model
 
 import moe_jax
 from moe_jax.analysis.compression import choose_stand_ins, refit
-from moe_jax.checkpoints.embeddings import read_embeddings
+from moe_jax.operations.embeddings import read_embeddings
 from moe_jax.routing import Controls
 from moe_jax.training import train
 

@@ -99,10 +99,11 @@ def test_measures_equal_plain_loops_over_a_trace_in_many_parts(tmp_path, monkeyp
             ]
         )
 
-    assert measures.specialisation(measures.domain_load(trace), 2)[1] == pytest.approx(overlap(0))
-    assert measures.specialisation(measures.vocabulary_load(trace).load, 2)[1] == pytest.approx(
-        overlap(1)
-    )
+    by_domain = measures.specialisation(measures.domain_load(trace), measures.domain_sizes(trace))
+    assert by_domain[1] == pytest.approx(overlap(0))
+    vocabulary = measures.vocabulary_load(trace)
+    by_token = measures.specialisation(vocabulary.load, vocabulary.counts)
+    assert by_token[1] == pytest.approx(overlap(1))
     assert measures.coactivation(trace)[1, 3, 0] == pytest.approx(
         np.mean([0 in e for *_, e in rows if 3 in e])
     )

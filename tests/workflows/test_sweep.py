@@ -11,7 +11,8 @@ from helpers import ROOT, TINY, lines_logged, logged_losses, read_metrics, start
 from moe_jax import Config
 from moe_jax.analysis.sweep_report import findings
 from moe_jax.analysis.sweeps import compare, least_clear_difference, read_sweep
-from moe_jax.cli.config_flags import call_config_file, read_config_file
+from moe_jax.cli.config_flags import read_config_file
+from moe_jax.cli.user_files import call_config_file
 from moe_jax.data import Batch
 from moe_jax.errors import InputError
 from moe_jax.parallel import make_mesh

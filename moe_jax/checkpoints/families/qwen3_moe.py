@@ -1,0 +1,45 @@
+"""Qwen3's MoE models (Yang et al., arXiv:2505.09388)."""
+
+from collections.abc import Mapping
+
+from moe_jax.checkpoints.families import family
+from moe_jax.checkpoints.families.family import Family, Key
+from moe_jax.config import ModelConfig
+from moe_jax.registry import register_family
+from moe_jax.schema import Fields
+
+
+@register_family("qwen3_moe")
+class Qwen3MoE(Family):
+    architecture = "Qwen3MoeForCausalLM"
+    keys: Mapping[str, Key] = {
+        **family.size_keys(
+            vocab=151936, width=2048, layers=24, heads=32, kv_heads=4, context=32768, eps=1e-6
+        ),
+        **family.HEAD_DIM_KEY,
+        **family.ATTENTION_BIAS_KEYS,
+        "model.d_dense": Key("intermediate_size", 6144),
+        "moe.d_expert": Key("moe_intermediate_size", 768),
+        "moe.num_experts": Key("num_experts", 128),
+        "moe.top_k": Key("num_experts_per_tok", 8),
+        "moe.normalize_gates": Key("norm_topk_prob", False),
+    }
+    fixed: Mapping[str, object] = {"model.qk_norm": "head"}
+    tensors = family.any_of(family.DECODER_TENSORS, family.MLP_EXPERT_TENSORS)
+
+    def read_layers(self, theirs: Fields, num_layers: int) -> Fields:
+        listed = theirs.get("mlp_only_layers") or ()
+        step = theirs.get("decoder_sparse_step", 1)
+        window = theirs.get("sliding_window", 4096) if theirs.get("use_sliding_window") else None
+        return {
+            "model.dense_layers": [i for i in range(num_layers) if i in listed or (i + 1) % step],
+            "model.sliding_window": window,
+        }
+
+    def write_layers(self, model: ModelConfig) -> Fields:
+        slides = any(map(model.window, range(model.num_layers)))
+        return {
+            "mlp_only_layers": sorted(set(model.dense_layers)),
+            "use_sliding_window": slides,
+            "sliding_window": model.sliding_window if slides else None,
+        }

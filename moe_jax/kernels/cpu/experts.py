@@ -1,0 +1,323 @@
+"""The experts' forward and backward passes. A thread takes an expert and reads it in place.
+
+Threads never add into the same memory, so results do not depend on their timing.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct
+from numba.extending import overload
+
+from moe_jax.kernels.cpu import READY
+from moe_jax.kernels.cpu.host import Call, host_call, padded, prefer_huge_pages, unpack
+from moe_jax.kernels.cpu.matmul import matmul, slice_width, workspace
+from moe_jax.kernels.cpu.numba_types import Type
+from moe_jax.kernels.cpu.runtime import OPTIONS, address, array_at, ceil_divide, helper
+from moe_jax.kernels.cpu.scalar import ONE, Float, add_in_any_order, narrow, sigmoid, widen
+from moe_jax.kernels.cpu.schedule import (
+    leave_out_non_finite,
+    make_plan,
+    most_parts,
+    plan_shapes,
+    sum_by_token,
+    task_at,
+)
+from moe_jax.kernels.cpu.team import TASK, claim, read, threads_for, wait_for
+from moe_jax.quantization.int8 import SCALE_BYTES, is_int8
+
+_CHUNK_ROWS = 512  # Rows taken at a time, so that their activations stay in cache.
+_SLICED_ROWS_PER_THREAD = 128  # With fewer, whole experts would not share out evenly.
+
+Array = np.ndarray
+Weights = tuple[jax.Array | np.ndarray, ...]  # gate [E, F, D], up [E, F, D], down [E, D, F]
+
+
+@helper
+def _chunk_size(rows: int) -> int:
+    return max(1, ceil_divide(rows, max(1, ceil_divide(rows, _CHUNK_ROWS))))
+
+
+@helper
+def _gather(out: Array, x: Array, slots: Array, top_k: int) -> None:
+    for i in range(len(slots)):
+        source = x[slots[i] // top_k]
+        target = out[i]
+        for j in range(len(source)):
+            target[j] = source[j]
+
+
+@helper
+def _store(target: Array, source: Array) -> None:
+    for j in range(len(target)):
+        target[j] = narrow(source[j], target)
+
+
+@helper
+def _activate(out: Array, gate: Array, up: Array, curve: Array, scale: Float) -> None:
+    """scale · gate · sigmoid(slope · gate + cubic · gate³) · up, for a `curve` of those two."""
+    slope = curve[0]
+    cubic = curve[1]
+    for j in range(len(out)):
+        g = gate[j]
+        out[j] = narrow(scale * g * sigmoid(g * (slope + cubic * g * g)) * up[j], out)
+
+
+@helper
+def _activate_backward(
+    d_gate: Array,
+    d_up: Array,
+    hidden: Array,
+    d_hidden: Array,
+    saved: Array,
+    curve: Array,
+    scale: Float,
+) -> Float:
+    """Fills one row's pre-activation gradients and scaled activation. Returns scale's gradient."""
+    slope = curve[0]
+    cubic = curve[1]
+    d_scale = np.float32(0)
+    for j in range(saved.shape[1]):
+        gate = widen(saved[0, j])
+        up = widen(saved[1, j])
+        bend = cubic * gate * gate
+        s = sigmoid(gate * (slope + bend))
+        d = d_hidden[j]
+        d_scale = add_in_any_order(d_scale, d * gate * s * up)
+        hidden[j] = narrow(scale * gate * s * up, hidden)
+        d_up[j] = narrow(scale * d * gate * s, d_up)
+        steepness = slope + np.float32(3) * bend
+        d_gate[j] = narrow(scale * d * up * s * (ONE + gate * steepness * (ONE - s)), d_gate)
+    return d_scale
+
+
+def _from_arrays(
+    weights: tuple[np.ndarray, ...], expert: int
+) -> tuple[tuple[np.ndarray, ...], np.float32]:
+    return (weights[0][expert], weights[1][expert], weights[2][expert]), ONE
+
+
+def _in_place(
+    weights: tuple[np.ndarray, ...], expert: int
+) -> tuple[tuple[np.ndarray, ...], np.float32]:
+    like = weights[0]
+    row = address(weights[1][expert])
+    _, width, length = like.shape
+    state = read(row + 24)
+    extra = SCALE_BYTES if like.itemsize == 1 else 0
+    wide = (width, length)
+    tall = (length - extra, width + extra)
+    wait_for(state, READY)
+    gate = array_at(read(row), wide, like)
+    up = array_at(read(row + 8), wide, like)
+    sound = ONE if read(state) == READY else np.float32(np.nan)
+    return (gate, up, array_at(read(row + 16), tall, like)), sound
+
+
+def _expert(weights: Type, expert: int) -> Type:
+    """An expert's gate, up and down; and 1, or NaN if they could not be read."""
+    return _from_arrays if len(weights) == 3 else _in_place
+
+
+# Numba calls it with types, and compiles the function that it returns in its place.
+overload(_expert, jit_options=OPTIONS)(_expert)  # type: ignore[arg-type]
+
+
+def _forward(call: Call) -> None:
+    team, results, own, arguments = unpack(call)
+    y, saved, norms, outputs, all_hidden, plan = results
+    weights, curve, x, experts, gates = arguments
+    inputs, gate, up, own_hidden, total, work = own
+    width = weights[0].shape[1]
+    d_model = x.shape[1]
+    top_k = experts.shape[1]
+    scales = gates.reshape(gates.size)
+    prefer_huge_pages(saved)
+    prefer_huge_pages(outputs)
+    _, busy = make_plan(team, plan, experts)
+
+    # With few rows, threads share each expert by slices of its outputs, first hidden, then down.
+    sliced = len(all_hidden) > 0
+    span = slice_width(d_model) if sliced else width
+    slices = ceil_divide(width, span)
+    while claim(team, busy * slices):
+        expert, start, end, _ = task_at(plan, team[TASK] // slices)
+        low = team[TASK] % slices * span
+        high = min(low + span, width)
+        step = _chunk_size(end - start)
+        (w_gate, w_up, w_down), sound = _expert(weights, expert)
+        for first in range(start, end, step):
+            slots = plan[0][first : min(first + step, end)]
+            n = len(slots)
+            _gather(inputs, x, slots, top_k)
+            tokens = inputs[:n, :d_model]
+            matmul(gate[:n, : high - low], tokens, w_gate[low:high].T, False, work)
+            matmul(up[:n, : high - low], tokens, w_up[low:high].T, False, work)
+            hidden = all_hidden[first : first + n] if sliced else own_hidden[:n]
+            for i in range(n):
+                _activate(hidden[i, low:high], gate[i], up[i], curve, sound * scales[slots[i]])
+                if len(saved):
+                    _store(saved[first + i, 0, low:high], gate[i])
+                    _store(saved[first + i, 1, low:high], up[i])
+            if not sliced:
+                matmul(outputs[first : first + n], hidden[:, :width], w_down.T, False, work)
+
+    span = slice_width(width)
+    slices = ceil_divide(d_model, span) if sliced else 0
+    while claim(team, busy * slices):
+        expert, start, end, _ = task_at(plan, team[TASK] // slices)
+        low = team[TASK] % slices * span
+        down = _expert(weights, expert)[0][2][low : low + span].T
+        matmul(
+            outputs[start:end, low : low + span], all_hidden[start:end, :width], down, False, work
+        )
+    leave_out_non_finite(team, norms, outputs, plan[1], gates)
+    sum_by_token(team, y, outputs, plan[1], total)
+
+
+def _backward(call: Call) -> None:
+    team, results, own, (weights, curve, x, experts, gates, saved, dy) = unpack(call)
+    d_weights, dx, d_gates, d_inputs, parts, plan = results
+    inputs, d_outputs, d_hidden, hidden, d_gate, d_up, own_sums, total, work = own
+    _, width, d_model = weights[0].shape
+    top_k = experts.shape[1]
+    scales = gates.reshape(gates.size)
+    d_scales = d_gates.reshape(gates.size)
+    for d_weight in d_weights:
+        prefer_huge_pages(d_weight)
+    prefer_huge_pages(d_inputs)
+    while claim(team, 1):
+        d_scales[:] = 0
+    tasks, _ = make_plan(team, plan, experts)
+
+    while claim(team, tasks):
+        expert, start, end, part = task_at(plan, team[TASK])
+        # Weight gradients are summed in float32: in place if they can be, else on the side.
+        in_place = part < 0 and x.itemsize == 4
+        sums = own_sums if part < 0 else parts[part]
+        step = _chunk_size(end - start)
+        for first in range(start, end, step):
+            slots = plan[0][first : min(first + step, end)]
+            n = len(slots)
+            _gather(inputs, x, slots, top_k)
+            _gather(d_outputs, dy, slots, top_k)
+            tokens = inputs[:n, :d_model]
+            d_tokens = d_outputs[:n, :d_model]
+            matmul(d_hidden[:n, :width], d_tokens, weights[2][expert], False, work)
+            for i in range(n):
+                slot = slots[i]
+                d_scales[slot] = _activate_backward(
+                    d_gate[i],
+                    d_up[i],
+                    hidden[i],
+                    d_hidden[i],
+                    saved[first + i],
+                    curve,
+                    scales[slot],
+                )
+            lefts = (d_gate[:n, :width], d_up[:n, :width], d_tokens)
+            rights = (tokens, tokens, hidden[:n, :width])
+            for w in range(3):
+                d_weight = d_weights[w][expert]
+                target = d_weight.view(np.float32) if in_place else sums[w].reshape(d_weight.shape)
+                matmul(target, lefts[w].T, rights[w], first > start, work)
+            for w in range(2):
+                matmul(d_inputs[first : first + n], lefts[w], weights[w][expert], w > 0, work)
+        for w in range(3):
+            flat = d_weights[w][expert].reshape(width * d_model)
+            if start == end:
+                flat[:] = 0
+            elif part < 0 and not in_place:
+                _store(flat, sums[w])
+
+    # The first task of an expert that several shared adds up their weight gradients.
+    while claim(team, 3 * tasks if len(parts) else 0):
+        expert, start, _, part = task_at(plan, team[TASK] // 3)
+        w = team[TASK] % 3
+        if part >= 0 and start == (plan[3][expert - 1] if expert else 0):
+            whole = parts[part, w]
+            for other in range(tasks):
+                if plan[2][other, 0] == expert and plan[2][other, 3] != part:
+                    piece = parts[plan[2][other, 3], w]
+                    for j in range(len(whole)):
+                        whole[j] += piece[j]
+            _store(d_weights[w][expert].reshape(len(whole)), whole)
+    sum_by_token(team, dx, d_inputs, plan[1], total)
+
+
+def _threads(num_experts: int, width: int, d_model: int, rows: int) -> int:
+    # Reading an expert's weights costs about as much as multiplying sixteen rows by them.
+    return threads_for((rows + 16 * min(rows, num_experts)) * 3 * d_model * width)
+
+
+def forward(
+    rows: int,
+    weights: Weights,
+    curve: jax.Array,
+    x: jax.Array,
+    experts: jax.Array,
+    gates: jax.Array,
+    save: bool,
+    guard: bool = False,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """y [T, D]; with rows only if `save`, the pre-activations [rows, 2, F]; and only with `guard`,
+    the norm of each slot's output [T, K]. Those that are not finite are then left out of y.
+
+    At most `rows` slots are not skipped. A float32 x may meet narrower weights. The weights are
+    gate, up and down, or the gates of no experts and the addresses of an `InPlace` provider.
+    """
+    num_experts = len(weights[1])
+    width = weights[0].shape[1]
+    d_model = x.shape[1]
+    threads = _threads(num_experts, width, d_model, rows)
+    chunk = min(rows, _CHUNK_ROWS)
+    sliced = threads > 1 and rows < _SLICED_ROWS_PER_THREAD * threads
+    rounded = (rows if sliced else chunk) * is_int8(weights[0])
+    results = (
+        x,
+        ShapeDtypeStruct((rows if save else 0, 2, width), x.dtype),
+        ShapeDtypeStruct((len(x) if guard else 0, experts.shape[1]), jnp.float32),
+        ShapeDtypeStruct((rows, d_model), jnp.float32),
+        padded(rows if sliced else 0, width, dtype=x.dtype),
+        plan_shapes(experts, num_experts, rows, threads),
+    )
+    scratch = (
+        padded(chunk, d_model, dtype=x.dtype),
+        *[padded(chunk, width)] * 2,
+        padded(chunk, width, dtype=x.dtype),
+        padded(d_model),
+        workspace(x.dtype, int8_left=(rounded, max(d_model, width))),
+    )
+    return host_call(_forward, threads, results, scratch, weights, curve, x, experts, gates)[:3]
+
+
+def backward(
+    weights: Weights,
+    curve: jax.Array,
+    x: jax.Array,
+    experts: jax.Array,
+    gates: jax.Array,
+    saved: jax.Array,
+    dy: jax.Array,
+) -> tuple[Weights, jax.Array, jax.Array]:
+    """The gradients of the weights, x and gates. All but the gates have one dtype."""
+    num_experts, width, d_model = weights[0].shape
+    rows = len(saved)
+    threads = _threads(num_experts, width, d_model, rows)
+    chunk = min(rows, _CHUNK_ROWS)
+    results = (
+        *(weights, x, gates),
+        ShapeDtypeStruct((rows, d_model), jnp.float32),
+        ShapeDtypeStruct((most_parts(rows, threads), 3, width * d_model), jnp.float32),
+        plan_shapes(experts, num_experts, rows, threads),
+    )
+    scratch = (
+        *[padded(chunk, d_model, dtype=x.dtype)] * 2,
+        padded(chunk, width),
+        *[padded(chunk, width, dtype=x.dtype)] * 3,
+        ShapeDtypeStruct((3, 0 if x.itemsize == 4 else width * d_model), jnp.float32),
+        padded(d_model),
+        workspace(x.dtype, max(d_model, width)),
+    )
+    arguments = weights, curve, x, experts, gates, saved, dy
+    return host_call(_backward, threads, results, scratch, *arguments)[:3]

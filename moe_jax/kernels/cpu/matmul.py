@@ -1,0 +1,254 @@
+"""A single-threaded matrix product for float32, 16-bit and int8 weights.
+
+It stands in for BLAS because NumPy's has no bfloat16, and because an expert's weights meet few
+rows: the next block of them has to arrive from memory while this one is multiplied.
+"""
+
+import jax.numpy as jnp
+import numba
+import numpy as np
+from jax.typing import DTypeLike
+from llvmlite import ir
+
+from moe_jax.kernels.cpu import simd
+from moe_jax.kernels.cpu.host import padded
+from moe_jax.kernels.cpu.numba_types import Context, Signature, Type, Typed, TypingContext, Values
+from moe_jax.kernels.cpu.runtime import (
+    CACHE_LINE,
+    address,
+    array_at,
+    ceil_divide,
+    helper,
+    intrinsic,
+)
+from moe_jax.kernels.cpu.scalar import add_in_any_order, float_at, maximum, narrow, widen
+from moe_jax.kernels.cpu.simd import DOT_COLUMNS, DOT_ROWS, LANES, TILE_COLUMNS, TILE_ROWS
+
+# The right operand is copied one block at a time to where it stays in L2.
+_BLOCK_WORDS = 384
+_BLOCK_COLUMNS = 128
+_FEW_ROWS = 16  # So few do not repay that copy.
+_AHEAD_ROWS = 16
+_SLICE_VALUES = 1 << 18
+
+# Beside int8, a row of the left operand is rounded to whole numbers up to this. An int32 then holds
+# the sum of _MOST_PRODUCTS products, and a block has fewer.
+_MOST_WHOLE = np.float32(2**14 - 1)
+_MOST_PRODUCTS = 1024
+_TINY = np.float32(1e-30)
+
+Workspace = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+def workspace(dtype: DTypeLike, max_rows: int = 1, int8_left: tuple[int, int] = (0, 0)) -> tuple:
+    """The scratch for one thread's products, whose left operands have `dtype`.
+
+    `max_rows` bounds the rows of those that are stored by columns, and `int8_left` the shape of
+    those that meet int8.
+    """
+    return (
+        padded(_BLOCK_WORDS, _BLOCK_COLUMNS),
+        padded(_BLOCK_WORDS, max_rows if dtype == jnp.bfloat16 else 1),
+        padded(int8_left[0], int8_left[1] + 1, dtype=jnp.int16),
+        padded(int8_left[0]),
+    )
+
+
+@helper
+def slice_width(depth: int) -> int:
+    """How many columns of a product make a good task, when threads share it."""
+    return _BLOCK_COLUMNS * ceil_divide(_SLICE_VALUES, _BLOCK_COLUMNS * depth)
+
+
+@helper
+def _pack(words: np.ndarray, b: np.ndarray, like: np.ndarray) -> None:
+    """Writes b [depth, columns] as words[depth in words, columns] of the type of `like`."""
+    per_word = 4 // like.itemsize
+    depth, columns = b.shape
+    target = address(words)
+    target_row = words.strides[0]
+    source = address(b)
+    whole_words = depth // per_word
+    whole_columns = columns - columns % LANES
+    if b.strides[1] == b.itemsize == like.itemsize:
+        for k in range(whole_words):
+            for j in range(0, whole_columns, LANES):
+                start = source + k * per_word * b.strides[0] + j * b.itemsize
+                simd.copy_words(b, target + k * target_row + 4 * j, start, b.strides[0])
+    else:
+        whole_words -= whole_words % LANES
+        for j in range(0, whole_columns, LANES):
+            for k in range(0, whole_words, LANES):
+                start = source + j * b.strides[1] + k * per_word * b.itemsize
+                place = target + k * target_row + 4 * j, target_row
+                simd.transpose_square((like, b), place, (start, b.strides[1]))
+
+    # The ragged edges go value by value. A zero completes the last word of an odd depth.
+    values = words.view(like.dtype)
+    whole_depth = whole_words * per_word
+    for k in range(whole_depth if whole_columns == columns else 0, depth + depth % per_word):
+        for j in range(whole_columns if k < whole_depth else 0, columns):
+            value = widen(b[k, j]) if k < depth else np.float32(0)
+            values[k // per_word, j * per_word + k % per_word] = narrow(value, like)
+
+
+@helper
+def _prefetch_plan(block: np.ndarray, tiles: int, words: int) -> tuple[int, int, int, int]:
+    """Spreads the fetching of a block over `tiles` tiles, each taking part of a column of lines.
+
+    Returns the tiles that have work, tiles per column, lines per tile and the lines' stride.
+    """
+    axis = 0 if block.strides[1] == block.itemsize else 1
+    columns = ceil_divide(block.shape[1 - axis] * block.itemsize, CACHE_LINE) if block.size else 0
+    parts = max(tiles // max(columns, 1), ceil_divide(block.shape[axis], words), 1)
+    return columns * parts, parts, ceil_divide(block.shape[axis], parts), block.strides[axis]
+
+
+@helper
+def _multiply_few(c: np.ndarray, a: np.ndarray, b: np.ndarray, steps: int, add: bool) -> None:
+    """For a stored by rows and b by columns. It reads b once, as a few separate streams, which the
+    processor fetches ahead a third faster than one."""
+    m = len(a)
+    n = b.shape[1]
+    gap = ceil_divide(n, DOT_COLUMNS)
+    for j in range(gap):
+        for i in range(0, m, DOT_ROWS):
+            simd.dot_tile(
+                (a, b),
+                (address(c) + i * c.strides[0] + 4 * j, c.strides[0], 4 * gap),
+                (address(a) + i * a.strides[0], a.strides[0]),
+                (address(b) + j * b.strides[1], gap * b.strides[1]),
+                (m - i, ceil_divide(n - j, gap), steps),
+                add,
+            )
+
+
+@helper
+def _multiply_unpacked(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool) -> None:
+    """For a narrow float32 b that is stored by rows, which is the packed form already."""
+    for i in range(0, len(a), TILE_ROWS):
+        for j in range(0, b.shape[1], TILE_COLUMNS):
+            simd.multiply_tile(
+                a,
+                (address(c) + i * c.strides[0] + 4 * j, c.strides[0]),
+                (address(a) + i * a.strides[0], a.strides[0], a.strides[1]),
+                (address(b) + 4 * j, b.strides[0]),
+                (len(a) - i, b.shape[1] - j, len(b)),
+                (address(b) + 4 * j + _AHEAD_ROWS * b.strides[0], b.strides[0], 256),
+                add,
+            )
+
+
+@helper
+def _multiply_many(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
+    packed, pairs, _, _ = work
+    per_word = 4 // a.itemsize
+    m, depth = a.shape
+    n = b.shape[1]
+    unit = LANES * per_word
+    step = unit * ceil_divide(depth, unit * ceil_divide(depth, _BLOCK_WORDS * per_word))
+    for k in range(0, depth, step):
+        left = a[:, k : k + step]
+        words = ceil_divide(left.shape[1], per_word)
+        a_start = address(left)
+        a_row = a.strides[0]
+        a_step = a.strides[1] * per_word
+        if per_word == 2 and a.strides[1] != a.itemsize:
+            _pack(pairs, left.T, a)
+            a_start = address(pairs)
+            a_row = 4
+            a_step = pairs.strides[0]
+        for j in range(0, n, _BLOCK_COLUMNS):
+            stop = min(j + _BLOCK_COLUMNS, n)
+            _pack(packed, b[k : k + step, j:stop], a)
+
+            next_k, next_j = (k, stop) if stop < n else (k + step, 0)
+            upcoming = b[next_k : next_k + step, next_j : next_j + _BLOCK_COLUMNS]
+            tiles = ceil_divide(m, TILE_ROWS) * ceil_divide(stop - j, TILE_COLUMNS)
+            fetching, parts, lines, stride = _prefetch_plan(upcoming, tiles, words)
+            rate = 256 * lines // words
+            tile = 0
+
+            for i in range(0, m, TILE_ROWS):
+                for column in range(j, stop, TILE_COLUMNS):
+                    offset = tile // parts * CACHE_LINE + tile % parts * lines * stride
+                    ahead = address(upcoming) + offset
+                    simd.multiply_tile(
+                        a,
+                        (address(c) + i * c.strides[0] + 4 * column, c.strides[0]),
+                        (a_start + i * a_row, a_row, a_step),
+                        (address(packed) + 4 * (column - j), packed.strides[0]),
+                        (m - i, stop - column, words),
+                        (ahead, stride, rate) if tile < fetching else (a_start, 0, 0),
+                        add or k > 0,
+                    )
+                    tile += 1
+
+
+@helper
+def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
+    m, depth = a.shape
+    n = b.shape[1]
+    is_packed = b.strides[1] == b.itemsize == 4 and n <= _BLOCK_COLUMNS
+    step = 2 * LANES if b.itemsize == 1 else LANES
+    along_depth = a.strides[1] == a.itemsize and b.strides[0] == b.itemsize
+    overflows = b.itemsize == 1 and depth > _MOST_PRODUCTS * LANES
+    if m <= _FEW_ROWS and along_depth and depth % step == 0 and not overflows:
+        _multiply_few(c, a, b, depth // step, add)
+    elif m <= _FEW_ROWS and is_packed and n % (TILE_COLUMNS // 2) == 0:
+        _multiply_unpacked(c, a, b, add)
+    else:
+        _multiply_many(c, a, b, add, work)
+
+
+@helper
+def _round_row(whole: np.ndarray, row: np.ndarray) -> np.float32:
+    """Fills `whole`, and returns the scale that takes it back to `row`; NaN if that has none."""
+    top = _TINY
+    spoiled = np.float32(0)
+    for j in range(len(row)):
+        top = maximum(top, abs(row[j]))
+        spoiled = add_in_any_order(spoiled, row[j] - row[j])
+    for j in range(len(row)):
+        whole[j] = narrow(row[j] * (_MOST_WHOLE / top), whole)
+    return top / _MOST_WHOLE + spoiled
+
+
+@helper
+def _multiply_int8(c: np.ndarray, a: np.ndarray, b: np.ndarray, _: bool, work: Workspace) -> None:
+    """In whole numbers, which the processor multiplies twice as fast and need no converting."""
+    m, depth = a.shape
+    packed, _pairs, whole, row_scales = work
+    for i in range(m):
+        row = array_at(address(a) + i * a.strides[0], (depth,), row_scales)
+        row_scales[i] = _round_row(whole[i], row)
+    _multiply(c, whole[:m, :depth], b[:depth], False, work)
+    scales = packed[0]
+    for first in range(0, b.shape[1], len(scales)):
+        count = min(len(scales), b.shape[1] - first)
+        for j in range(count):
+            scales[j] = float_at(address(b) + (first + j) * b.strides[1] + depth)
+        for i in range(m):
+            row = array_at(address(c) + i * c.strides[0] + 4 * first, (count,), scales)
+            for j in range(count):
+                row[j] *= row_scales[i] * scales[j]
+
+
+@intrinsic
+def matmul(typing: TypingContext, c: Type, a: Type, b: Type, add: Type, work: Type) -> Typed:
+    """c [M, N] (+)= a [M, K] @ b [K, N], with K > 0.
+
+    c is float32 and stored by rows. a and b are stored by rows or by columns. A bfloat16 `a` that
+    is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b` stored by columns,
+    or, if it is stored by rows and without `add`, the transpose of a quantised int8 matrix.
+    """
+    # Strided views all have one type, so the product is compiled once whatever the layouts.
+    kinds = *(array.copy(layout="A") for array in (c, a, b)), numba.boolean, work
+    function = numba.typeof(_multiply_int8 if b.dtype == numba.int8 else _multiply)
+
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Values
+    ) -> ir.Value:
+        return context.get_function(function, signature)(builder, args)
+
+    return function.get_call_type(typing, kinds, {}), emit

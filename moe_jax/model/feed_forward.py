@@ -1,0 +1,70 @@
+"""The weights of feed-forward blocks of any expert form: one dense block, or a layer's experts."""
+
+from typing import TYPE_CHECKING
+
+import jax
+from flax import nnx
+
+from moe_jax.experts import Expert, ExpertParams
+from moe_jax.experts.forms import OUTPUT, bias_name
+from moe_jax.model.layers import add_bias, linear, random_param, zero_param
+from moe_jax.parallel.sharding import feed_forward_axes
+from moe_jax.parameters import Role
+
+
+class _Weights(nnx.Module):
+    """Has a parameter for each of a form's arrays, such as `gate`, `up` and `down`."""
+
+    def __init__(
+        self, form: Expert, d_model: int, width: int, count: int | None, rngs: nnx.Rngs
+    ) -> None:
+        self.form = form
+        role: Role = "dense" if count is None else "expert"
+        every_axes = feed_forward_axes(form)
+        for name, shape in form.shapes(d_model, width).items():
+            axes = every_axes[name]
+            if count is not None:
+                shape = (count, *shape)
+                axes = ("expert", *axes)
+            if name in form.biases:
+                setattr(self, name, zero_param(shape, role, axes))
+            else:
+                setattr(self, name, random_param(rngs, shape, role, axes))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> nnx.Param: ...
+
+
+class FeedForward(_Weights):
+    """A dense block, which every token passes through."""
+
+    def __init__(
+        self, form: Expert, d_model: int, width: int, backend: str, *, rngs: nnx.Rngs
+    ) -> None:
+        super().__init__(form, d_model, width, None, rngs)
+        self.backend = backend
+
+    def _project(self, x: jax.Array, names: tuple[str, ...]) -> list[jax.Array]:
+        products = linear(x, *(getattr(self, name) for name in names), backend=self.backend)
+        biases = (getattr(self, bias_name(name), None) for name in names)
+        return list(map(add_bias, products, biases))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = self.form.activation(*self._project(x, self.form.inputs))
+        return self._project(hidden, (OUTPUT,))[0]
+
+
+class Experts(_Weights):
+    """A layer's routed experts, stacked on the first axis."""
+
+    @property
+    def params(self) -> ExpertParams:
+        names = (*self.form.matrices, *self.form.biases)
+        return ExpertParams(
+            *(getattr(self, name).get_raw_value() for name in names), form=self.form
+        )
+
+    def set_params(self, params: ExpertParams) -> None:
+        for name, array in params.arrays.items():
+            getattr(self, name).set_value(array)

@@ -1,0 +1,1 @@
+"""The expert cache, which keeps some experts in memory and reads the others from disk."""

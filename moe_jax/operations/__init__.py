@@ -1,0 +1,1 @@
+"""A server's policies: health, QoS, tenants and rollouts. None of them knows about HTTP."""

@@ -1,0 +1,83 @@
+"""Finds the experts in which another checkpoint differs, and copies them to the server's state."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import numpy as np
+
+from moe_jax.checkpoints.hf_config import effective_settings
+from moe_jax.checkpoints.loading import open_checkpoint
+from moe_jax.checkpoints.pieces import Pieces
+from moe_jax.errors import InputError, require
+from moe_jax.experts import ExpertParams
+from moe_jax.files import replacing
+from moe_jax.offload.store import ExpertStore
+from moe_jax.trees import Array
+
+_ORIGINAL = "original-"
+EXPERT_FILE = re.compile(rf"expert-({_ORIGINAL})?[0-9a-f]{{32}}\.bin")
+
+
+def _bits(array: Array) -> np.ndarray:
+    return np.ascontiguousarray(array).view(np.uint8)
+
+
+def _same(a: ExpertParams, b: ExpertParams) -> bool:
+    return all(map(np.array_equal, map(_bits, a), map(_bits, b)))
+
+
+def _name(content: bytes, original: bool) -> str:
+    digest = hashlib.sha256(content).hexdigest()[:32]
+    return f"expert-{_ORIGINAL if original else ''}{digest}.bin"
+
+
+def is_original(name: str) -> bool:
+    """Whether a file has what the checkpoint has, and so only undoes an earlier rollout."""
+    return _ORIGINAL in name
+
+
+def is_whole(file: Path) -> bool:
+    return file.is_file() and _name(file.read_bytes(), is_original(file.name)) == file.name
+
+
+def is_in_checkpoint(store: ExpertStore, key: int, file: Path) -> bool:
+    """Whether the checkpoint's own expert is the one in a file."""
+    return _same(store.read_original(key), store.read_file(file))
+
+
+def _check_the_rest(served: Pieces, new: Pieces) -> None:
+    for name in served.dense_names:
+        ours, theirs = (_bits(pieces.weights([name])[name]) for pieces in (served, new))
+        require(
+            np.array_equal(ours, theirs),
+            f"a rollout changes only experts, and {new.checkpoint.name} has another {name}",
+        )
+
+
+def copy_changed_experts(store: ExpertStore, source: str, folder: Path) -> list[tuple[int, str]]:
+    """Each one's key and file name. It only reads the store, so it may run beside the engine."""
+    require(
+        Path(source).is_absolute() and Path(source).is_dir(), f"the server sees no folder {source}"
+    )
+    candidate = open_checkpoint(source)
+    require(candidate.model.moe_layers, f"{source} is a dense model, so it has no experts")
+    served = store.pieces
+    _, count = store.shape
+    ours, theirs = (effective_settings(c.model, c.moe) for c in (served.checkpoint, candidate))
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) != theirs.get(name):
+            raise InputError(f"{source} has {name}={theirs.get(name)}, not {ours.get(name)}")
+    new = Pieces(candidate, served.dtype)
+    _check_the_rest(served, new)
+    changed = []
+    for number, layer in enumerate(store.layers):
+        pairs = zip(*(pieces.experts(layer, range(count)) for pieces in (served, new)), strict=True)
+        for key, (original, matrices) in enumerate(pairs, number * count):
+            if not _same(store.read(key) if key in store.versions else original, matrices):
+                content = b"".join(matrix.tobytes() for matrix in matrices)
+                changed.append((key, _name(content, _same(original, matrices))))
+                with replacing(folder / changed[-1][1]) as file:
+                    file.write(content)
+    require(changed, f"{source} has the very experts that are being served")
+    return changed

@@ -1,0 +1,55 @@
+"""Digests by which files that were made for one model are kept from being used with another."""
+
+import hashlib
+import logging
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moe_jax.checkpoints.checkpoint import Checkpoint
+from moe_jax.checkpoints.pieces import Pieces
+from moe_jax.errors import require
+from moe_jax.files import read_json
+from moe_jax.model import Transformer
+from moe_jax.parameters import named_infos
+
+log = logging.getLogger(__name__)
+
+ROUTERS_KEY = "routers"
+
+
+def routers_digest(model: Transformer) -> str:
+    """It is the same in any `dtype`, for a bfloat16 export, and after only experts are tuned."""
+    digest = hashlib.sha256()
+    for layer in model.moe_layers.values():
+        infos = named_infos(layer.router).values()
+        for weight, info in zip(jax.tree.leaves(layer.router), infos, strict=True):
+            if not info.training_only:
+                digest.update(np.asarray(weight).astype(jnp.bfloat16).tobytes())
+    return digest.hexdigest()
+
+
+def check_made_for(model: Transformer, file: Path, command: str) -> None:
+    """Refuses a JSON file of `moe-jax command` that records other routers than the model's."""
+    recorded = read_json(file).get(ROUTERS_KEY)
+    if recorded is None:
+        log.warning("%s does not record its model, so that cannot be checked", file)
+    require(
+        recorded in (None, routers_digest(model)),
+        f"{file} was made for another model; run `moe-jax {command}` on this one",
+    )
+
+
+def weights_digest(checkpoint: Checkpoint) -> str:
+    """Of all that inference uses, in the checkpoint's own dtype. It reads a part at a time."""
+    pieces = Pieces(checkpoint)
+    digest = hashlib.sha256()
+    for name in sorted(pieces.dense_names):
+        digest.update(np.asarray(pieces.weights([name])[name]).tobytes())
+    for layer in checkpoint.model.moe_layers:
+        for matrices in pieces.experts(layer, range(checkpoint.moe.num_experts)):
+            for matrix in matrices:
+                digest.update(matrix.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,48 @@
+"""Matrices in 8 bits, for inference: each row is whole numbers from -127 to 127, times one scale.
+
+The row's float32 scale follows its values, as four more bytes. So a matrix [out, in] is still one
+array, int8 [out, in + 4], which is read, cached and replaced like any other.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from moe_jax.trees import Array, Leaf
+
+SCALE_BYTES = 4
+
+
+def is_int8(weight: Leaf) -> bool:
+    return weight.dtype == jnp.int8
+
+
+def held_as(matrices: Leaf, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """The shape of matrices [..., out, in] when they are held in `dtype`."""
+    *rest, width = matrices.shape
+    width += SCALE_BYTES * ((jnp.dtype(dtype) == jnp.int8) - is_int8(matrices))
+    sharding = getattr(matrices, "sharding", None)
+    return jax.ShapeDtypeStruct((*rest, width), dtype, sharding=sharding)
+
+
+@jax.jit
+def _quantised(weight: jax.Array) -> jax.Array:
+    wide = weight.astype(jnp.float32)
+    # A damaged row must stay damaged, and on CPU a long maximum skips NaN.
+    scale = jnp.where(jnp.isnan(wide), jnp.inf, jnp.abs(wide)).max(-1, keepdims=True) / 127
+    values = jnp.rint(wide / jnp.where(scale > 0, scale, 1))
+    return jnp.concatenate([values.astype(jnp.int8), scale.view(jnp.int8)], -1)
+
+
+def _widened(weight: jax.Array) -> jax.Array:
+    values, scale = jnp.split(weight, [weight.shape[-1] - SCALE_BYTES], -1)
+    return values.astype(jnp.float32) * scale.view(jnp.float32)
+
+
+def converted(weight: Array, dtype: DTypeLike) -> jax.Array:
+    """As `weight.astype(dtype)`, where either side may be int8."""
+    if weight.dtype == dtype:
+        return weight  # type: ignore[return-value]
+    if is_int8(weight):
+        return _widened(weight).astype(dtype)
+    return _quantised(weight) if jnp.dtype(dtype) == jnp.int8 else weight.astype(dtype)
