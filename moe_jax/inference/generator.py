@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _CACHE_TOKENS = 1 << 14
 MAX_CACHE_TOKENS = 1 << 20
 
-Prompt = str | list[int] | list[Mapping[str, str]]  # Text, token ids, or a conversation.
+Prompt = str | list[int] | list[dict[str, str]]  # Text, token ids, or a conversation.
 
 
 class SamplingOptions(TypedDict, total=False):

@@ -14,10 +14,11 @@ import jax
 import numpy as np
 from flax import nnx
 
+from moe_jax.errors import require
 from moe_jax.inference import programs
 from moe_jax.inference.programs import Context, Following, Layer
 from moe_jax.inference.steering import Steering
-from moe_jax.model import Transformer
+from moe_jax.model import MoE, Transformer
 from moe_jax.model.mixers import Places, State, StateSpec
 from moe_jax.offload.cache import ExpertCache
 from moe_jax.offload.prefetch import Step
@@ -118,6 +119,12 @@ class Runner:
 
     def _stage_through_cache(self, experts: ExpertCache, index: int) -> Stage:
         """One MoE block, between whose two steps the host finds its experts."""
+        kind = type(self._model.moe_layers[index])
+        require(
+            kind.forward is MoE.forward,
+            f"{kind.__name__} overrides forward, which the expert cache never calls; "
+            "override route or combine",
+        )
         number = self._moe_layers.index(index)
         next_index = self._moe_layers[(number + 1) % len(self._moe_layers)]
         following = Following(

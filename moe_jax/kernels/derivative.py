@@ -19,15 +19,17 @@ from moe_jax.trees import PyTree
 
 
 class Passes(NamedTuple):
-    """One computation of an array y from a pytree of float `inputs` and of integer `indices`."""
+    """One computation of an array y from a pytree of float `inputs` and of integer `indices`.
 
-    forward: Callable[
-        [PyTree, PyTree, bool], tuple[jax.Array, PyTree]
-    ]  # inputs, indices, save -> y, saved
-    backward: Callable[
-        [PyTree, PyTree, PyTree, jax.Array], PyTree
-    ]  # inputs, indices, saved, dy -> gradients
-    plain: Callable[[PyTree, PyTree], jax.Array]  # inputs, indices -> y
+    Attributes:
+        forward: (inputs, indices, save) -> (y, saved)
+        backward: (inputs, indices, saved, dy) -> gradients
+        plain: (inputs, indices) -> y
+    """
+
+    forward: Callable[[PyTree, PyTree, bool], tuple[jax.Array, PyTree]]
+    backward: Callable[[PyTree, PyTree, PyTree, jax.Array], PyTree]
+    plain: Callable[[PyTree, PyTree], jax.Array]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -58,7 +58,7 @@ def upcycle(dense: Transformer, num_experts: int = 8, top_k: int = 2, seed: int 
     Its experts are copies and its gates sum to 1, so its new, random routers change nothing yet.
     """
     require(not dense.moe_layers, "only a dense model can be upcycled")
-    require(not is_int8(dense.embedding), "an int8 model cannot be upcycled; load it in floats")
+    require(not is_int8(dense.embedding[...]), "an int8 model cannot be upcycled; load floats")
     require_as_configured(dense, "upcycling")
     config = dataclasses.replace(dense.config, dense_layers=())
     moe = MoEConfig(

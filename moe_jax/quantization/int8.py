@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from moe_jax.trees import Array, Leaf
+from moe_jax.trees import Array, Leaf, PyTree
 
 SCALE_BYTES = 4
 
@@ -34,15 +34,15 @@ def _quantised(weight: jax.Array) -> jax.Array:
     return jnp.concatenate([values.astype(jnp.int8), scale.view(jnp.int8)], -1)
 
 
-def _widened(weight: jax.Array) -> jax.Array:
+def _widened(weight: Array) -> jax.Array:
     values, scale = jnp.split(weight, [weight.shape[-1] - SCALE_BYTES], -1)
     return values.astype(jnp.float32) * scale.view(jnp.float32)
 
 
-def converted(weight: Array, dtype: DTypeLike) -> jax.Array:
+def converted(weight: PyTree, dtype: DTypeLike) -> jax.Array:
     """As `weight.astype(dtype)`, where either side may be int8."""
     if weight.dtype == dtype:
-        return weight  # type: ignore[return-value]
+        return weight
     if is_int8(weight):
         return _widened(weight).astype(dtype)
     return _quantised(weight) if jnp.dtype(dtype) == jnp.int8 else weight.astype(dtype)

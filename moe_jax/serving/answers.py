@@ -138,8 +138,10 @@ class Answer:
         self._admit(count)
         self._add_unfinished(count)
         try:
-            to_loop: Callable[..., object] = loop.call_soon_threadsafe
-            deliver = functools.partial(to_loop, self._pieces.put_nowait)
+
+            def deliver(piece: Piece) -> None:
+                loop.call_soon_threadsafe(self._pieces.put_nowait, piece)
+
             arguments = service, self._request, self._tenant, deliver, self._arrival
             self._sequences = await service.encode(
                 self._tenant, self._request, functools.partial(_sequences, *arguments)

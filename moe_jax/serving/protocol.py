@@ -107,13 +107,13 @@ class _Request(Strict):
     def sampling(self) -> Sampling:
         limit = self.default_max_tokens if self.max_tokens is None else self.max_tokens
         seed = None if self.seed is None else self.seed % 2**64
-        stop = self.stop or ()
+        stop = [self.stop] if isinstance(self.stop, str) and self.stop else self.stop
         return Sampling(
             max_tokens=limit,
             temperature=self.temperature,
             top_p=self.top_p,
             seed=seed,
-            stop=stop,
+            stop=tuple(stop),
             k=self.k,
         )
 

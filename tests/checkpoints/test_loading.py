@@ -6,7 +6,6 @@ import chex
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 from helpers import assert_close, random_model, run
 from safetensors.numpy import load_file, save_file
 

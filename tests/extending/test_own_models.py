@@ -155,7 +155,8 @@ def test_a_family_reads_and_writes_a_model_that_no_other_can(tmp_path):
             family.in_layers({"ffn.experts.up": "moe.{expert}.in", "ffn.experts.down": "moe.out"}),
         )
 
-    assert moe_jax.export(model, out := tmp_path / "out") == "mine"
+    out = tmp_path / "out"
+    assert moe_jax.export(model, out) == "mine"
     assert json.loads((out / "config.json").read_text())["architectures"] == ["MineForCausalLM"]
     stored = pytest.importorskip("safetensors.numpy").load_file(out / "model.safetensors")
     assert_close(stored["model.layers.1.moe.3.in"], model.blocks[1].ffn.experts.up[3], 0)

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import numpy as np
 from helpers import ROOT, TINY, logged_losses
+from moe_jax.inference.history import History
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 import moe_jax
 from moe_jax.analysis.sweeps import read_sweep
-from moe_jax.inference.history import History
 from moe_jax.training import train
 from moe_jax.workflows.grid import make_cells
 from moe_jax.workflows.sweep import run_sweep

@@ -37,13 +37,13 @@ _INT8 = _FOLDER.parents[1] / "quantization" / "int8.py"
 _SOURCES = b"".join(path.read_bytes() for path in [*sorted(_FOLDER.glob("*.py")), _INT8])
 
 # Kernels never allocate. Without reference counts they compile faster and slicing is free.
-OPTIONS: dict[str, object] = {"error_model": "numpy", "_nrt": False}
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
 # Numba's own annotations count an intrinsic's typing context among its arguments.
 intrinsic: Callable[..., Callable[..., Any]] = numba.extending.intrinsic
 
 
-def helper(function: Callable[..., Any], **options: object) -> Callable[..., Any]:
+def helper(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compiles a function that only other compiled functions call."""
     options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return numba.njit(**OPTIONS, **options)(function)

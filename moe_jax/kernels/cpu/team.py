@@ -226,6 +226,8 @@ def open_board(extra_words: int) -> np.ndarray:
     words[_PIPE_IN // 8], words[_PIPE_OUT // 8] = os.pipe()
     llvmlite.binding.add_symbol(_BOARD, words.ctypes.data)
     for _ in range(THREADS - 1):
-        serve = ctypes.CFUNCTYPE(None)(compile_to_c(_help, numba.void()).address)
+        address = compile_to_c(_help, numba.void()).address
+        assert address is not None
+        serve = ctypes.CFUNCTYPE(None)(address)
         threading.Thread(target=serve, name="moe-jax", daemon=True).start()
     return words[BOARD_END // 8 :]
