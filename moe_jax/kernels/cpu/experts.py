@@ -114,12 +114,12 @@ def _in_place(
     return (gate, up, array_at(read(row + 16), tall, like)), sound
 
 
-def _expert(weights: Type, expert: int) -> Type:
+def _expert(weights: tuple[np.ndarray, ...], expert: int) -> Type:
     """An expert's gate, up and down; and 1, or NaN if they could not be read."""
     return _from_arrays if len(weights) == 3 else _in_place
 
 
-# Numba calls it with types, and compiles the function that it returns in its place.
+# Numba calls it with types, and compiles what it returns, whose annotations must be the same.
 overload(_expert, jit_options=OPTIONS)(_expert)  # type: ignore[arg-type]
 
 
