@@ -52,7 +52,7 @@ class Registry(Generic[Entry]):
         require(isinstance(name, str), f'register a {self._kind} with a name, as in ("mine")')
 
         def add(entry: Entry) -> Entry:
-            if not entry.__module__.startswith("moe_jax."):
+            if not str(entry.__module__).startswith("moe_jax."):  # It is None under `exec`.
                 importlib.import_module(self._home)
             # A notebook cell or a config file that runs again replaces its own entry.
             taken = self._entries.get(name, entry)

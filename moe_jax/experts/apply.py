@@ -39,7 +39,7 @@ def check_inputs(params: ExpertParams, x: jax.Array, experts: jax.Array, gates: 
 def apply_experts(
     params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array, backend: str = "auto"
 ) -> jax.Array:
-    """y[t] = Σₖ gates[t, k] · expert[experts[t, k]](x[t]), with no token dropped.
+    """`y[t] = Σₖ gates[t, k] · expert[experts[t, k]](x[t])`, with no token dropped.
 
     Args:
         params: the experts' weights.

@@ -129,7 +129,7 @@ def test_a_recurrent_mixer_survives_chunks_preemption_and_steps_that_are_run_twi
     monkeypatch.setattr("moe_jax.inference.scheduler.TURN_TOKENS", 2)
     engine = Engine(model, max_batch=2, cache_tokens=1024, chunk=8)
     sequences = [
-        Sequence(TOKENS[0, i : i + 11].tolist(), Sampling(max_tokens=6), True, group=i)
+        Sequence(TOKENS[0, i : i + 11].tolist(), Sampling(max_tokens=14), True, group=i)
         for i in range(3)
     ]
     list(engine.run(sequences, lambda runner, batch: runner.run(batch)))

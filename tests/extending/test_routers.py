@@ -116,7 +116,7 @@ def test_a_plugin_trains_resumes_on_a_mesh_and_is_run_as_it_was_trained(
     reading = (f"--model={run}", f"--data={text}")
     for options in ([], ["--backend=xla", "--expert_memory=1MB"]):
         result = json.loads(command("evaluate", plugin, *reading, "--json", *options)[1])
-        assert result["overall"]["loss"] == pytest.approx(direct_loss(moe_jax.load(run)), 1e-5)
+        assert result["loss"] == pytest.approx(direct_loss(moe_jax.load(run)), 1e-5)
     assert command("profile", plugin, *reading, f"--out={tmp_path / 'profile'}")[0] == 0
     assert "nan" not in (tmp_path / "profile" / "usage.json").read_text().lower()
 
