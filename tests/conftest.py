@@ -49,10 +49,10 @@ def nan_in_new_memory():
 
 @pytest.fixture
 def mosaic_on_cpu(monkeypatch):
-    """Lets the `mosaic` backend run here, with only its two product calls replaced."""
+    """Lets the `mosaic` backend run here, with only its products replaced."""
     import grouped_products
 
-    for name in ("product", "outer_product"):
+    for name in ("products", "transposed_products", "outer_product"):
         monkeypatch.setattr(f"moe_jax.kernels.gpu.hopper.{name}", getattr(grouped_products, name))
 
 

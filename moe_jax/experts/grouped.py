@@ -11,20 +11,24 @@ import jax.numpy as jnp
 from moe_jax.experts.forms import OUTPUT, Expert, bias_name
 
 
-class Groups(Protocol):
+class ForwardGroups(Protocol):
     """Rows that each belong to one expert. Results are in at least float32."""
 
     def product(self, rows: jax.Array, matrix: str) -> jax.Array:
         """Each row [..., in] through its expert's matrix [out, in] of that name."""
 
-    def transposed_product(self, rows: jax.Array, matrix: str) -> jax.Array:
-        """Each row [..., out] through the transpose of that matrix."""
+    def bias(self, name: str) -> jax.Array:
+        """Each row's expert's bias of that name, which broadcasts to the rows."""
+
+
+class Groups(ForwardGroups, Protocol):
+    """With what the backward pass needs too."""
+
+    def transposed_products(self, rows: dict[str, jax.Array]) -> jax.Array:
+        """The sum, over matrices by name, of its rows [..., out] through its transpose."""
 
     def outer_product(self, left: jax.Array, right: jax.Array) -> jax.Array:
         """For each group, the sum over its rows of left [..., out] ⊗ right [..., in]."""
-
-    def bias(self, name: str) -> jax.Array:
-        """Each row's expert's bias of that name, which broadcasts to the rows."""
 
     def total(self, rows: jax.Array) -> jax.Array:
         """For each group, the sum of its rows."""
@@ -37,7 +41,7 @@ class Gradients(NamedTuple):
 
 
 def forward(
-    form: Expert, groups: Groups, rows: jax.Array, gates: jax.Array
+    form: Expert, groups: ForwardGroups, rows: jax.Array, gates: jax.Array
 ) -> tuple[jax.Array, list[jax.Array]]:
     """gates [..., 1] · expert(rows [..., D]), and the products that the backward pass needs."""
     products = [groups.product(rows, name) for name in form.inputs]
@@ -61,17 +65,17 @@ def backward(
 ) -> Gradients:
     """A gate's gradient is taken at the hidden values, so no expert's output has to be saved."""
     hidden, pullback = jax.vjp(form.activation, *(p.astype(gates.dtype) for p in products))
-    d_hidden = groups.transposed_product(d_outputs, OUTPUT)
+    d_hidden = groups.transposed_products({OUTPUT: d_outputs})
     d_gates = jnp.sum(d_hidden * hidden, axis=-1)
     d_weights = {OUTPUT: groups.outer_product(d_outputs, (gates * hidden).astype(rows.dtype))}
     if form.has_biases:
         d_gates += jnp.sum(d_outputs * groups.bias(bias_name(OUTPUT)), axis=-1)
         d_weights[bias_name(OUTPUT)] = groups.total(gates * d_outputs)
 
-    d_rows = []
+    d_products = {}
     for name, d_product in zip(form.inputs, pullback(gates * d_hidden), strict=True):
-        d_weights[name] = groups.outer_product(d_product.astype(rows.dtype), rows)
-        d_rows.append(groups.transposed_product(d_product.astype(rows.dtype), name))
+        d_products[name] = d_product.astype(rows.dtype)
+        d_weights[name] = groups.outer_product(d_products[name], rows)
         if form.has_biases:
             d_weights[bias_name(name)] = groups.total(d_product)
-    return Gradients(d_weights, sum(d_rows[1:], d_rows[0]), d_gates)
+    return Gradients(d_weights, groups.transposed_products(d_products), d_gates)

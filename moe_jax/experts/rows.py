@@ -21,5 +21,6 @@ def sort_by_expert(experts: jax.Array, num_experts: int, rows: int) -> tuple[jax
     """
     keys = experts.ravel()
     keys = jnp.where((keys >= 0) & (keys < num_experts), keys, num_experts)
-    counts = jnp.zeros(num_experts, jnp.int32).at[keys].add(1, mode="drop")
+    # Not a scatter, whose additions to a few counters would queue up on a GPU.
+    counts = jnp.sum(jnp.arange(num_experts)[:, None] == keys[None], axis=1, dtype=jnp.int32)
     return jnp.argsort(keys, stable=True)[:rows].astype(jnp.int32), counts

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax.experts import grouped
+from moe_jax.experts import few, grouped
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.experts.rows import as_bits, sort_by_expert, take_rows
+from moe_jax.kernels.precision import precision_for
 from moe_jax.kernels.varying import vary_like
 from moe_jax.quantization.int8 import converted
 
@@ -62,7 +63,8 @@ def _tiles(rows: int, inputs: Inputs, experts: jax.Array) -> _Tiles:
 
 
 def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+    wide = jnp.promote_types(a.dtype, jnp.float32)
+    return jnp.einsum(spec, a, b, precision=precision_for(a.dtype), preferred_element_type=wide)
 
 
 class _TileGroups:
@@ -78,8 +80,12 @@ class _TileGroups:
     def product(self, rows: jax.Array, matrix: str) -> jax.Array:
         return _dot("gti,goi->gto", rows, converted(self._weights[matrix], self._dtype))
 
-    def transposed_product(self, rows: jax.Array, matrix: str) -> jax.Array:
-        return _dot("gto,goi->gti", rows, converted(self._weights[matrix], self._dtype))
+    def transposed_products(self, rows: dict[str, jax.Array]) -> jax.Array:
+        first, *others = (
+            _dot("gto,goi->gti", own, converted(self._weights[matrix], self._dtype))
+            for matrix, own in rows.items()
+        )
+        return sum(others, first)
 
     def outer_product(self, left: jax.Array, right: jax.Array) -> jax.Array:
         return _dot("gto,gti->goi", left, right)
@@ -92,6 +98,8 @@ class _TileGroups:
 
 
 def forward(rows: int, inputs: Inputs, experts: jax.Array, save: bool) -> tuple[jax.Array, Saved]:
+    if not save and jax.default_backend() == "gpu" and few.suits(inputs, experts):
+        return few.forward(inputs, experts), None
     dtype = inputs.x.dtype
     bits = jax.tree.map(as_bits, inputs)
 

@@ -14,6 +14,8 @@ from moe_jax.errors import InputError, first_line, require
 
 log = logging.getLogger(__name__)
 
+_HOPPER = 9.0  # Its compute capability.
+
 
 def compute_capability() -> float:
     """That of the default device if it is an NVIDIA GPU, such as 9.0 for Hopper. Otherwise 0."""
@@ -34,28 +36,52 @@ def _check_cpu_kernels() -> None:
         raise ArithmeticError("a test product came out wrong")
 
 
+def _check_mosaic_kernels() -> None:
+    """One grouped product, which takes Mosaic's compiler, the copy engine and the tensor cores."""
+    from moe_jax.kernels.gpu import hopper  # Pallas is slow to import.
+
+    @jax.jit
+    def both_ways(rows: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        tiles = hopper.RowTiles(jnp.arange(3), jnp.arange(2))
+        (y,) = hopper.products(rows.reshape(-1, 512), [weights], tiles, lambda y: [y])
+        return y, jnp.einsum("eri,eoi->ero", rows, weights).reshape(y.shape)
+
+    rng = np.random.default_rng(0)
+    rows, weights = rng.standard_normal((2, 2, hopper.ROW_TILE, 512)).astype(jnp.bfloat16)
+    ours, expected = (np.float32(y) for y in both_ways(rows, weights))
+    if not np.allclose(ours, expected, rtol=0.02, atol=0.1):
+        raise ArithmeticError("a test product came out wrong")
+
+
 @functools.cache
-def cpu_kernels_failure() -> str | None:
-    """Why the CPU kernels cannot be used in this process, or None if they work."""
+def kernels_failure(backend: str) -> str | None:
+    """Why the kernels of `cpu` or `mosaic` cannot be used in this process, or None if they work."""
+    check = _check_cpu_kernels if backend == "cpu" else _check_mosaic_kernels
     try:
         # A thread of its own is outside of the caller's trace and mesh.
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(_check_cpu_kernels).result()
-    except Exception as error:  # Numba, LLVM and XLA each raise their own kinds.
-        log.warning(
-            "The CPU kernels do not work here, so `auto` means `xla`: %s", first_line(error)
-        )
-        return first_line(error)
+            thread.submit(check).result()
+    except Exception as error:  # Numba, LLVM, Mosaic and XLA each raise their own kinds.
+        cause = first_line(error)
+        log.warning("The %s kernels do not work here, so `auto` means `xla`: %s", backend, cause)
+        return cause
     return None
+
+
+def _fastest_backend(dtype: str) -> str:
+    if jax.default_backend() == "cpu" and dtype != "float64":
+        return "xla" if kernels_failure("cpu") else "cpu"
+    if compute_capability() == _HOPPER and dtype == "bfloat16":
+        return "xla" if kernels_failure("mosaic") else "mosaic"
+    return "xla"
 
 
 def choose_backend(backend: str, dtype: DTypeLike) -> str:
     """The backend that `backend` stands for here. Refuses one that cannot compute in `dtype`."""
     require(backend in BACKENDS, f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
     name = jnp.dtype(dtype).name
-    if backend == "auto":  # Never `mosaic`, until that has passed on real hardware.
-        suits_cpu = jax.default_backend() == "cpu" and name != "float64"
-        return "cpu" if suits_cpu and not cpu_kernels_failure() else "xla"
+    if backend == "auto":
+        return _fastest_backend(name)
     if backend == "cpu" and name == "float64":
         raise InputError("the cpu backend cannot compute in float64; use backend='xla'")
     if backend == "mosaic" and name != "bfloat16":
@@ -70,18 +96,27 @@ def check_device(backend: str) -> None:
     device = jax.default_backend()
     if backend == "cpu" and device != "cpu":
         raise InputError(f"the cpu backend cannot run on {device}; use backend='xla'")
-    if backend == "cpu" and (failure := cpu_kernels_failure()):
-        raise InputError(f"the cpu backend does not work here ({failure}); use backend='xla'")
-    if backend == "mosaic" and compute_capability() != 9.0:
+    if backend == "mosaic" and compute_capability() != _HOPPER:
         raise InputError("the mosaic backend needs an NVIDIA Hopper GPU; use backend='xla'")
+    if backend in ("cpu", "mosaic") and (cause := kernels_failure(backend)):
+        raise InputError(f"the {backend} backend does not work here ({cause}); use backend='xla'")
+
+
+def _is_one_device() -> bool:
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.size <= 1 or bool(mesh.manual_axes)
 
 
 def uses_cpu_inference_kernels(backend: str, dtype: DTypeLike) -> bool:
     """Whether the kernels that read weights and the KV cache in place serve inputs of `dtype`."""
-    mesh = jax.sharding.get_abstract_mesh()
-    is_one_device = mesh.size <= 1 or bool(mesh.manual_axes)
     is_float32 = jnp.dtype(dtype) == jnp.float32
-    return is_one_device and is_float32 and choose_backend(backend, dtype) == "cpu"
+    return _is_one_device() and is_float32 and choose_backend(backend, dtype) == "cpu"
+
+
+def uses_hopper_attention(backend: str, dtype: DTypeLike, head_size: int, group: int) -> bool:
+    """Whether our kernel serves a KV cache, of which `group` query heads share each head."""
+    fits = head_size in (64, 128, 256) and group <= 64
+    return _is_one_device() and fits and choose_backend(backend, dtype) == "mosaic"
 
 
 def uses_cudnn_attention(backend: str, dtype: DTypeLike, head_size: int) -> bool:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe_jax.kernels.backends import uses_cpu_inference_kernels
+from moe_jax.kernels.precision import precision_for
 from moe_jax.parameters import Axis, ParamInfo, Role
 from moe_jax.quantization.int8 import converted
 
@@ -33,7 +34,8 @@ def zero_param(shape: tuple[int, ...], role: Role, axes: tuple[Axis, ...]) -> nn
 
 
 def _products(x: jax.Array, weights: Arrays) -> Arrays:
-    return tuple(jnp.inner(x, converted(weight, x.dtype)) for weight in weights)
+    precision = precision_for(x.dtype)
+    return tuple(jnp.inner(x, converted(w, x.dtype), precision=precision) for w in weights)
 
 
 @jax.custom_jvp

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import require
 from moe_jax.experts.rows import as_bits
+from moe_jax.kernels.precision import precision_for
 from moe_jax.model.block import BlockOutput, LayerSpec, layer_specs
 from moe_jax.model.layers import RMSNorm, linear, random_param, reads_in_place
 from moe_jax.model.moe import MoE, RoutingOptions
@@ -144,7 +145,9 @@ class Transformer(nnx.Module):
         if reads_in_place(x, head[...], self.moe.backend):
             (logits,) = linear(x, head, backend=self.moe.backend)
         else:
-            logits = jnp.inner(x, converted(head[...], x.dtype), preferred_element_type=jnp.float32)
+            weight = converted(head[...], x.dtype)
+            precision = precision_for(x.dtype)
+            logits = jnp.inner(x, weight, precision=precision, preferred_element_type=jnp.float32)
         return logits / self.config.logit_divisor
 
 

@@ -10,6 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 # which would send the gradient to an expert that the forward pass never used.
 KEEP_ROUTING = jax.checkpoint_policies.save_only_these_names("moe_experts")
 
+_MAX_PAIRS = 1 << 23
+
 
 def one_hot(experts: jax.Array, num_experts: int) -> jax.Array:
     """[..., K] indices as [..., K, E] booleans. -1 gives a row of False."""
@@ -27,6 +29,17 @@ def spread(values: jax.Array, experts: jax.Array, num_experts: int) -> jax.Array
     return jnp.where(one_hot(experts, num_experts), values[..., None], 0).sum(-2)
 
 
+def _top_k_by_rank(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """Compares every pair. That is more work than k passes, but it takes a GPU only two kernels."""
+    pairs = (*values.shape, values.shape[-1])
+    own, other = (jax.lax.broadcasted_iota(jnp.int32, pairs, len(pairs) - axis) for axis in (2, 1))
+    is_better = values[..., None, :] > values[..., None]
+    wins_tie = (values[..., None, :] == values[..., None]) & (other < own)
+    has_rank = one_hot(jnp.sum(is_better | wins_tie, axis=-1), k)
+    best = jnp.where(has_rank, values[..., None], 0).sum(-2)
+    return best, jnp.where(has_rank, own[..., :1], 0).sum(-2, dtype=jnp.int32)
+
+
 def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """As `lax.top_k`, for which XLA would gather all shards' tokens onto every device.
 
@@ -34,6 +47,8 @@ def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """
     values = jnp.where(jnp.isnan(values), jnp.inf, values)
     count = values.shape[-1]
+    if jax.default_backend() == "gpu" and values.size * count <= _MAX_PAIRS:
+        return _top_k_by_rank(values, k)
     places = jax.lax.broadcasted_iota(jnp.float32, values.shape, values.ndim - 1)
     best = []
     indices = []

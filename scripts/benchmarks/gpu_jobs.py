@@ -82,6 +82,20 @@ def check_attention():
     return {"passed": 1}
 
 
+def check_paged_attention():
+    """What `auto` picks for a KV cache that holds NaN wherever it is unwritten, against float64."""
+    from helpers import assert_close
+    from paged_cases import CASES, paged_case
+
+    from moe_jax.model.mixers.paged import paged_attention
+
+    for case in CASES.values():
+        arguments, window, expected = paged_case(*case)
+        attend = jax.jit(functools.partial(paged_attention, window=window, backend="auto"))
+        assert_close(attend(*arguments), expected, 2e-2)
+    return {"passed": len(CASES)}
+
+
 def seconds_per_call(call, wait, seconds):
     """Calls are queued back to back, as in training, in bursts that double until one is long."""
     wait(call())

@@ -10,9 +10,9 @@ from moe_jax.kernels import backends
 @pytest.fixture
 def wrong_cpu_products(monkeypatch):
     monkeypatch.setattr("moe_jax.kernels.cpu.linear.products", lambda x, w: (x @ w[0].T + 1,))
-    backends.cpu_kernels_failure.cache_clear()
+    backends.kernels_failure.cache_clear()
     yield
-    backends.cpu_kernels_failure.cache_clear()
+    backends.kernels_failure.cache_clear()
 
 
 def test_auto_is_the_cpu_kernels_where_they_work():

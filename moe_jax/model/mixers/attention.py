@@ -11,6 +11,7 @@ from flax import nnx
 
 from moe_jax.kernels.backends import choose_backend, uses_cudnn_attention
 from moe_jax.kernels.derivative import Passes, run_passes
+from moe_jax.kernels.precision import precision_for
 from moe_jax.model.layers import RMSNorm, add_bias, linear, random_param, zero_param
 from moe_jax.model.mixers.mixer import Mixer, Places, State, StateSpec
 from moe_jax.model.mixers.paged import paged_attention
@@ -23,13 +24,14 @@ _Heads = tuple[jax.Array, jax.Array, jax.Array]  # q, k and v
 
 
 def _in_xla(*heads: jax.Array, scale: float, window: int, cudnn: bool = False) -> jax.Array:
-    return jax.nn.dot_product_attention(
-        *heads,
-        scale=scale,
-        is_causal=True,
-        local_window_size=(window - 1, 0) if window < heads[0].shape[1] else None,
-        implementation="cudnn" if cudnn else "xla",
-    )
+    with jax.default_matmul_precision(precision_for(heads[0].dtype)):
+        return jax.nn.dot_product_attention(
+            *heads,
+            scale=scale,
+            is_causal=True,
+            local_window_size=(window - 1, 0) if window < heads[0].shape[1] else None,
+            implementation="cudnn" if cudnn else "xla",
+        )
 
 
 def _in_cpu_kernel(

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax.kernels.backends import uses_cpu_inference_kernels
+from moe_jax.kernels.backends import uses_cpu_inference_kernels, uses_hopper_attention
+from moe_jax.kernels.precision import precision_for
 from moe_jax.model.mixers.mixer import PAGE_SIZE, Places, State
 
 _PAGES_PER_STEP = 8
@@ -57,11 +58,17 @@ def paged_attention(
     keys, values = state.paged
     tokens, _, size = q.shape
     grouped = q.reshape(tokens, keys.shape[1], -1, size).swapaxes(0, 1)
+    tables = (places.sequences, places.positions, places.pages)
+    # The kernels are imported on first use, since Numba and Pallas are slow to load.
     if uses_cpu_inference_kernels(backend, q.dtype):
-        from moe_jax.kernels.cpu import paged  # Numba is slow to import.
+        from moe_jax.kernels.cpu.paged import attend as on_cpu
 
-        tables = (places.sequences, places.positions, places.pages)
-        y = paged.attend(grouped, keys, values, tables, window)
+        y = on_cpu(grouped, keys, values, tables, window)
+    elif uses_hopper_attention(backend, q.dtype, size, grouped.shape[2]):
+        from moe_jax.kernels.gpu.paged import attend as on_hopper
+
+        y = on_hopper(grouped, keys, values, tables, window)
     else:
-        y = _attend_in_xla(grouped, state, places, window)
+        with jax.default_matmul_precision(precision_for(q.dtype)):
+            y = _attend_in_xla(grouped, state, places, window)
     return y.swapaxes(0, 1).reshape(q.shape)
