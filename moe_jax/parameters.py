@@ -71,7 +71,7 @@ def named_infos(tree: object) -> dict[str, ParamInfo]:
     return named_leaves(map_parameters(lambda _, info: info, tree))
 
 
-def label_parameters(module: nnx.Module, role: Role) -> None:
+def label_parameters(module: object, role: Role) -> None:
     """Gives `role` to those of a module's variables that have no info, as a user's may not."""
     for variable in jax.tree.leaves(module, is_leaf=_is_variable):
         if isinstance(variable, nnx.Variable) and "info" not in variable.get_metadata():

@@ -97,8 +97,8 @@ class Registry(Generic[Entry]):
             require(key in defaults or takes_any, f"{part} has no argument {key}; it takes {known}")
             default = defaults.get(key)
             require(
-                not (isinstance(value, str) and isinstance(default, int | float)),
-                f"{part} takes a value like {default!r} for {key}, not the text {value!r}",
+                not (isinstance(value, str | tuple) and isinstance(default, int | float)),
+                f"{part} takes a value like {default!r} for {key}, not {value!r}",
             )
         for key, default in defaults.items():
             require(key in given or default is not inspect.Parameter.empty, f"{part} needs {key}")

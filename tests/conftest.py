@@ -41,7 +41,8 @@ def nan_in_new_memory():
     if platform.libc_ver()[0] != "glibc":
         yield
         return
-    perturb, set_option = -6, ctypes.CDLL(None).mallopt
+    perturb = -6
+    set_option = ctypes.CDLL(None).mallopt
     set_option(perturb, 0x100)  # It fills with the complement of the low byte.
     yield
     set_option(perturb, 0)

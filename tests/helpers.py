@@ -52,7 +52,8 @@ def assert_close(actual, expected, tolerance=1e-5):
     """Compares leaf by leaf, relative to the largest value in each expected leaf."""
     pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
     for (path, got), want in pairs:
-        got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
+        got = np.asarray(got).astype(np.float64)
+        want = np.asarray(want).astype(np.float64)
         assert got.shape == want.shape, path
         limit = tolerance * np.abs(want).max(initial=0)
         np.testing.assert_allclose(got, want, 0, limit, equal_nan=False, err_msg=str(path))
@@ -60,7 +61,8 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def layer_case(experts, d_model, width, num_experts, dtype="float32", seed=0):
     """Random params, x, gates and dy around the given choices: the arguments of `reference`."""
-    rng, experts = np.random.default_rng(seed), np.asarray(experts, np.int32)
+    rng = np.random.default_rng(seed)
+    experts = np.asarray(experts, np.int32)
 
     def normal(*shape, std=1.0):
         return jnp.asarray((std * rng.standard_normal(shape)).astype(jnp.dtype(dtype)))
@@ -102,11 +104,13 @@ def reference(params, x, experts, gates, dy):
     )
     chosen = np.asarray(experts)[None] == np.arange(len(w_gate))[:, None, None]  # [E, T, K]
     weight = (chosen * gates).sum(-1, keepdims=True)
-    gate, up = x @ w_gate, x @ w_up
+    gate = x @ w_gate
+    up = x @ w_up
     s = (1 + np.tanh(gate / 2)) / 2
     out = (gate * s * up) @ w_down
     d_hidden = (weight * dy) @ w_down.mT
-    d_gate, d_up = d_hidden * up * (s + gate * s * (1 - s)), d_hidden * gate * s
+    d_gate = d_hidden * up * (s + gate * s * (1 - s))
+    d_up = d_hidden * gate * s
     d_params = d_gate.mT @ x, d_up.mT @ x, (weight * dy).mT @ (gate * s * up)
     dx = (d_gate @ w_gate.mT + d_up @ w_up.mT).sum(0)
     d_gates = (chosen * (out * dy).sum(-1, keepdims=True)).sum(0)

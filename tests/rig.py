@@ -22,14 +22,19 @@ ADMIN = {"admin": {"token": "t"}, "rollout": {"min_tokens": 3, "trial_every": 1,
 
 class Rig:
     def __init__(self, folder, budget=None, dtype=None, **settings):
-        self.now, self.readings, self.routed = 0.0, {}, []
-        settings, checkpoint = Settings(**settings), open_checkpoint(folder)
+        self.now = 0.0
+        self.readings = {}
+        self.routed = []
+        settings = Settings(**settings)
+        checkpoint = open_checkpoint(folder)
         tenants = Tenants(settings, [], checkpoint.model, checkpoint.moe, lambda: self.now)
         loaded = load_for_engine(checkpoint, dtype, budget, reserved=tenants.reserved)
         self.store = ExpertStore(loaded, Pieces(checkpoint, dtype))
         self.ops = Policies(self.store, settings, tenants, lambda: self.readings, lambda: self.now)
         options = {"experts": loaded.cache, "tables": self.ops.tables(), "observer": self._observe}
-        self.engine = Engine(loaded.model, max_batch=4, cache_tokens=512, chunk=160, **options)
+        self.engine = Engine(
+            loaded.model, max_batch=4, cache_tokens=512, chunk=160, prefix_cache=True, **options
+        )
         self.store.rebind = self.engine.runner.rebind
 
     def _observe(self, parts, records):

@@ -12,7 +12,7 @@ import moe_jax
 
 @moe_jax.register_router("relu")
 class ReLU(moe_jax.Router):
-    def __init__(self, config, *, rngs, target=2.0, penalty=0.1):
+    def __init__(self, config, *, rngs, target=2.0, penalty=1.0):
         super().__init__(config, rngs=rngs)
         self.target = target
         self.penalty = penalty

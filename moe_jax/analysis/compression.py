@@ -13,13 +13,12 @@ from moe_jax.config import MoEConfig
 from moe_jax.data.windows import Window
 from moe_jax.errors import require
 from moe_jax.experts import Expert, ExpertParams
-from moe_jax.experts.forms import OUTPUT, bias_name, fused_gate
+from moe_jax.experts.forms import OUTPUT, bias_name
 from moe_jax.inference.engine import Parts
 from moe_jax.inference.evaluation import scored, scoring_engine, summarise
 from moe_jax.inference.steering import neutral_tables
 from moe_jax.model import MoE, Router, Transformer, model_shapes
 from moe_jax.offload.loading import Loaded
-from moe_jax.parallel.sharding import feed_forward_axes
 from moe_jax.routing import Routing
 from moe_jax.trees import named_leaves, with_leaves
 
@@ -125,9 +124,13 @@ def aligned(expert: ExpertParams, onto: ExpertParams) -> ExpertParams:
 
     In a gated form, a unit's up and down can also change sign together.
     """
-    axes = feed_forward_axes(expert.form)
+    axes = expert.form.axes
     by_unit = {name: own.index("hidden") for name, own in axes.items() if "hidden" in own}
-    flippable = ("up", OUTPUT) if fused_gate(expert.form) else ()
+    form = expert.form
+    # A subclass with another activation or with biases inherits the attribute, but not the fact.
+    owner = next(kind for kind in type(form).__mro__ if "flippable" in vars(kind))
+    holds = type(form).activation is getattr(owner, "activation", None) and not form.has_biases
+    flippable = form.flippable if holds else ()
 
     def units(params: ExpertParams, name: str) -> np.ndarray:
         array = np.moveaxis(np.asarray(params.arrays[name]), by_unit[name], 0)
@@ -170,6 +173,8 @@ def _merged_router(router: Router, smaller: Router, shares: np.ndarray) -> Route
     for name, wanted in named_leaves(smaller).items():
         array = np.asarray(old[name])
         for axis in np.flatnonzero(np.not_equal(array.shape, wanted.shape)):
+            is_float = jnp.issubdtype(array.dtype, jnp.floating)
+            require(is_float, f"the router's {name} has integers, which cannot be averaged")
             require(
                 (wanted.shape[axis], array.shape[axis]) == shares.shape,
                 f"the router's {name} has no axis of one value for each expert, so it cannot merge",
@@ -223,7 +228,7 @@ def refit(layer: MoE, original: MoE, x: np.ndarray) -> None:
     """Corrects each expert's down matrix in turn, by ridge regression on its own tokens among
     x [N, D], for what the layer's output still lacks of the original's."""
     y, routing = layer.forward(jnp.asarray(x))
-    lacking = np.array(original(jnp.asarray(x)) - y)
+    residual = np.array(original(jnp.asarray(x)) - y)
     experts = np.asarray(routing.experts)
     gates = np.asarray(routing.gates)
     weights = jax.device_get(layer.experts.params)
@@ -231,12 +236,12 @@ def refit(layer: MoE, original: MoE, x: np.ndarray) -> None:
     for expert in np.unique(experts[experts >= 0]):
         rows, slots = np.nonzero(experts == expert)
         hidden = _hidden(weights, expert, x[rows]) * gates[rows, slots, None]
-        # Few rows would be learned by heart, so they move it less.
+        # Few rows would be overfitted, so they move it less.
         ridge = _RIDGE * np.square(hidden).sum(0).mean() * max(1, _ENOUGH_ROWS / len(rows))
         if ridge > 0:
             # NumPy's solver, as SciPy's has threads of its own that would fight with NumPy's.
             gram = hidden.T @ hidden + np.diag(np.full(hidden.shape[1], ridge, np.float32))
-            change = (np.linalg.inv(gram) @ (hidden.T @ lacking[rows])).T
-            lacking[rows] -= hidden @ change.T
+            change = (np.linalg.inv(gram) @ (hidden.T @ residual[rows])).T
+            residual[rows] -= hidden @ change.T
             down[expert] = down[expert].astype(np.float32) + change
     layer.experts.down.set_value(jnp.asarray(down))

@@ -49,6 +49,7 @@ def _activation_bytes(config: Config) -> int:
         size * (routed + (products + 1) * moe.shared_width / split) + 16 * moe.num_experts
     )
     dense_block = size * (products + 1) * model.d_dense / split
+    # The plan may be for another machine, so `auto` counts as fused only where any machine's is.
     is_fused = moe.backend == "cpu" or (model.dtype == "bfloat16" and moe.backend != "xla")
     scores = 0 if is_fused else 4 * config.data.seq_len * model.num_heads / split
     attention = 2 * scores + size * (4 * model.d_model + 2 * heads / split)

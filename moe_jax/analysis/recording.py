@@ -92,7 +92,8 @@ def record(loaded: Loaded, windows: Iterable[Window], length: int, path: Path) -
             window = sequence.owner
             losses = -np.array([np.nan, *sequence.prompt_log_probs])
             columns = window.tokens.astype(np.int32), losses, experts, gates
-            writer.add(window.domain, *(column[window.continues :] for column in columns))
+            first = 1 if window.continues else 0  # The window before has that token.
+            writer.add(window.domain, *(column[first:] for column in columns))
             yield sequence
 
     try:

@@ -85,7 +85,7 @@ def _ranking(values: pd.DataFrame, kind: str) -> list[str]:
     """In words, from a full table [settings, seeds] of losses on one text."""
     means = values.mean(axis=1).sort_values()
     best = f"{means.iloc[0]:.4f}, for “{means.index[0]}”"
-    lines = [f"The lowest {kind} loss is {best} (seeds: {values.shape[1]})."]
+    lines = [f"The lowest {kind} loss is {best} (number of seeds: {values.shape[1]})."]
     gaps = means.iloc[1:] - means.iloc[0]
     margin = least_clear_difference(values)
     groups = {"Too few seeds to tell apart": gaps}

@@ -8,6 +8,7 @@ import jax
 
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.model import Transformer
+from moe_jax.model.changes import require_alike_layers
 from moe_jax.quantization.int8 import converted
 from moe_jax.schema import Fields
 from moe_jax.trees import Tree, named_leaves, shapes_of, with_leaves
@@ -45,6 +46,7 @@ class Checkpoint(abc.ABC):
 
     def fill_like(self, model: Transformer) -> None:
         """Has it fill a module like this one, whose own config then counts."""
+        require_alike_layers(model)
         self.like = shapes_of(model)
         self.model = model.config
         self.moe = model.moe

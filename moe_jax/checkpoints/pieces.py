@@ -33,7 +33,7 @@ def read_expert(places: tuple[Stored, ...], like: ExpertParams) -> ExpertParams:
 
 
 class Pieces:
-    """Of a run or a published checkpoint, as `load` would hold them for that `dtype`.
+    """Reads a checkpoint a tensor or an expert at a time, as `load` would hold it in `dtype`.
 
     Attributes:
         model: the whole of it, as shapes.

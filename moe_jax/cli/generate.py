@@ -3,17 +3,9 @@
 import json
 
 from moe_jax.cli.flags import CACHE_FLAGS, CACHE_HELP, MODEL_FLAGS, MODEL_HELP, read_flags, take
-from moe_jax.config import Sampling
+from moe_jax.cli.sampling import SAMPLING_FLAGS, SAMPLING_HELP, take_sampling
 from moe_jax.errors import require
 
-_SAMPLING = {
-    "max_tokens": int,
-    "temperature": float,
-    "top_p": float,
-    "seed": int,
-    "stop": list,
-    "k": int,
-}
 _FLAGS = {"prompt": list, "chat": bool, "system": str, "json": bool}
 
 
@@ -28,20 +20,14 @@ Continues a text, and prints the continuation as it comes.
   --chat          Send the prompt as a user's message, through the model's chat template.
   --system        A system message. Implies --chat.
   --max_tokens    The most tokens to add. Default: 128.
-  --temperature   Default: 0, which always takes the likeliest token.
-  --top_p         Draw only from the likeliest tokens that together have this probability.
-  --seed          The same seed gives the same text.
-  --stop          A string that ends the text, and is left out. May be repeated. In Bash, a
-                  line break is written $'\\n'.
-  --k             Experts for each token, up to the model's own number.
+{SAMPLING_HELP}
   --json          Print a JSON line for each prompt, with text, tokens and finish_reason."""
 
 
 def main(argv: list[str]) -> int:
-    given = read_flags(argv, MODEL_FLAGS | CACHE_FLAGS | _SAMPLING | _FLAGS, "model", "prompt")
-    sampling = take(given, _SAMPLING)
+    given = read_flags(argv, MODEL_FLAGS | CACHE_FLAGS | SAMPLING_FLAGS | _FLAGS, "model", "prompt")
+    sampling = take_sampling(given)
     prompts = given["prompt"]
-    Sampling(**sampling)
     if given.get("chat") or "system" in given:
         require(given.get("chat", True), "--system needs --chat")
         system = [{"role": "system", "content": given["system"]}] if "system" in given else []

@@ -22,6 +22,7 @@ COMMANDS = {
     "sweep": "Train a grid of settings and seeds, and report on it",
     "evaluate": "Measure a model's loss and perplexity on text",
     "generate": "Continue a text, or answer a message",
+    "chat": "Talk to a model or a server in the terminal",
     "profile": "Show what a model's routers do with a text",
     "plan": "Count what a model costs to train and to serve",
     "augment": "Enlarge a rare domain with a chat model's rewritings",

@@ -2,12 +2,11 @@
 
 import json
 import logging
-import urllib.error
-import urllib.request
 from pathlib import Path
 
+from moe_jax.cli.client import request_to
 from moe_jax.cli.flags import read_flags
-from moe_jax.errors import InputError, RunError, first_line, require
+from moe_jax.errors import InputError, require
 from moe_jax.operations.settings import read_settings
 from moe_jax.schema import Fields
 
@@ -34,24 +33,9 @@ Gives a running server the experts in which a checkpoint differs, one at a time 
 
 
 def _ask(url: str, action: str, token: str, body: Fields | None) -> Fields:
-    require(url.startswith(("http://", "https://")), "--url must begin with http:// or https://")
     method, path = _ACTIONS[action]
-    address = f"{url.rstrip('/').removesuffix('/v1')}/admin/{path}"
-    try:
-        data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(address, data, method=method)
-        # The token goes to no proxy, and follows no redirect.
-        request.add_unredirected_header("Authorization", f"Bearer {token}")
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
-            return json.load(answer)
-    except urllib.error.HTTPError as error:
-        with error:
-            is_ours = error.headers.get_content_type() == "application/json"
-            message = json.load(error).get("error", {}).get("message") if is_ours else None
-        raise (InputError if error.code < 500 else RunError)(message or f"{url}: {error}") from None
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "reason", None) or first_line(error)
-        raise RunError(f"cannot reach a server at {url} (--url): {cause}") from None
+    with request_to(url, method, f"admin/{path}", token, body) as answer:
+        return json.load(answer)
 
 
 def _folder(candidate: str) -> str:

@@ -15,13 +15,15 @@ _FLAGS = {
     "max_queue": int,
     "kv_memory": str,
     "context": int,
+    "prefix_cache": bool,
+    "cors_origin": list,
 }
 
 
 def usage() -> str:
     return f"""Usage: moe-jax serve --model=M [--port=N] [--expert_memory=600MB] [--config=FILE]
 
-Serves a model through OpenAI's completions and chat API, with /health and /metrics.
+Serves a model through OpenAI's API for completions, chats and responses.
 
 {MODEL_HELP}
 {CACHE_HELP}
@@ -29,6 +31,9 @@ Serves a model through OpenAI's completions and chat API, with /health and /metr
   --host          Default: 127.0.0.1. Any address but loopback needs --api_keys or tenants.
   --port          Default: 8000. 0 takes a free one.
   --api_keys      A file with one key on each line.
+  --cors_origin   A site whose pages may call the server, as in https://example.com. May be
+                  repeated.
+  --prefix_cache=false  Prefill every prompt in full, and keep nothing of a finished request.
   --max_batch     Sequences that run at once. Default: 16.
   --max_queue     Sequences that each tenant may have running or waiting. Default: 256.
   --kv_memory     The most that the KV cache may grow to. Default: 2GB.

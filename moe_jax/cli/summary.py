@@ -49,6 +49,9 @@ def summary(config: Config, record: Fields, workdir: str) -> str:
         lines.append(f"Held-out loss: {_number(record['validation_loss'])}{detail}")
     if record.get("skipped_steps"):
         lines.append(f"Steps skipped for non-finite gradients: {record['skipped_steps']}")
+    counts = record.get("experts_per_token", [])
+    if counts and (mean := sum(counts) / len(counts)) < config.moe.top_k - 0.005:
+        lines.append(f"Experts for each token: {mean:.2f} on average, of up to {config.moe.top_k}")
     for kind in ("losses", "metrics"):
         own = (
             f"{name} {_number(value)}" for name, value in record.get(f"router_{kind}", {}).items()

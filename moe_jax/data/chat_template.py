@@ -15,11 +15,13 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 
-from moe_jax.errors import InputError, RunError, first_line
+from moe_jax.errors import InputError, RunError, first_line, require
 
 MAX_SECONDS = 2
 MAX_MEMORY_BYTES = 10**9
 MAX_CHARS = 16_000_000
+
+_OWN_VARIABLES = {"chat_template", "conversations", "messages", "tools"}
 
 
 def _end(process: subprocess.Popen) -> None:
@@ -29,10 +31,15 @@ def _end(process: subprocess.Popen) -> None:
 
 
 class ChatTemplate:
-    """A template with its variables, such as `eos_token`. Any thread may use it."""
+    """A template with its special tokens, such as `eos_token`. Any thread may use it.
 
-    def __init__(self, template: str, variables: Mapping[str, object]) -> None:
-        self._arguments = {**variables, "chat_template": template, "add_generation_prompt": True}
+    Attributes:
+        sources: the template's text under "default", and under "tool_use" if that differs.
+    """
+
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, object]) -> None:
+        self.sources = sources
+        self._special_tokens = special_tokens
         self._lock = threading.Lock()
         self._start()
 
@@ -64,9 +71,29 @@ class ChatTemplate:
             self._restart()
             raise
 
-    def render(self, messages: Sequence[Mapping[str, object]]) -> str:
-        """A conversation, up to where the assistant's answer begins."""
-        request = json.dumps({**self._arguments, "conversations": [messages]}, default=str)
+    def source(self, has_tools: bool) -> str:
+        default = self.sources["default"]
+        return self.sources.get("tool_use", default) if has_tools else default
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        tools: Sequence[Mapping[str, object]] = (),
+        variables: Mapping[str, object] | None = None,
+    ) -> str:
+        """A conversation, by default up to where the assistant's answer begins."""
+        for name in variables or ():
+            is_taken = name in _OWN_VARIABLES or name in self._special_tokens
+            require(not is_taken, f"the chat template's variable {name} cannot be set")
+        arguments = {
+            "add_generation_prompt": True,
+            **(variables or {}),
+            **self._special_tokens,
+            "chat_template": self.source(bool(tools)),
+            "conversations": [messages],
+            "tools": tools or None,
+        }
+        request = json.dumps(arguments, default=str)
         with self._lock:
             if self._process.poll() is not None:
                 self._restart()

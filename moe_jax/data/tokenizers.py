@@ -14,9 +14,11 @@ from typing import Protocol
 
 import numpy as np
 
+from moe_jax.data.chat import Chat, adapted
+from moe_jax.data.chat_formats import ChatFormat
 from moe_jax.data.chat_template import ChatTemplate
 from moe_jax.data.documents import PIECE_CHARS
-from moe_jax.errors import InputError, TooLong, first_line, import_extra
+from moe_jax.errors import InputError, TooLong, first_line, import_extra, require
 from moe_jax.hub import split_revision
 
 _NEVER = "(?!)"  # A pattern that matches nothing.
@@ -49,9 +51,7 @@ class Tokenizer(Protocol):
         A text that is far over `limit` tokens raises `TooLong`, before all of it is tokenised.
         """
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], limit: int | None = None
-    ) -> list[int]:
+    def encode_chat(self, chat: Chat, limit: int | None = None) -> list[int]:
         """A conversation, up to where the assistant's answer begins. `limit` is as for a prompt."""
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -62,6 +62,9 @@ class Tokenizer(Protocol):
 
         Some tokenizers drop the space of a token that `begins_text`.
         """
+
+    def definition(self) -> str:
+        """The text of its `tokenizer.json`."""
 
     def save(self, folder: Path) -> None:
         """Writes what a run needs to find this tokenizer again."""
@@ -115,10 +118,11 @@ class ByteTokenizer:
     def encode_prompt(self, text: str, limit: int | None = None) -> list[int]:
         return list(_check_text(text).encode())
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], limit: int | None = None
-    ) -> list[int]:
+    def encode_chat(self, chat: Chat, limit: int | None = None) -> list[int]:
         raise InputError(_NO_TEMPLATE)
+
+    def definition(self) -> str:
+        raise InputError("a model that reads bytes has no tokenizer.json, which a grammar needs")
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(token for token in tokens if token < self.separator).decode(errors="replace")
@@ -205,8 +209,14 @@ class HuggingFaceTokenizer:
     @functools.cached_property
     def chat_template(self) -> ChatTemplate | None:
         templates = self._inner.chat_template
-        template = templates.get("default") if isinstance(templates, dict) else templates
-        return ChatTemplate(template, self._inner.special_tokens_map) if template else None
+        sources = templates if isinstance(templates, dict) else {"default": templates}
+        if not sources.get("default"):
+            return None
+        return ChatTemplate(sources, self._inner.special_tokens_map)
+
+    def definition(self) -> str:
+        require(self._inner.is_fast, "the tokenizer has no tokenizer.json, which a grammar needs")
+        return self._inner.backend_tokenizer.to_str()
 
     @functools.cached_property
     def _for_plain_text(self) -> Callable[..., Mapping[str, list[list[int]]]]:
@@ -240,13 +250,9 @@ class HuggingFaceTokenizer:
         tokens = self._encode_one(text, special_tokens=True, limit=limit)
         return tokens if tokens[:1] == self.bos else self.bos + tokens
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], limit: int | None = None
-    ) -> list[int]:
+    def encode_chat(self, chat: Chat, limit: int | None = None) -> list[int]:
         if not self.chat_template:
             raise InputError(_NO_TEMPLATE)
-        if not all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):
-            raise InputError("each message needs a role and a content, both strings")
         # A message that spelled out special tokens could pose as another speaker. So a mark
         # breaks them up while the template's own are found.
         mark = secrets.token_hex(8)
@@ -255,8 +261,8 @@ class HuggingFaceTokenizer:
         def broken(text: str) -> str:
             return self._any_special.sub(lambda found: marked(found[0]), _check_text(text))
 
-        safe = [{**m, "role": broken(m["role"]), "content": broken(m["content"])} for m in messages]
-        text = self.chat_template.render(safe)
+        form = ChatFormat.of(self.chat_template.source(bool(chat.tools)))
+        text = self.chat_template.render(*adapted(chat.with_texts(broken), form))
         if mark not in text:
             return self._encode_one(text, special_tokens=True, limit=limit)
         tokens: list[int] = []

@@ -1,12 +1,18 @@
 """What an expert computes: which matrices and biases it has, and its activation."""
 
 import abc
+import functools
+import inspect
 import math
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from moe_jax.config import MoEConfig
+from moe_jax.errors import InputError, require
+from moe_jax.parameters import Axis
 from moe_jax.registry import EXPERTS, register_expert
 
 OUTPUT = "down"
@@ -24,12 +30,16 @@ class Expert(abc.ABC):
     its own, and any attributes that it sets must be plain values, such as numbers.
 
     Attributes:
-        inputs: the names of the matrices [F, D] that x is multiplied by.
-        has_biases: whether each matrix, `down` included, has a bias.
+        inputs: the names of the matrices [F, D] that x is multiplied by. The default is
+            `("gate", "up")`.
+        has_biases: whether each matrix, `down` included, has a bias. The default is False.
+        flippable: matrices whose hidden units can all change sign together without changing the
+            output. Merging experts uses that freedom. The default is none.
     """
 
     inputs: ClassVar[tuple[str, ...]] = ("gate", "up")
     has_biases: ClassVar[bool] = False
+    flippable: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def activation(self, *products: jax.Array) -> jax.Array:
@@ -46,13 +56,19 @@ class Expert(abc.ABC):
     def biases(self) -> tuple[str, ...]:
         return tuple(map(bias_name, self.matrices)) if self.has_biases else ()
 
-    def shapes(self, d_model: int, width: int) -> dict[str, tuple[int, ...]]:
-        """Of one expert's arrays, by name: the matrices as [out, in], and then the biases."""
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(self.inputs, (width, d_model))
-        shapes[OUTPUT] = (d_model, width)
+    @property
+    def axes(self) -> dict[str, tuple[Axis, ...]]:
+        """The logical axes of one expert's arrays: the matrices as [out, in], then the biases."""
+        axes: dict[str, tuple[Axis, ...]] = dict.fromkeys(self.inputs, ("hidden", "embed"))
+        axes[OUTPUT] = ("embed", "hidden")
         if self.has_biases:
-            shapes |= {bias_name(name): shapes[name][:1] for name in self.matrices}
-        return shapes
+            axes |= {bias_name(name): axes[name][:1] for name in self.matrices}
+        return axes
+
+    def shapes(self, d_model: int, width: int) -> dict[str, tuple[int, ...]]:
+        """The shapes of those arrays."""
+        sizes: dict[Axis, int] = {"embed": d_model, "hidden": width}
+        return {name: tuple(sizes[axis] for axis in axes) for name, axes in self.axes.items()}
 
     # A form is a static part of compiled programs, so equal forms must compare equal.
     def __eq__(self, other: object) -> bool:
@@ -69,6 +85,8 @@ class Expert(abc.ABC):
 @register_expert("swiglu")
 class SwiGLU(Expert):
     """silu(gate) · up (Shazeer, arXiv:2002.05202)."""
+
+    flippable = ("up", OUTPUT)
 
     # The gate g is multiplied by sigmoid(slope · g + cubic · g³), which the CPU kernel fuses.
     slope: float = 1.0
@@ -105,5 +123,27 @@ def fused_gate(form: Expert) -> tuple[float, float] | None:
     return None
 
 
+@functools.cache
+def _check(form: Expert) -> None:
+    name = type(form).__name__
+    require(isinstance(form.inputs, tuple), f'{name}.inputs must be a tuple, such as ("up",)')
+    try:
+        inspect.signature(form.activation).bind(*form.inputs)
+    except TypeError:
+        wanted = f"{name}.activation must take a product for each of its inputs, {form.inputs}"
+        raise InputError(wanted) from None
+    products = np.random.default_rng(0).standard_normal((len(form.inputs), 4, 8), np.float32)
+    with jax.ensure_compile_time_eval():
+        whole = np.asarray(form.activation(*map(jnp.asarray, products)))
+        half = np.asarray(form.activation(*map(jnp.asarray, products[..., :4])))
+    require(
+        half.shape == (4, 4) and np.allclose(whole[:, :4], half, atol=1e-5, equal_nan=True),
+        f"{name}.activation must treat each hidden unit on its own, since a mesh may split them",
+    )
+
+
 def expert_form(config: MoEConfig) -> Expert:
-    return EXPERTS[config.expert](**EXPERTS.arguments(config.expert, config.expert_args))
+    form = EXPERTS[config.expert](**EXPERTS.arguments(config.expert, config.expert_args))
+    if type(form) not in (SwiGLU, GeGLU, SquaredReLU):
+        _check(form)
+    return form

@@ -14,7 +14,9 @@ from moe_jax.trees import Array
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """For one layer of E experts and T tokens. Changing its values compiles nothing.
+    """Maps each of a layer's E experts to the weights that compute it, for T tokens.
+
+    Changing its values compiles nothing.
 
     An expert's gate is shared between up to W experts, such as itself or its stand-ins. Tokens can
     differ in that, as tenants do, so the table has R rows. The default table changes nothing.

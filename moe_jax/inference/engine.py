@@ -4,6 +4,7 @@ prefill. There are few shapes, and none depends on a length."""
 import collections
 import itertools
 from collections.abc import Callable, Generator, Iterable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +13,6 @@ from moe_jax.config import Sampling
 from moe_jax.errors import RunError, TooLong, require
 from moe_jax.inference.block_manager import BlockManager, pages_for
 from moe_jax.inference.runner import Batch, Runner
-from moe_jax.inference.sampler import sample
 from moe_jax.inference.scheduler import Parts, Scheduler
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.steering import Steering, Tables
@@ -25,6 +25,18 @@ from moe_jax.trees import Array
 
 Trial = Callable[[Runner, Batch], None]
 Observer = Callable[[Parts, list[Routing]], None]
+
+
+class Budget(NamedTuple):
+    """How many tokens a step may take."""
+
+    chunk: int
+    shared_chunk: int  # Of prefill, while clients are waiting for the tokens of other sequences.
+
+
+def device_budget() -> Budget:
+    """A CPU's step takes longer with every token. An accelerator's hardly does, up to hundreds."""
+    return Budget(256, 32) if jax.default_backend() == "cpu" else Budget(2048, 512)
 
 
 def _padded_count(count: int) -> int:
@@ -40,8 +52,10 @@ class Engine:
         max_batch: how many sequences run at once.
         cache_tokens: the size of the KV cache.
         max_length: of one sequence, as far as the cache allows. By default, the model's context.
-        chunk: how many tokens a step with prefill takes.
+        chunk: the most tokens in a step. By default, what suits the device.
         shared_chunk: how many of those may be prefill while other sequences decode.
+        prefix_cache: whether to reuse the keys and values of tokens that it has seen before.
+        records: whether sequences may ask for their experts. An observer implies it.
         experts: the cache that has the model's experts, if it has none itself.
         tables: that steer the routers.
         observer: is told of each step's sequences, their place in the batch, and its routing.
@@ -55,8 +69,10 @@ class Engine:
         max_batch: int = 8,
         cache_tokens: int = 16384,
         max_length: int | None = None,
-        chunk: int = 256,
+        chunk: int | None = None,
         shared_chunk: int | None = None,
+        prefix_cache: bool = False,
+        records: bool = False,
         experts: ExpertCache | None = None,
         tables: Tables | None = None,
         observer: Observer | None = None,
@@ -69,72 +85,94 @@ class Engine:
         self.cache_tokens = pages * PAGE_SIZE
         wanted_length = max_length or model.config.context or self.cache_tokens
         self.max_length = min(wanted_length, self.cache_tokens)
-        self._eos_tokens = frozenset(eos_tokens)
-        self._chunk = max(chunk, 2 * max_batch)
+        self.eos_tokens = frozenset(eos_tokens)
+        self.records = records or observer is not None
+        self._chunk = max(chunk or device_budget().chunk, 2 * max_batch)
+        # Padding costs time too, so a short prefill has a smaller shape.
+        self._prefill_sizes = [size for size in (16, 64, 256) if size < self._chunk] + [self._chunk]
         self._observer = observer
         self._tables = jax.device_put(tables)
         self.runner = Runner(
             model,
             pages,
             max_batch,
-            records=observer is not None,
+            records=self.records,
             steers=tables is not None,
             experts=experts,
         )
-        self.blocks = BlockManager(pages)
+        is_recurrent = any(block.mixer.state_spec.per_sequence for block in model.blocks)
+        self._has_prefix_cache = prefix_cache and not is_recurrent  # That state is not in pages.
+        self.blocks = BlockManager(pages, self.runner.copy_page if self._has_prefix_cache else None)
         self.scheduler = Scheduler(
             self.blocks,
             max_batch,
             self.max_length,
             self._chunk,
             shared_chunk or self._chunk,
-            state_goes_with_row=any(b.mixer.state_spec.per_sequence for b in model.blocks),
+            state_goes_with_row=is_recurrent,
         )
         self._current_copy = np.zeros(max_batch, np.int32)  # Of each row's recurrent state.
 
     def steer(self, tables: Tables) -> None:
         """Changes the values in the tables that it began with."""
         self._tables = jax.device_put(tables)
+        self.blocks.forget_prefixes()
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    @property
-    def failure(self) -> str:
-        """Why a sequence may have ended in an error."""
+    def _fail(self, sequence: Sequence) -> None:
+        """Ends a sequence for which the model did not compute numbers."""
         cause = "its weights may be damaged"
         if self.experts and self.experts.last_error:
             cause = f"the last read error was: {self.experts.last_error}"
-        return f"the model's logits are not finite; {cause}"
+        sequence.failure = f"the model's logits are not finite; {cause}"
+        self.finish(sequence, "error")
+        self.blocks.forget_prefixes()  # Its pages may be damaged too.
 
     def warm_up(self, trial: Trial | None = None) -> None:
         """Compiles every shape."""
+        sampling = Sampling(max_tokens=2, ignore_eos=True)
         counts = sorted({min(self.max_batch, _padded_count(n + 1)) for n in range(self.max_batch)})
-        eos_tokens = self._eos_tokens
-        self._eos_tokens = frozenset()
         for count in counts:
             sequences: Iterable[Sequence[None]] = (
-                Sequence([0, 0], Sampling(max_tokens=2), True, top_logprobs=1) for _ in range(count)
+                Sequence([0, 0], sampling, True, top_logprobs=1) for _ in range(count)
             )
             collections.deque(self.run(sequences, trial), 0)
-        self._eos_tokens = eos_tokens
+        for size in self._prefill_sizes[:-1]:
+            batch = self._batch({}, size)
+            if trial:
+                trial(self.runner, batch)
+            self.runner.run(batch)
+        if self._has_prefix_cache:
+            self.runner.copy_page(0, 0)
+        self.blocks.forget_prefixes()
 
-    def check(self, tokens: list[int], sampling: Sampling) -> None:
+    def check_prompt(self, tokens: list[int], grows: bool) -> None:
         """Refuses a prompt that could never run."""
-        model = self.model
+        vocab_size = self.model.config.vocab_size
         require(tokens, "the prompt is empty")
-        if len(tokens) + min(1, sampling.max_tokens) > self.max_length:
+        if len(tokens) > (self.max_length - 1 if grows else self.max_length):
             raise TooLong(self.max_length, len(tokens))
-        require(
-            0 <= min(tokens) <= max(tokens) < model.config.vocab_size,
-            f"token ids must be from 0 to {model.config.vocab_size - 1}",
-        )
+        in_range = 0 <= min(tokens) <= max(tokens) < vocab_size
+        require(in_range, f"token ids must be from 0 to {vocab_size - 1}")
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        vocab_size = self.model.config.vocab_size
+        for name in ("logit_bias", "stop_token_ids"):
+            in_range = max(getattr(sampling, name), default=0) < vocab_size
+            require(in_range, f"the token ids of {name} must be from 0 to {vocab_size - 1}")
         k = sampling.k
-        require(not k or k <= model.moe.top_k, f"k ({k}) is above the model's {model.moe.top_k}")
+        top_k = self.model.moe.top_k
+        require(not k or k <= top_k, f"k ({k}) is above the model's {top_k} experts a token")
+
+    def check(self, sequence: Sequence) -> None:
+        self.check_prompt(sequence.tokens, grows=sequence.sampling.max_tokens > 0)
+        self.check_sampling(sequence.sampling)
 
     def add(self, sequence: Sequence) -> None:
-        self.check(sequence.tokens, sequence.sampling)
+        self.check(sequence)
         self.scheduler.add(sequence)
 
     def finish(self, sequence: Sequence, reason: str) -> None:
@@ -142,9 +180,15 @@ class Engine:
         sequence.finish_reason = sequence.finish_reason or reason
         self.scheduler.remove(sequence)
 
-    def _batch(self, parts: Parts) -> Batch:
-        has_prefill = any(sequence.is_prefilling for sequence in parts)
-        size = self._chunk if has_prefill else _padded_count(len(parts))
+    def _batch_size(self, parts: Parts) -> int:
+        if not any(sequence.is_prefilling for sequence in parts):
+            return _padded_count(len(parts))
+        if any(sequence.scores_prompt for sequence in parts):  # Scoring is compiled for one shape.
+            return self._chunk
+        count = max(part.stop for part in parts.values())
+        return next(size for size in self._prefill_sizes if size >= count)
+
+    def _batch(self, parts: Parts, size: int) -> Batch:
         tokens, positions, top_k, tenants = np.zeros((4, size), np.int32)
         rows = np.full(size, -1, np.int32)
         in_rollout = np.zeros(size, bool)
@@ -164,7 +208,7 @@ class Engine:
     def _commit(self, parts: Parts) -> None:
         """Only now does a step count, so that running it again before this changes nothing."""
         for sequence, part in parts.items():
-            sequence.cached += part.stop - part.start
+            self.blocks.advance(sequence, part.stop - part.start)
             self._current_copy[self.scheduler.running[sequence].row] ^= 1
 
     def _with_unread_experts(self, parts: Parts, records: list[Routing]) -> list[Sequence]:
@@ -198,15 +242,29 @@ class Engine:
                     dict(zip(*row, strict=True)) for row in zip(*rows, strict=True)
                 ]
 
+    def _record_experts(self, parts: Parts, records: list[Routing]) -> None:
+        wanting = [sequence for sequence in parts if sequence.records_experts]
+        if wanting:
+            experts = np.stack(jax.device_get([record.experts for record in records]), 1)
+            for sequence in wanting:
+                known = len(sequence.experts) - sequence.cached  # After an eviction, some are.
+                sequence.experts.extend(experts[parts[sequence]][known:].copy())
+
     def _extend(self, sequence: Sequence, logits: np.ndarray) -> None:
         if not np.isfinite(logits.max()):
-            self.finish(sequence, "error")
+            self._fail(sequence)
             return
         sampling = sequence.sampling
+        stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_tokens)}
         sequence.logits = logits
-        sequence.tokens.append(sample(logits, sampling.temperature, sampling.top_p, sequence.rng))
+        try:
+            sequence.tokens.append(sequence.sampler.next_token(logits, stop_tokens))
+        except RunError as error:  # Its constraint has reached a limit.
+            sequence.failure = str(error)
+            self.finish(sequence, "error")
+            return
         longest = min(self.max_length, sequence.prompt_length + sampling.max_tokens)
-        if sequence.tokens[-1] in self._eos_tokens:
+        if sequence.tokens[-1] in stop_tokens:
             self.finish(sequence, "stop")
         elif len(sequence.tokens) >= longest:
             self.finish(sequence, "length")
@@ -219,29 +277,31 @@ class Engine:
         parts = self.scheduler.schedule()
         if not parts:
             return []
-        batch = self._batch(parts)
+        batch = self._batch(parts, self._batch_size(parts))
+        has_prefill = any(sequence.is_prefilling for sequence in parts)
         if trial:
             trial(self.runner, batch)
         x, records = self.runner.run(batch)
         failed = self._with_unread_experts(parts, records)  # Before anything reads them again.
         self._score_prompts(x, parts)
+        self._record_experts(parts, records)
         if self._observer:
             self._observer(parts, records)
         self._commit(parts)
         for sequence in failed:
-            self.finish(sequence, "error")
+            self._fail(sequence)
         caught_up = [s for s in parts if s.cached == len(s.tokens) or s in failed]
         for sequence in caught_up:
             is_new = sequence.cached == sequence.prompt_length
             if is_new and not np.isfinite(sequence.prompt_log_probs).all():
-                self.finish(sequence, "error")
+                self._fail(sequence)
             elif not sequence.sampling.max_tokens:
                 self.finish(sequence, "length")
         growing = [sequence for sequence in caught_up if not sequence.finish_reason]
         if growing:
             places = [parts[sequence].stop - 1 for sequence in growing]
             last: Array = x
-            if x.shape[1] == self._chunk:  # Only the last token of each needs logits.
+            if has_prefill:  # Only the last token of each needs logits.
                 last = np.asarray(x)[:, np.resize(places, _padded_count(len(places)))]
                 places = list(range(len(places)))
             logits = np.asarray(self.runner.logits(last))
@@ -261,7 +321,7 @@ class Engine:
                     return
                 for sequence in self.step(trial):
                     if sequence.finish_reason == "error":
-                        raise RunError(self.failure)
+                        raise RunError(sequence.failure)
                     yield sequence
         finally:
             for sequence in (*self.scheduler.running, *self.scheduler.waiting):

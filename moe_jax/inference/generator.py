@@ -8,11 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypedDict, Unpack
 
+import numpy as np
 from jax.typing import DTypeLike
 
-from moe_jax.checkpoints.loading import Source, open_checkpoint, tokenizer_of
+from moe_jax.checkpoints.loading import Source, generation_settings, open_checkpoint, tokenizer_of
 from moe_jax.config import Backend, Sampling
+from moe_jax.config.sampling import sampling_defaults
 from moe_jax.data import Tokenizer
+from moe_jax.data.chat import Chat
 from moe_jax.errors import InputError, require
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
@@ -32,10 +35,19 @@ class SamplingOptions(TypedDict, total=False):
     """The fields of `Sampling`."""
 
     max_tokens: int
+    min_tokens: int
     temperature: float
+    top_k: int
     top_p: float
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: dict[int, float]
     seed: int | None
     stop: str | Iterable[str]
+    stop_token_ids: Iterable[int]
+    ignore_eos: bool
     k: int | None
 
 
@@ -45,8 +57,12 @@ class Completion(NamedTuple):
     finish_reason: str  # "stop" at EOS or a stop string, otherwise "length".
 
 
-def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt, limit: int | None = None) -> list[int]:
+def prompt_tokens(
+    tokenizer: Tokenizer, prompt: Prompt | Chat, limit: int | None = None
+) -> list[int]:
     """A text that is far over `limit` tokens is refused before all of it is tokenised."""
+    if isinstance(prompt, Chat):
+        return tokenizer.encode_chat(prompt, limit)
     if isinstance(prompt, str):  # With no text, the model begins a new document.
         return tokenizer.encode_prompt(prompt, limit) or [tokenizer.separator]
     require(
@@ -56,7 +72,7 @@ def prompt_tokens(tokenizer: Tokenizer, prompt: Prompt, limit: int | None = None
     )
     items: list[Value] = list(prompt)
     if items and all(isinstance(item, Mapping) for item in items):
-        return tokenizer.encode_chat(items, limit)
+        return tokenizer.encode_chat(Chat(items), limit)
     require(
         all(hasattr(item, "__index__") for item in items),
         "a prompt is a text, a list of token ids or a list of messages",
@@ -84,6 +100,7 @@ class Generator:
         tokenizer: "bytes", a hub name or a folder. By default, the model's own.
         backend: "auto", "cpu", "xla" or "mosaic".
         max_batch: how many prompts are continued at once.
+        prefix_cache: whether a prompt that begins as an earlier one did skips that part's prefill.
         expert_memory: a budget such as "600MB". Experts beyond it are read when they are needed.
         profile: a folder from `moe-jax profile`, to decide which experts that budget starts with.
     """
@@ -97,12 +114,15 @@ class Generator:
         tokenizer: str | None = None,
         backend: Backend | None = None,
         max_batch: int = 8,
+        prefix_cache: bool = True,
         expert_memory: int | str | None = None,
         profile: str | Path | None = None,
     ) -> None:
         require(1 <= max_batch <= 1024, f"max_batch must be from 1 to 1024, got {max_batch}")
         self.checkpoint = open_checkpoint(source, step, backend)
         self.tokenizer = tokenizer_of(self.checkpoint, tokenizer)
+        self._defaults = sampling_defaults(generation_settings(self.checkpoint, tokenizer))
+        self._prefix_cache = prefix_cache
         self.model, self.experts = load_for_engine(self.checkpoint, dtype, expert_memory, profile)
         self._max_batch = max_batch
         self._idle: Engine | None = None
@@ -127,14 +147,24 @@ class Generator:
         sequences = self._sequences([prompt], dict(sampling))
         return (text for _, text in self._run(sequences) if text)
 
+    def stream_with_experts(
+        self, prompt: Prompt, **sampling: Unpack[SamplingOptions]
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """As `stream`. Each piece comes with the experts [MoE layers, k] that computed it."""
+        require(self.model.moe_layers, "the model is dense, so it has no experts")
+        (sequence,) = self._sequences([prompt], dict(sampling))
+        sequence.records_experts = True
+        return ((text, sequence.experts[-1]) for _, text in self._run([sequence]) if text)
+
     def _sequences(self, prompts: Iterable[Prompt], options: Fields) -> list[Sequence]:
         known = [field.name for field in dataclasses.fields(Sampling)]
         for name in options:
             require(name in known, f"unknown option {name}; the options are {', '.join(known)}")
-        sampling = Sampling(**options)
+        sampling = Sampling(**self._defaults | options)
         sequences: list[Sequence] = []
-        if "temperature" not in options and options.keys() & {"top_p", "seed"}:
-            log.warning("top_p and seed change nothing without a temperature above 0")
+        idle = sorted(options.keys() & {"top_k", "top_p", "min_p", "seed"})
+        if idle and "temperature" not in options and not sampling.temperature:
+            log.warning("Without a temperature above 0, nothing is changed by %s", ", ".join(idle))
         repeats: collections.Counter[tuple] = collections.Counter()
         for tokens in (prompt_tokens(self.tokenizer, prompt) for prompt in prompts):
             sequences.append(Sequence(tokens, sampling, repeat=repeats[tuple(tokens)]))
@@ -147,12 +177,19 @@ class Generator:
         longest = min(longest, self.model.config.context or longest, MAX_CACHE_TOKENS)
         engine = self._idle
         self._idle = None
-        if engine and engine.cache_tokens >= longest:
+        records = any(sequence.records_experts for sequence in sequences)
+        if engine and engine.cache_tokens >= longest and engine.records >= records:
             return engine
-        ends = [self.tokenizer.separator, *self.model.config.end_tokens]
+        eos_tokens = [self.tokenizer.separator, *self.model.config.end_tokens]
         size = max(_CACHE_TOKENS, 1 << (longest - 1).bit_length())
         return Engine(
-            self.model, ends, max_batch=self._max_batch, cache_tokens=size, experts=self.experts
+            self.model,
+            eos_tokens,
+            max_batch=self._max_batch,
+            cache_tokens=size,
+            prefix_cache=self._prefix_cache,
+            records=records,
+            experts=self.experts,
         )
 
     def _run(self, sequences: list[Sequence]) -> Iterator[tuple[Sequence, str]]:
@@ -160,7 +197,7 @@ class Generator:
         trained = self.model.config.trained_length
         try:
             for sequence in sequences:  # Before any work is done.
-                engine.check(sequence.tokens, sequence.sampling)
+                engine.check(sequence)
             if trained and any(
                 s.prompt_length + s.sampling.max_tokens > trained + 1 for s in sequences
             ):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from moe_jax.experts.placement import Placement
 from moe_jax.experts.provider import Provider
 from moe_jax.inference.steering import Steering
-from moe_jax.model import Block, MoE, Router, Transformer
+from moe_jax.model import Block, Router, Transformer
 from moe_jax.model.layers import RMSNorm
 from moe_jax.model.mixers import Places, State
 from moe_jax.routing import Controls, Routing
@@ -48,7 +48,7 @@ class Layer(NamedTuple):
 
 
 class Following(NamedTuple):
-    """Of the next MoE layer, to look ahead with."""
+    """The next MoE layer's norm and router, by which the expert cache looks ahead."""
 
     norm: RMSNorm
     router: Router
@@ -114,11 +114,12 @@ def until_routed(
     modules: tuple[Layer, Following], state: State, x: jax.Array, context: Context
 ) -> Routed:
     (block, number), following = modules
-    assert isinstance(block.ffn, MoE)
-    x, new_state = block.mix(x, (state, context.places))
-    inputs = block.ffn_norm(x)
-    routing = block.ffn.route(inputs, mask=context.mask, controls=context.controls(number))
-    routing = _for_observers(routing._replace(inputs=inputs))
+    controls = context.controls(number)
+    x, new_state, record = block.route(
+        x, (state, context.places), mask=context.mask, controls=controls
+    )
+    assert record is not None
+    routing = _for_observers(record)
     placement = context.placement(number) or Placement()
     needed = placement.assign(routing.experts, routing.gates).experts
     if placement.candidate is not None:
@@ -132,13 +133,18 @@ def after_routed(
 ) -> tuple[jax.Array, Computed | None]:
     """The rest of that block, with its experts at `slots` of a cache's provider."""
     block, number = layer
-    assert isinstance(block.ffn, MoE)
     assert routing.inputs is not None
     placement = dataclasses.replace(context.placement(number) or Placement(), slots=slots)
-    y, routing = block.ffn.combine(
-        routing.inputs[None], routing, mask=context.mask, placement=placement, provider=provider
+    routing = routing._replace(
+        experts=routing.experts[None], gates=routing.gates[None], inputs=routing.inputs[None]
     )
-    return block.add(x, y), routing.computed
+    x, _, record = block.combine(x, routing, context.mask, placement, provider)
+    assert record is not None
+    return x, record.computed
+
+
+def copy_page(states: list[list[State]], source: Array, target: Array) -> list[list[State]]:
+    return [[state.copy_page(source, target) for state in own] for own in states]
 
 
 def logits(ends: Transformer, x: Array) -> jax.Array:

@@ -18,7 +18,7 @@ from moe_jax.errors import require
 from moe_jax.inference import programs
 from moe_jax.inference.programs import Context, Following, Layer
 from moe_jax.inference.steering import Steering
-from moe_jax.model import MoE, Transformer
+from moe_jax.model import Transformer
 from moe_jax.model.mixers import Places, State, StateSpec
 from moe_jax.offload.cache import ExpertCache
 from moe_jax.offload.prefetch import Step
@@ -32,6 +32,7 @@ Result = TypeVar("Result")
 Stage = Callable[[list[State], jax.Array, Context], tuple[jax.Array, list[State], list[Routing]]]
 
 _allocate = jax.jit(StateSpec.allocate, static_argnums=range(5))
+_copy_page = jax.jit(programs.copy_page, donate_argnums=0)
 
 
 class Batch(NamedTuple):
@@ -81,6 +82,11 @@ class Runner:
         steers: bool,
         experts: ExpertCache | None,
     ) -> None:
+        require(
+            type(model).__call__ is Transformer.__call__,
+            f"{type(model).__name__} overrides __call__, which inference never calls; "
+            "override embed or unembed",
+        )
         ends = copy.copy(model)
         ends.blocks = nnx.List()
         self._begin = _bind(programs.begin, ends)
@@ -119,12 +125,6 @@ class Runner:
 
     def _stage_through_cache(self, experts: ExpertCache, index: int) -> Stage:
         """One MoE block, between whose two steps the host finds its experts."""
-        kind = type(self._model.moe_layers[index])
-        require(
-            kind.forward is MoE.forward,
-            f"{kind.__name__} overrides forward, which the expert cache never calls; "
-            "override route or combine",
-        )
         number = self._moe_layers.index(index)
         next_index = self._moe_layers[(number + 1) % len(self._moe_layers)]
         following = Following(
@@ -150,6 +150,9 @@ class Runner:
         """Takes the arrays that the MoE layer of that number now has."""
         index = self._moe_layers[number] // self._stage_size
         self._stages[index] = self._stage(index * self._stage_size)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._states = _copy_page(self._states, np.int32(source), np.int32(target))
 
     def _context(self, batch: Batch) -> tuple[jax.Array, Context]:
         steering = batch.steering

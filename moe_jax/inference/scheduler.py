@@ -17,6 +17,8 @@ from moe_jax.inference.sequence import Sequence
 
 TURN_TOKENS = 256  # After generating so many, a sequence gives way to a group that has fewer.
 
+_WORTH_WAITING = 16  # So many tokens in common, and a sequence lets another compute them first.
+
 Parts = dict[Sequence, slice]  # A step's sequences, and where in its batch their tokens are.
 
 
@@ -148,16 +150,24 @@ class Scheduler:
         overtook = state.ticket > self._tickets[waiter]
         return lead > 1 or (lead == 1 and (had_its_turn or overtook))
 
-    def _to_preempt_for(self, waiter: Sequence, spare_pages: int) -> list[Sequence] | None:
+    def _has_room(self, waiter: Sequence, staying: list[Sequence]) -> bool:
+        if len(staying) == self._max_batch:
+            return False
+        blocks = self._blocks
+        # A spare page for each other that may grow keeps it from being evicted again at once.
+        needed = pages_for(len(waiter.tokens)) + sum(map(_may_grow, staying))
+        if needed <= blocks.free_pages:
+            return True
+        ready = blocks.pages_ready_for(waiter)
+        in_use = set(ready).union(*map(blocks.pages_of, staying))
+        return len(in_use) + needed - len(ready) <= blocks.total_pages
+
+    def _to_preempt_for(self, waiter: Sequence) -> list[Sequence] | None:
         """Those whose row or pages it needs and may take, or None if that would not be enough."""
         staying = sorted(self.running, key=lambda sequence: sequence.cached)
         sizes = self._group_sizes()
         victims = []
-        needed = pages_for(len(waiter.tokens))
-        # A spare page for each other that may grow keeps it from being evicted again at once.
-        while len(staying) == self._max_batch or spare_pages < needed + sum(
-            map(_may_grow, staying)
-        ):
+        while not self._has_room(waiter, staying):
             yielding = [
                 sequence
                 for sequence in staying
@@ -171,13 +181,14 @@ class Scheduler:
             victims.append(victim)
             staying.remove(victim)
             sizes[victim.group] -= 1
-            spare_pages += len(self._blocks.pages_of(victim))
         return victims
 
     def _start(self, sequence: Sequence) -> None:
         row = min(set(range(self._max_batch)) - {state.row for state in self.running.values()})
         length = len(sequence.tokens)
         ticket = self._tickets[sequence]
+        if not self._blocks.pages_of(sequence):
+            self._blocks.share_prefix(sequence)
         self.running[sequence] = _Running(row, ticket, length, length - sequence.cached)
         self._leave_queue(sequence)
         self._allocate(sequence)
@@ -202,11 +213,9 @@ class Scheduler:
         is_crowded = len(self.running) == self._max_batch
         if is_crowded and not self._anyone_may_give_way(sizes):  # Most steps of a busy server.
             return False
-        spare_pages = self._blocks.free_pages
-        spare_pages += sum(len(self._blocks.pages_of(sequence)) for sequence in self._tickets)
         firsts = [queue[0] for queue in self._queues.values()]
         for waiter in sorted(firsts, key=lambda s: (sizes[s.group], self._tickets[s])):
-            victims = self._to_preempt_for(waiter, spare_pages)
+            victims = self._to_preempt_for(waiter)
             if victims is not None:
                 for victim in victims:
                     self._preempt(victim)
@@ -222,11 +231,15 @@ class Scheduler:
         prefilling = [sequence for sequence in self.running if sequence.is_prefilling]
         decoding = [sequence for sequence in self.running if not sequence.is_prefilling]
         budget = min(self._chunk, len(decoding) + self._shared_chunk) if decoding else self._chunk
-        parts = {}
-        used = 0
-        for sequence in decoding + prefilling:
-            count = min(len(sequence.tokens) - sequence.cached, budget - used)
-            if count:
+        parts = {sequence: slice(place, place + 1) for place, sequence in enumerate(decoding)}
+        used = len(parts)
+        for sequence in prefilling:
+            if used == budget:
+                break
+            self._blocks.reuse_prefix(sequence)
+            others = filter(parts.__contains__, prefilling)
+            if not any(self._blocks.would_repeat(sequence, s, _WORTH_WAITING) for s in others):
+                count = min(len(sequence.tokens) - sequence.cached, budget - used)
                 parts[sequence] = slice(used, used + count)
                 used += count
         if prefilling:  # The groups take turns at prefill.

@@ -5,6 +5,7 @@ import dataclasses
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.experts import ExpertParams
@@ -76,7 +77,7 @@ class Steering(NamedTuple):
 
     def placement(self, layer: jax.Array) -> Placement:
         tables = self.tables
-        rows = self.tenants + tables.allowed.shape[1] * self.in_rollout
+        rows = self.tenants + jnp.where(self.in_rollout, tables.allowed.shape[1], 0)
         return Placement(
             tables.experts[layer], tables.shares[layer], rows, tables.candidate, guard=tables.guard
         )

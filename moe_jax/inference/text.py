@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from moe_jax.data import Tokenizer
 
@@ -16,11 +16,19 @@ _MARKS = re.compile("[\ud800-\udfff]")
 
 
 class TextStream:
-    """Holds back half of a character, and whatever may turn out to begin a stop string."""
+    """Holds back half of a character, and whatever may turn out to begin a stop string.
+
+    Special tokens add no text, except that those in `shown` add their names.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        shown: Collection[int] = (),
     ) -> None:
+        self._shown_tokens = shown
         self._decode = tokenizer.decode
         self._special = tokenizer.special_names
         self._marks: dict[int, str] = {}
@@ -59,6 +67,9 @@ class TextStream:
             if token in self._marks:
                 self._take_text(is_final=True)
                 self._held += self._marks[token]
+            elif token in self._shown_tokens:
+                self._take_text(is_final=True)
+                self._held += self._special[token]
             elif token not in self._special:
                 self._window.append(token)
         self._take_text(is_last)

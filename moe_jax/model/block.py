@@ -11,6 +11,7 @@ from moe_jax.errors import require
 from moe_jax.experts import Expert
 from moe_jax.experts.forms import expert_form
 from moe_jax.experts.placement import Placement
+from moe_jax.experts.provider import Provider
 from moe_jax.model.feed_forward import FeedForward
 from moe_jax.model.layers import RMSNorm
 from moe_jax.model.mixers import AttentionSpec, Mixer, Places, State
@@ -21,6 +22,8 @@ from moe_jax.routing import Routing
 
 
 class BlockOutput(NamedTuple):
+    """The residual stream, the mixer's new state in inference, and an MoE block's routing."""
+
     x: jax.Array
     state: State | None
     routing: Routing | None
@@ -67,7 +70,7 @@ class Block(nnx.Module):
             f"{type(block.ffn).__name__} overrides __call__, which a block never calls; "
             "override route or combine",
         )
-        if placement is None:
+        if placement is None:  # A subclass's `forward` need not take one.
             y, routing = block.ffn.forward(inputs, **options)
         else:
             y, routing = block.ffn.forward(inputs, placement=placement, **options)
@@ -75,13 +78,52 @@ class Block(nnx.Module):
             routing = routing._replace(inputs=inputs)
         return BlockOutput(block.add(x, y), state, routing)
 
+    def route(
+        self, x: jax.Array, past: tuple[State, Places], **options: Unpack[RoutingOptions]
+    ) -> BlockOutput:
+        """An MoE block up to its choice of experts, for a caller that must then fetch them."""
+        assert isinstance(self.ffn, MoE)
+        for kind, base, method in (
+            (type(self), Block, "__call__"),
+            (type(self.ffn), MoE, "__call__"),
+            (type(self.ffn), MoE, "forward"),
+        ):
+            require(
+                getattr(kind, method) is getattr(base, method),
+                f"{kind.__name__} overrides {method}, which the expert cache never calls; "
+                "override route or combine",
+            )
+        x, state = self.mix(x, past)
+        inputs = self.ffn_norm(x)
+        return BlockOutput(x, state, self.ffn.route(inputs, **options)._replace(inputs=inputs))
+
+    def combine(
+        self,
+        x: jax.Array,
+        routing: Routing,
+        mask: jax.Array,
+        placement: Placement,
+        provider: Provider,
+    ) -> BlockOutput:
+        """The rest of that block, from what `route` returned."""
+        assert isinstance(self.ffn, MoE)
+        assert routing.inputs is not None
+        y, routing = self.ffn.combine(
+            routing.inputs, routing, mask=mask, placement=placement, provider=provider
+        )
+        return BlockOutput(self.add(x, y), None, routing)
+
 
 class MixerSpec(Protocol):
+    """The settings of one layer's mixer."""
+
     def build(self, backend: str, rngs: nnx.Rngs) -> Mixer: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class DenseSpec:
+    """The settings of a dense feed-forward block."""
+
     form: Expert
     width: int
 

@@ -36,7 +36,7 @@ def count_parameters(model: Transformer) -> ParameterCounts:
 
 
 def flops_per_token(model: Transformer, seq_len: int) -> int:
-    """Of the matrix products in a forward pass, on average over a sequence. A multiply-add is 2."""
+    """FLOPs of a forward pass's products, on average over a sequence. A multiply-add is 2."""
     multiplied = sum(
         _active_size(model, info, size)
         for info, size in _sizes(model)
@@ -46,7 +46,7 @@ def flops_per_token(model: Transformer, seq_len: int) -> int:
 
 
 def expert_bytes(model: Transformer) -> int:
-    """Of one routed expert, or 0 for a dense model."""
+    """Bytes of one routed expert, or 0 for a dense model."""
     first_layer = [layer.experts for layer in model.moe_layers.values()][:1]
     return count_bytes(jax.tree.leaves(first_layer)) // model.moe.num_experts
 

@@ -8,7 +8,6 @@ from flax import nnx
 from moe_jax.experts import Expert, ExpertParams
 from moe_jax.experts.forms import OUTPUT, bias_name
 from moe_jax.model.layers import add_bias, linear, random_param, zero_param
-from moe_jax.parallel.sharding import feed_forward_axes
 from moe_jax.parameters import Role
 
 
@@ -20,7 +19,7 @@ class _Weights(nnx.Module):
     ) -> None:
         self.form = form
         role: Role = "dense" if count is None else "expert"
-        every_axes = feed_forward_axes(form)
+        every_axes = form.axes
         for name, shape in form.shapes(d_model, width).items():
             axes = every_axes[name]
             if count is not None:

@@ -13,7 +13,7 @@ from moe_jax.experts.apply import for_inputs
 from moe_jax.experts.forms import expert_form
 from moe_jax.experts.params import ExpertParams
 from moe_jax.experts.placement import Placement
-from moe_jax.experts.provider import Provider, is_for_inference
+from moe_jax.experts.provider import Provider, apply_provided, is_for_inference
 from moe_jax.model.feed_forward import Experts, FeedForward
 from moe_jax.model.layers import linear, random_param
 from moe_jax.model.router import make_router
@@ -103,7 +103,8 @@ class MoE(nnx.Module):
             x: [..., D] the tokens that were routed.
             routing: from `route`. It is returned with `computed` filled in, under a placement.
             mask: [...] False for padding.
-            placement: who computes for each expert. It is for inference, and has no gradient.
+            placement: a table that maps each chosen expert to the weights that compute it, such
+                as a stand-in's. It is for inference, and has no gradient.
             provider: the routed experts' weights, in place of the layer's own.
         """
         config = self.config
@@ -115,7 +116,7 @@ class MoE(nnx.Module):
             y, computed = placement.apply(weights, rows, experts, gates, config.backend)
             routing = routing._replace(computed=computed)
         elif is_for_inference(weights):
-            y, _ = Placement().apply(weights, rows, experts, gates, config.backend)
+            y = apply_provided(weights, rows, experts, gates, config.backend)
         else:
             assert isinstance(weights, ExpertParams)
             weights = for_inputs(weights, x.dtype)

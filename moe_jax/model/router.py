@@ -1,14 +1,17 @@
 """The router as a module, which is what users subclass."""
 
+import contextvars
 import dataclasses
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
 from moe_jax.config import MoEConfig
+from moe_jax.errors import require
 from moe_jax.parameters import ParamInfo, label_parameters
 from moe_jax.registry import BALANCE_LOSSES, ROUTERS, register_router
 from moe_jax.routing import Controls, Decision, RouterParams, Routing
@@ -27,6 +30,10 @@ _MATRIX = ParamInfo("router", (None, None))
 _NOISE = ParamInfo("router", (None,), training_only=True)
 _BIAS = ParamInfo("router", (None,))
 
+# The controls and the Gumbel key of the call in progress. `Router.choose` needs them when a
+# subclass calls it, and this way a subclass cannot forget to pass them on.
+_CALL = contextvars.ContextVar[tuple[Controls, jax.Array | None]]("call")
+
 
 class SelectionBias(nnx.Variable):
     """The bias of loss-free balancing. It is no `nnx.Param`, so no optimizer decays or moves it."""
@@ -37,6 +44,8 @@ def _array(variable: nnx.Variable | None) -> jax.Array | None:
 
 
 def _scalars(values: Mapping[str, ArrayLike], method: str) -> dict[str, jax.Array]:
+    if not isinstance(values, Mapping):
+        raise ValueError(f'{method} must return a dict of scalars, as in {{"name": value}}')
     for name, value in values.items():
         if jnp.shape(value):
             raise ValueError(f"{method} must return scalars, but {name!r} is {jnp.shape(value)}")
@@ -48,8 +57,8 @@ class Router(nnx.Module):
     """The plain linear router with top-k, and the base class of all routers.
 
     A subclass calls `super().__init__(config, rngs=rngs)`, and overrides any of `logits`, `choose`,
-    `losses` and `metrics`. Noise, padding, controls and capacity are applied around those. Its own
-    parameters are trained with the routers' learning rate, and stay in float32.
+    `losses`, `metrics` and `update_bias`. Noise, padding, controls and capacity are applied around
+    those. Its own parameters are trained with the routers' learning rate, and stay in float32.
 
     Attributes:
         config: the layer's `MoEConfig`.
@@ -64,6 +73,17 @@ class Router(nnx.Module):
         self.weight = nnx.Param(params.weight, info=_MATRIX)
         self.log_noise = nnx.Param(params.log_noise, info=_NOISE) if config.learn_noise else None
         self.bias = SelectionBias(params.bias, info=_BIAS) if config.bias_rate else None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        own = f"{type(self).__name__}.{name}"
+        require(
+            not isinstance(value, jax.Array | np.ndarray),
+            f"{own} is an array, so wrap it in nnx.Param to train it, or else in nnx.Variable",
+        )
+        is_selection_bias = value is None or isinstance(value, SelectionBias)
+        require(name != "bias" or is_selection_bias, f"{own} is the selection bias; rename yours")
+        label_parameters(value, "router")
+        super().__setattr__(name, value)
 
     @property
     def params(self) -> RouterParams:
@@ -84,21 +104,40 @@ class Router(nnx.Module):
         Args:
             logits: [..., S, E], with the noise in training. A barred expert's is -10⁹.
             mask: [..., S], False for padding. Whatever is returned for padding is ignored.
-            training: if this is False, each token's gates must depend on that token alone.
+            training: if this is False, a token's gates must not depend on later tokens. For
+                generating and `evaluate`, they must depend on that token alone.
         """
-        experts, gates = top_k_choice(self.config, logits, _array(self.bias), Controls())
+        call = _CALL.get((Controls(), None))
+        experts, gates = top_k_choice(self.config, logits, _array(self.bias), *call)
         return spread(gates, experts, self.config.num_experts)
 
+    def _choose_in_call(
+        self,
+        logits: jax.Array,
+        mask: jax.Array,
+        controls: Controls,
+        gumbel_key: jax.Array | None,
+    ) -> jax.Array:
+        token = _CALL.set((controls, gumbel_key))
+        try:
+            return self.choose(logits, mask, gumbel_key is not None)
+        finally:
+            _CALL.reset(token)
+
     def losses(self, decision: Decision) -> Mapping[str, ArrayLike]:
-        """Scalars by name, which are averaged over layers, added to the objective and logged."""
+        """Scalars in a dict. Each is averaged over layers, added to the objective and logged."""
         return {}
 
     def metrics(self, decision: Decision) -> Mapping[str, ArrayLike]:
-        """Scalars by name, which are averaged over layers and logged."""
+        """Scalars in a dict. Each is averaged over layers and logged."""
         return {}
 
     def update_bias(self, load: jax.Array) -> None:
-        """Is called after each training step with that step's load [E], to change any state."""
+        """Is called after each training step, with the number of tokens [E] that each expert got.
+
+        This is the only method that may change the router's state, which is its `nnx.Variable`s.
+        They are saved with the model. By default it moves the selection bias, if there is one.
+        """
         if self.bias is not None:
             self.bias[...] = update_bias(self.bias[...], load, self.config.bias_rate)
 
@@ -114,17 +153,22 @@ class Router(nnx.Module):
     ) -> Routing:
         """Routes tokens [..., D]. The options are those of `moe_jax.routing.route`."""
         # The default choice has a faster form, which makes no gate for the other experts.
-        choose = None if type(self).choose is Router.choose else self.choose
+        choose = None if type(self).choose is Router.choose else self._choose_in_call
+        state = jax.tree.leaves(self)
         rules = Rules(self.logits, _array(self.log_noise), _array(self.bias), choose)
         with jax.default_matmul_precision("highest"):  # Coarser logits would choose other experts.
             decision = decide(
                 rules, x, self.config, mask=mask, key=key, step=step, noise=noise, controls=controls
             )
         routing = to_record(decision, self.config, self.balance_loss, training=key is not None)
-        return routing._replace(
-            losses=_scalars(self.losses(decision), "losses"),
-            metrics=_scalars(self.metrics(decision), "metrics"),
+        losses = _scalars(self.losses(decision), "losses")
+        metrics = _scalars(self.metrics(decision), "metrics")
+        require(
+            list(map(id, state)) == list(map(id, jax.tree.leaves(self))),
+            f"{type(self).__name__} changed its state while routing, as dropout and batch "
+            "normalisation do. That change would be lost, so make it in update_bias",
         )
+        return routing._replace(losses=losses, metrics=metrics)
 
 
 @register_router("mlp")
@@ -147,5 +191,13 @@ def make_router(config: MoEConfig, rngs: nnx.Rngs) -> Router:
     arguments = ROUTERS.arguments(config.router, config.router_args)
     BALANCE_LOSSES.arguments(config.balance_loss, config.balance_args)
     router = ROUTERS[config.router](config, rngs=rngs, **arguments)
-    label_parameters(router, "router")
+    kind = type(router)
+    require(hasattr(router, "log_noise"), f"{kind.__name__} must call super().__init__ first")
+    for singular, hook in (("loss", "losses"), ("metric", "metrics")):
+        is_overridden = getattr(kind, hook) is not getattr(Router, hook)
+        require(
+            is_overridden or not hasattr(kind, singular),
+            f"{kind.__name__}.{singular} is never called; name it {hook}",
+        )
+    label_parameters(router, "router")  # Also those that were put into a list later.
     return router

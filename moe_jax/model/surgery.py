@@ -8,8 +8,8 @@ from flax import nnx
 
 from moe_jax.config import MoEConfig
 from moe_jax.errors import require
-from moe_jax.model.changes import require_as_configured
-from moe_jax.model.transformer import Transformer
+from moe_jax.model.changes import changes_from_config, require_as_configured
+from moe_jax.model.transformer import Transformer, model_shapes
 from moe_jax.quantization.int8 import is_int8
 from moe_jax.trees import PyTree, named_leaves, with_leaves
 
@@ -34,9 +34,19 @@ def with_top_k(model: Transformer, k: int | None) -> Transformer:
     moe = model.moe.with_fixed_rules()
     most = moe.num_experts * moe.top_groups // moe.num_groups
     require(1 <= k <= most, f"k must be from 1 to {most}, got {k}")
-    return with_moe_settings(
+    changed = with_moe_settings(
         model, top_k=k, normalize_gates=moe.normalize_gates, group_top_k=moe.group_top_k
     )
+    if model.moe.router in ("linear", "mlp") or changes_from_config(model):
+        return changed
+    # A user's router may have derived values from k when it was built.
+    built = model_shapes(changed.config, changed.moe)
+    for layer, fresh in zip(changed.moe_layers.values(), built.moe_layers.values(), strict=True):
+        leaves = jax.tree.leaves(layer.router)
+        fits = list(map(jnp.shape, leaves)) == [a.shape for a in jax.tree.leaves(fresh.router)]
+        require(fits, f"the router {moe.router!r} has weights for k = {model.moe.top_k} only")
+        layer.router = with_leaves(fresh.router, leaves)
+    return changed
 
 
 def transplant(source: Transformer, fresh: Transformer) -> Transformer:
@@ -44,11 +54,13 @@ def transplant(source: Transformer, fresh: Transformer) -> Transformer:
     given = named_leaves(source)
     for layer in fresh.moe_layers.keys() - source.moe_layers.keys():
         for name, weight in named_leaves(source.blocks[layer].ffn).items():
-            given[f"blocks.{layer}.ffn.experts.{name}"] = weight
-    leaves = (
-        jnp.broadcast_to(given[name], leaf.shape).astype(leaf.dtype) if name in given else leaf
-        for name, leaf in named_leaves(fresh).items()
-    )
+            copies = jnp.broadcast_to(weight, (fresh.moe.num_experts, *weight.shape))
+            given[f"blocks.{layer}.ffn.experts.{name}"] = copies
+    leaves = []
+    for name, leaf in named_leaves(fresh).items():
+        weight = given.pop(name, leaf)
+        require(weight.shape == leaf.shape, f"with these settings, {name} has another shape")
+        leaves.append(weight.astype(leaf.dtype))
     return with_leaves(fresh, leaves)
 
 

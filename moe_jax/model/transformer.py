@@ -47,7 +47,7 @@ class Transformer(nnx.Module):
     """`model(tokens).logits` maps integers [B, S] to next-token logits [B, S, V].
 
     Args:
-        config: the sizes, and all but the MoE blocks.
+        config: every setting except those of the MoE blocks.
         moe: the MoE blocks.
         rngs: for the first weights.
         layers: a spec for each layer. By default, those that the two configs describe.
@@ -104,7 +104,7 @@ class Transformer(nnx.Module):
             lengths: [B] real tokens per row. The rest of a row is padding and is not routed.
             key: a random key in training, None in evaluation.
             step: the training step, by which router noise decays.
-            noise: the noise's scale before its learned factor, in place of that decay.
+            noise: overrides the scheduled scale of that noise. Its learned factor still applies.
             controls: limits on every layer's routing.
         """
         ids = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)

@@ -50,7 +50,7 @@ class ExpertCache:
 
     Attributes:
         predictor: what to prefetch by, if anything.
-        shunned: [L, E] the experts that no token gets for now.
+        barred: [L, E] the experts that no token gets for now.
         unreadable: the keys whose last read failed.
     """
 
@@ -61,7 +61,7 @@ class ExpertCache:
         self._num_experts = load.shape[1]
         self._layouts = layouts = [Layout.of(matrices) for matrices in files.places]
         self.predictor: Predictor | None = Lookahead()
-        self.shunned = np.zeros(load.shape, bool)
+        self.barred = np.zeros(load.shape, bool)
         self.unreadable = set[int]()
         self._pool: HostPool | DevicePool
         if backend in ("auto", "cpu") and expert_backend(backend, like.form, np.float32) == "cpu":
@@ -200,12 +200,12 @@ class ExpertCache:
 
     def prefetch(self, layer: int, ahead: np.ndarray | None) -> None:
         """Reads a coming layer's likely experts while the disk is idle."""
-        if layer == len(self.shunned) or not self.predictor:
+        if layer == len(self.barred) or not self.predictor:
             return
         scores = self.predictor.scores(layer, ahead)
         if scores is None:
             return
-        guesses = best_first(np.where(self.shunned[layer], -np.inf, scores), self._wanted)
+        guesses = best_first(np.where(self.barred[layer], -np.inf, scores), self._wanted)
         kept = self._pool.states == LOADING
         kept[self._awaited] = True
         keys = self._residency.admit(layer * self._num_experts + guesses, kept)

@@ -23,7 +23,9 @@ COPY_VERSION = 1
 
 
 class ExpertFiles:
-    """An expert's *key* is its MoE layer's number · E + its own.
+    """The files from which the cache reads experts.
+
+    An expert's *key* is its MoE layer's number · E + its own.
 
     Attributes:
         places: by key, of each expert's arrays. Call `fill` before reading them.
@@ -76,7 +78,7 @@ class ExpertFiles:
                 for matrices in self._pieces.experts(layer, self._experts):
                     file.writelines(matrix.tobytes() for matrix in matrices)
 
-    def mend(self, key: int) -> None:
+    def repair(self, key: int) -> None:
         """Copies one expert again. If the checkpoint is gone, the copy may still be sound."""
         if not self._is_copy:
             return

@@ -122,6 +122,7 @@ class History:
         self._stretches = collections.deque[_Stretch](maxlen=_KEPT_TOKENS // _STRETCH)
         self._due_at: float = _KEPT_TOKENS if self._is_trained else _WARM_TOKENS
         self._tokens = self._requests = self._updates_left = 0
+        self._next_positions: dict[int, int] = {}  # By row of the batch.
         self.distance = 1.0
         blank = _Stretch(np.zeros(_STRETCH + 1, int), np.zeros((_STRETCH + 1, *self._shape), bool))
         self._updated([blank] * _STRETCHES_PER_UPDATE)  # Compiles it.
@@ -193,8 +194,11 @@ class History:
     def begin(self, step: Step) -> None:
         self._step = step
         self._logits = None
-        self._requests += int(np.sum((step.rows >= 0) & (step.positions == 0)))
         real = step.rows[step.rows >= 0].tolist()
+        for row, position in zip(real, step.positions.tolist(), strict=False):
+            if self._next_positions.get(row) != position:  # A cached prefix may have been skipped.
+                self._requests += 1
+            self._next_positions[row] = position + 1
         if len(set(real)) < len(real):  # A prefill needs nearly every expert anyway.
             return
         state = np.zeros((4, len(step.rows), _WIDTH), np.float32)

@@ -46,11 +46,12 @@ def expert_outputs(loaded: Loaded, layer: int, experts: Sequence[int], x: np.nda
 
 
 class ExpertStore:
-    """Use it between the engine's steps.
+    """Reads, runs and replaces single experts. Use it only between the engine's steps.
 
     Attributes:
         versions: by key, the files of the experts that are not the checkpoint's. Each holds an
             expert's arrays, one after another.
+        changes: how many times an expert's weights in memory have been replaced.
         rebind: is told the number of a layer whose arrays are new.
     """
 
@@ -60,6 +61,7 @@ class ExpertStore:
         self.versions = dict[int, Path]()
         self.layers, self._modules = zip(*loaded.model.moe_layers.items(), strict=True)
         self.shape = len(self.layers), loaded.model.moe.num_experts
+        self.changes = 0
         self.rebind: Callable[[int], None] = lambda _: None
 
     def name(self, key: int) -> str:
@@ -95,6 +97,7 @@ class ExpertStore:
 
     def put(self, key: int, matrices: ExpertParams) -> None:
         """Overwrites the copy in memory."""
+        self.changes += 1
         if self.loaded.cache:
             self.loaded.cache.overwrite(key, matrices)
             return
@@ -105,12 +108,13 @@ class ExpertStore:
 
     def reload(self, key: int) -> None:
         if self.loaded.cache and key not in self.versions:
-            self.loaded.cache.files.mend(key)
+            self.loaded.cache.files.repair(key)
         self.install(key, self.versions.get(key))
 
     def install(self, key: int, file: Path | None) -> None:
         """Makes a file, or else the checkpoint, the source of an expert. Or it raises."""
         if cache := self.loaded.cache:
+            self.changes += 1
             cache.move(key, self._places(file) if file else cache.files.places[key])
         else:
             self.put(key, self._read(key, file))

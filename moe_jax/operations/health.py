@@ -41,7 +41,9 @@ class _Breaker:
 
 
 class Health:
-    """It starts by recording what every expert gives for fixed inputs.
+    """Watches each expert's outputs, and takes a damaged one out of service.
+
+    It starts by recording what every expert gives for fixed inputs.
 
     Attributes:
         open: by key, the breakers that are open.

@@ -21,7 +21,7 @@ ROUTERS_KEY = "routers"
 
 
 def routers_digest(model: Transformer) -> str:
-    """It is the same in any `dtype`, for a bfloat16 export, and after only experts are tuned."""
+    """SHA-256 of the routers. Another `dtype`, an export or tuned experts leave it the same."""
     digest = hashlib.sha256()
     for layer in model.moe_layers.values():
         infos = named_infos(layer.router).values()
@@ -43,7 +43,7 @@ def check_made_for(model: Transformer, file: Path, command: str) -> None:
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:
-    """Of all that inference uses, in the checkpoint's own dtype. It reads a part at a time."""
+    """SHA-256 of all that inference uses, in the checkpoint's dtype. It reads a part at a time."""
     pieces = Pieces(checkpoint)
     digest = hashlib.sha256()
     for name in sorted(pieces.dense_names):

@@ -127,7 +127,7 @@ class Policies:
         cold = self._cold(usable)
         usable &= ~cold[:, None]
         if self.store.loaded.cache:
-            self.store.loaded.cache.shunned = broken | cold
+            self.store.loaded.cache.barred = broken | cold
 
         tables = neutral_tables(self._model, len(tenants.names), self._width)
         tables.allowed[:] = tenants.allowed
@@ -184,6 +184,7 @@ class Policies:
             set(self.health.open) if self.health else None,
             self.qos.uses_stand_ins,
             self.rollout.place if self.rollout else None,
+            self.store.changes,  # Cached prefixes are then out of date, which `steer` sees to.
         )
         if self.steers and situation != self._steered_by:
             self._steered_by = situation

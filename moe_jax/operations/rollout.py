@@ -53,7 +53,7 @@ class State(pydantic.BaseModel):
 
 
 def _digest(store: ExpertStore) -> str:
-    """Of the routers and the experts' dtype. It is quick, and is all that format 1 first had."""
+    """SHA-256 of the routers and the experts' dtype. It is quick, and the oldest states have it."""
     digest = hashlib.sha256()
     for layer in store.loaded.model.moe_layers.values():
         for weight in jax.tree.leaves(layer.router.weight):
@@ -64,7 +64,9 @@ def _digest(store: ExpertStore) -> str:
 
 
 class Rollout:
-    """A step forward is on disk before it takes effect, and it starts from what is there.
+    """Replaces a served model's experts in stages.
+
+    Each stage is written to disk before it takes effect, and a restart goes on from there.
 
     Attributes:
         candidate: the key of the expert that is being replaced, and its new weights [1, ...].
@@ -214,7 +216,7 @@ class Rollout:
 
     @property
     def share(self) -> float:
-        """Of requests, that get the new version."""
+        """The fraction of requests that get the candidate."""
         return self._settings.stages[self.state.stage] if self.candidate else 0
 
     @property

@@ -23,7 +23,9 @@ def _digest(key: str) -> bytes:
 
 
 class Tenants:
-    """Tenant 0 is the operator's own, of `--api_keys`, and has no limits.
+    """The server's tenants, with their keys, their limits and their experts.
+
+    Tenant 0 is the operator's own, of `--api_keys`, and has no limits.
 
     Attributes:
         allowed: [L, N, E]

@@ -13,8 +13,7 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.experts import ExpertParams
-from moe_jax.experts.forms import OUTPUT, Expert, bias_name
-from moe_jax.parameters import Axis, ParamInfo, map_parameters
+from moe_jax.parameters import ParamInfo, map_parameters
 from moe_jax.trees import Leaf, PyTree, Tree
 
 TOKEN_AXES = ("data", "expert")
@@ -60,15 +59,6 @@ def axes_size(mesh: AnyMesh, axes: Axes) -> int:
     return math.prod(mesh.shape.get(axis, 1) for axis in axes)
 
 
-def feed_forward_axes(form: Expert) -> dict[str, tuple[Axis, ...]]:
-    """The logical axes of one expert's arrays, by name."""
-    axes: dict[str, tuple[Axis, ...]] = dict.fromkeys(form.inputs, ("hidden", "embed"))
-    axes[OUTPUT] = ("embed", "hidden")
-    if form.has_biases:
-        axes |= {bias_name(name): axes[name][:1] for name in form.matrices}
-    return axes
-
-
 def _parameter_spec(
     mesh: AnyMesh, shape: tuple[int, ...], info: ParamInfo, storage: Axes
 ) -> PartitionSpec:
@@ -100,7 +90,7 @@ def _map_specs(
             return map_parameters(visit, node)
         arrays = {
             name: visit(node.arrays[name], ParamInfo("expert", ("expert", *axes)))
-            for name, axes in feed_forward_axes(node.form).items()
+            for name, axes in node.form.axes.items()
         }
         return node.replace(**arrays)
 

@@ -1,4 +1,4 @@
-"""Matrices in 8 bits, for inference: each row is whole numbers from -127 to 127, times one scale.
+"""Matrices in 8 bits, for inference: each row is integers from -127 to 127, times one scale.
 
 The row's float32 scale follows its values, as four more bytes. So a matrix [out, in] is still one
 array, int8 [out, in + 4], which is read, cached and replaced like any other.
@@ -20,7 +20,10 @@ def is_int8(weight: Leaf) -> bool:
 def held_as(matrices: Leaf, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """The shape of matrices [..., out, in] when they are held in `dtype`."""
     *rest, width = matrices.shape
-    width += SCALE_BYTES * ((jnp.dtype(dtype) == jnp.int8) - is_int8(matrices))
+    if is_int8(matrices):
+        width -= SCALE_BYTES
+    if jnp.dtype(dtype) == jnp.int8:
+        width += SCALE_BYTES
     sharding = getattr(matrices, "sharding", None)
     return jax.ShapeDtypeStruct((*rest, width), dtype, sharding=sharding)
 

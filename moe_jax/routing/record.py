@@ -100,7 +100,7 @@ class Routing(NamedTuple):
         losses: by name, the router's own losses.
         metrics: by name, the router's own metrics.
         inputs: [..., D] what the router and the experts saw. Only the engine records these.
-        computed: who did the work, if the layer was given a placement.
+        computed: which experts' weights really computed, if stand-ins or a rollout could change it.
     """
 
     experts: jax.Array

@@ -18,7 +18,8 @@ from moe_jax.routing.selection import apply_capacity, limit_groups, one_hot, top
 
 _BARRED_LOGIT = -1e9
 
-Choose = Callable[[jax.Array, jax.Array, bool], jax.Array]  # logits, mask, training -> gates
+# From logits, the mask, controls and, in training, a key for Gumbel noise, to every expert's gate.
+Choose = Callable[[jax.Array, jax.Array, Controls, jax.Array | None], jax.Array]
 
 
 class RouterParams(NamedTuple):
@@ -163,9 +164,15 @@ def _own_choice(
     config: MoEConfig, gates: jax.Array, mask: jax.Array, controls: Controls
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A token's slots take its largest gates of [..., E]. Also counts those that found no slot."""
-    if gates.shape != (*mask.shape, config.num_experts):
-        raise ValueError(f"choose must return a gate for each expert, [..., E]; got {gates.shape}")
+    shape = getattr(gates, "shape", type(gates).__name__)
+    if shape != (*mask.shape, config.num_experts):
+        raise ValueError(f"choose must return a gate for each expert, [..., E]; got {shape}")
     gates = gates.astype(jnp.float32)
+    if controls.forced is not None:  # If the router gave it no gate, it gets the token's mean one.
+        is_forced = one_hot(jnp.broadcast_to(controls.forced, mask.shape), config.num_experts)
+        count = jnp.sum(gates != 0, axis=-1, keepdims=True)
+        mean = jnp.where(count > 0, gates.sum(-1, keepdims=True) / jnp.maximum(count, 1), 1)
+        gates = jnp.where(is_forced & (gates == 0), mean, gates)
     preference = _barred(jnp.where(gates != 0, jnp.abs(gates), -jnp.inf), controls)
     experts = _fill_slots(config, preference, controls)
     wanted = jnp.sum(preference != -jnp.inf, axis=-1, dtype=jnp.int32)
@@ -174,7 +181,7 @@ def _own_choice(
 
 
 class Rules(NamedTuple):
-    """All in which routers differ before their losses. Without `choose`, the choice is top-k."""
+    """The functions and arrays that define a router's choice. Without `choose`, it is top-k."""
 
     logits: Callable[[jax.Array], jax.Array]
     log_noise: jax.Array | None
@@ -222,7 +229,7 @@ def decide(
     else:
         # Far below the others but finite, so that a barred expert causes no NaN in any formula.
         open_logits = jnp.maximum(_barred(logits, controls), _BARRED_LOGIT)
-        every_gate = rules.choose(open_logits, mask, key is not None)
+        every_gate = rules.choose(open_logits, mask, controls, gumbel_key)
         experts, gates, overflow = _own_choice(config, every_gate, mask, controls)
     experts = jnp.where(mask[..., None], experts, -1)
     gates = jnp.where(experts >= 0, gates, 0)

@@ -4,108 +4,45 @@ import asyncio
 import collections
 import contextlib
 import functools
-import json
 import math
-import random
-import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import NoReturn
 
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from moe_jax.errors import InputError, TooLong
-from moe_jax.files import Json
-from moe_jax.inference.generator import prompt_tokens
 from moe_jax.inference.sequence import Sequence
+from moe_jax.serving.choices import ChoiceReader
 from moe_jax.serving.connection import SEND_SECONDS
-from moe_jax.serving.logprobs import Aligned, Aligner, Token
-from moe_jax.serving.protocol import MAX_CHOICES, ChatRequest, Delta, Refusal, Request
+from moe_jax.serving.preparation import Caller, Prepared, prepare
+from moe_jax.serving.protocol import MAX_CHOICES, Refusal, Request
 from moe_jax.serving.service import Service, json_response
-from moe_jax.serving.worker import Choice, Piece
+from moe_jax.serving.worker import Piece
+from moe_jax.serving.writers import Delta, Head, Usage
 
 TOO_FEW_EXPERTS = "a layer has too few healthy experts; the server's log says which"
-_MAX_SCORES = 1_000_000  # Log-probabilities in one answer.
-
-
-def _sequences(
-    service: Service,
-    request: Request,
-    tenant: int,
-    deliver: Callable[[Piece], None],
-    arrival: float,
-) -> list[Sequence]:
-    engine = service.ready_worker().engine
-    sampling = request.sampling()
-    if request.k and not engine.model.config.moe_layers:
-        raise Refusal(400, "the model is dense, so it has no k", "k")
-    if (request.k or 1) > engine.model.moe.top_k:
-        raise Refusal(400, f"k must be at most the model's {engine.model.moe.top_k}", "k")
-    sequences: list[Sequence] = []
-    scored = request.logprob_count is not None
-    # Tenants share the engine evenly, or else requests do.
-    group = tenant if service.settings.tenants else object()
-    lot = random.random()
-    for prompt in request.prompts:
-        try:
-            tokens = prompt_tokens(service.tokenizer, prompt, engine.max_length)
-            engine.check(tokens, sampling)
-        except InputError as error:
-            field = "messages" if isinstance(request, ChatRequest) else "prompt"
-            code = "context_length_exceeded" if isinstance(error, TooLong) else None
-            raise Refusal(400, str(error), field, code) from None
-        for repeat in range(request.n):
-            sequence = Sequence(
-                list(tokens),
-                sampling,
-                scores_prompt=scored and request.echo,
-                owner=Choice(len(sequences), scored, deliver, lot, arrival),
-                top_logprobs=request.logprob_count or 0,
-                repeat=repeat,
-                group=group,
-                tenant=tenant,
-            )
-            sequences.append(sequence)
-    places = (
-        request.echo * s.prompt_length + min(sampling.max_tokens, engine.max_length)
-        for s in sequences
-    )
-    if scored and sum(places) * (1 + sequences[0].top_logprobs) > _MAX_SCORES:
-        raise Refusal(
-            400, f"an answer may have up to {_MAX_SCORES:,} log-probabilities", "logprobs"
-        )
-    return sequences
-
-
-def _scored_prompt(sequence: Sequence) -> list[Token]:
-    first, *others = sequence.tokens[: sequence.prompt_length]
-    if not sequence.prompt_log_probs:
-        return list(map(Token, [first, *others]))
-    top_logprobs = sequence.prompt_top_logprobs or [{}] * len(others)
-    return [Token(first), *map(Token, others, sequence.prompt_log_probs, top_logprobs)]
 
 
 class Answer:
     """One request's sequences, from their submission until they end or the client goes."""
 
-    def __init__(self, service: Service, request: Request, tenant: int) -> None:
+    def __init__(self, service: Service, request: Request, tenant: int, key: str) -> None:
+        self._key = key
         self._service = service
         self._request = request
         self._tenant = tenant
         self._pieces: asyncio.Queue[Piece] = asyncio.Queue()
-        self._sequences: list[Sequence] = []
+        self._prepared: Prepared | None = None
         self._unfinished = 0  # Of its sequences, those that count towards the tenant's queue.
         self._generated: dict[int, int] = {}
-        self._aligners: dict[int, Aligner] = {}
+        self._readers: dict[int, ChoiceReader] = {}
         self._arrival = time.perf_counter()
-        prefix, whole, chunk = request.kinds
-        self._head = {
-            "id": f"{prefix}-{secrets.token_hex(12)}",
-            "object": chunk if request.stream else whole,
-            "created": int(time.time()),
-            "model": service.name,
-        }
+        self._writer = request.writer(Head(service.name, int(time.time())), service.tokenizer)
+
+    @property
+    def _sequences(self) -> list[Sequence]:
+        return self._prepared.sequences if self._prepared else []
 
     def _admit(self, count: int) -> None:
         service = self._service
@@ -142,10 +79,9 @@ class Answer:
             def deliver(piece: Piece) -> None:
                 loop.call_soon_threadsafe(self._pieces.put_nowait, piece)
 
-            arguments = service, self._request, self._tenant, deliver, self._arrival
-            self._sequences = await service.encode(
-                self._tenant, self._request, functools.partial(_sequences, *arguments)
-            )
+            caller = Caller(self._tenant, self._key, self._arrival, deliver)
+            work = functools.partial(prepare, service, self._request, caller)
+            self._prepared = await service.encode(self._tenant, self._request, work)
             worker.submit(self._sequences)
             yield
         finally:
@@ -166,48 +102,23 @@ class Answer:
                 self._add_unfinished(-1)
             yield piece
 
-    def _usage(self) -> dict[str, int]:
-        prompt = sum(sequence.prompt_length for sequence in self._sequences[:: self._request.n])
-        generated = sum(self._generated.values())
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-        }
+    def _usage(self) -> Usage:
+        n = self._request.n
+        by_prompt = [self._sequences[i : i + n] for i in range(0, len(self._sequences), n)]
+        return Usage(
+            prompt=sum(choices[0].prompt_length for choices in by_prompt),
+            cached=sum(min(choice.reused for choice in choices) for choices in by_prompt),
+            completion=sum(self._generated.values()),
+            reasoning=sum(reader.reasoning_tokens for reader in self._readers.values()),
+        )
 
-    def _echo(self, choice: int) -> tuple[str, list[Aligned]]:
-        sequence = self._sequences[choice]
-        prompt = self._request.prompts[choice // self._request.n]
-        tokenizer = self._service.tokenizer
-        first = sequence.tokens[0]
-        if isinstance(prompt, str):  # A special token that it does not begin with was added.
-            hides_first = not prompt.startswith(tokenizer.special_names.get(first, ""))
-        else:
-            hides_first = [first] == tokenizer.bos
-        return self._aligners[choice].echo(_scored_prompt(sequence), hides_first)
-
-    def _choice(self, pieces: list[Piece]) -> Json:
-        """One choice's next pieces, as the protocol sends them."""
-        last = pieces[-1]
-        tokenizer = self._service.tokenizer
-        text = ""
-        tokens: list[Aligned] = []
-        is_first = last.choice not in self._aligners
-        if is_first:
-            sequence = self._sequences[last.choice]
-            self._aligners[last.choice] = Aligner(
-                tokenizer, sequence.tokens[: sequence.prompt_length]
-            )
-            if self._request.echo:
-                text, tokens = self._echo(last.choice)
-        for piece in pieces:
-            is_last = piece.finish_reason is not None
-            tokens += self._aligners[last.choice].add(
-                piece.token, piece.text, is_last, piece.is_eos
-            )
-        text += "".join(piece.text for piece in pieces)
-        delta = Delta(last.choice, text, tokens, is_first, last.finish_reason, last.k)
-        return self._request.choice(delta, tokenizer)
+    def _delta(self, pieces: list[Piece]) -> Delta:
+        assert self._prepared
+        choice = pieces[0].choice
+        if choice not in self._readers:
+            tokenizer = self._service.tokenizer
+            self._readers[choice] = ChoiceReader(self._request, self._prepared, choice, tokenizer)
+        return self._readers[choice].read(pieces)
 
     async def whole(self) -> Response:
         pieces = collections.defaultdict(list)
@@ -215,27 +126,25 @@ class Answer:
             pieces[piece.choice].append(piece)
 
         def body() -> Response:
-            choices = [self._choice(pieces[i]) for i in sorted(pieces)]
-            return json_response(self._head | {"choices": choices, "usage": self._usage()})
+            deltas = [self._delta(pieces[i]) for i in sorted(pieces)]
+            return json_response(self._writer.whole(deltas, self._usage()))
 
         return await asyncio.to_thread(body)  # Many log-probabilities would hold up all streams.
 
     async def events(self) -> AsyncGenerator[str]:
-        def event(body: Json) -> str:
-            return f"data: {json.dumps(body)}\n\n"
+        def written(piece: Piece) -> str:
+            return "".join(self._writer.events(self._delta([piece]), self._usage()))
 
-        def event_of(piece: Piece) -> str:
-            return event(self._head | {"choices": [self._choice([piece])]})
-
+        covers_prompt = self._request.echoes or self._request.return_experts
+        error = None
         try:
             async for piece in self._each_piece():
-                has_echo = self._request.echo and piece.choice not in self._aligners
-                yield await asyncio.to_thread(event_of, piece) if has_echo else event_of(piece)
-            if self._request.stream_options.include_usage:
-                yield event(self._head | {"choices": [], "usage": self._usage()})
+                is_long = covers_prompt and piece.choice not in self._readers
+                if text := await asyncio.to_thread(written, piece) if is_long else written(piece):
+                    yield text
         except Refusal as refusal:
-            yield event(refusal.body)
-        yield "data: [DONE]\n\n"
+            error = refusal.body
+        yield "".join(self._writer.last_events(self._usage(), error))
 
 
 class Reply(Response):

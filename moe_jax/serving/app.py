@@ -1,21 +1,35 @@
 """The HTTP API."""
 
+from collections.abc import Sequence
+
 import fastapi
 import prometheus_client
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from moe_jax.errors import InputError, RunError
 from moe_jax.serving.admin import admin_routes
 from moe_jax.serving.answers import TOO_FEW_EXPERTS, Answer, Reply
-from moe_jax.serving.guards import find_tenant, is_admin, read_json
-from moe_jax.serving.protocol import ChatRequest, CompletionRequest, Refusal
+from moe_jax.serving.chat import ChatRequest
+from moe_jax.serving.completions import CompletionRequest
+from moe_jax.serving.guards import bearer, find_tenant, is_admin, read_json
+from moe_jax.serving.protocol import Refusal, Request
+from moe_jax.serving.responses import ResponsesRequest
 from moe_jax.serving.service import Service, json_response
 
 
-def make_app(service: Service) -> fastapi.FastAPI:
+def make_app(service: Service, cors_origins: Sequence[str] = ()) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None)
+    if cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=("retry-after",),
+        )
     model = {
         "id": service.name,
         "object": "model",
@@ -63,19 +77,21 @@ def make_app(service: Service) -> fastapi.FastAPI:
             raise Refusal(404, f"this server has only {service.name}", "model", "model_not_found")
         return json_response(model)
 
-    async def answer(
-        kind: type[CompletionRequest | ChatRequest], http: fastapi.Request
-    ) -> Response:
-        request = kind.parse(await read_json(http))
-        return Reply(Answer(service, request, http.state.tenant), request.stream)
+    def answer(request: Request, http: fastapi.Request) -> Response:
+        key = bearer(http) if service.tenants.has_keys else ""
+        return Reply(Answer(service, request, http.state.tenant, key), request.stream)
 
     @guarded.post("/v1/completions")
     async def completions(http: fastapi.Request) -> Response:
-        return await answer(CompletionRequest, http)
+        return answer(CompletionRequest.parse(await read_json(http)), http)
 
     @guarded.post("/v1/chat/completions")
     async def chat(http: fastapi.Request) -> Response:
-        return await answer(ChatRequest, http)
+        return answer(ChatRequest.parse(await read_json(http)), http)
+
+    @guarded.post("/v1/responses")
+    async def responses(http: fastapi.Request) -> Response:
+        return answer(ResponsesRequest.parse(await read_json(http)).as_chat(), http)
 
     app.include_router(guarded)
     app.include_router(admin_routes(service))

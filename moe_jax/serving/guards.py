@@ -3,9 +3,12 @@
 import hmac
 import ipaddress
 import json
+import re
+from collections.abc import Sequence
 
 from fastapi import Request
 
+from moe_jax.errors import require
 from moe_jax.operations.tenants import Tenants
 from moe_jax.serving.protocol import Refusal
 
@@ -19,7 +22,19 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _bearer(request: Request) -> str:
+def check_origins(origins: Sequence[str], has_keys: bool) -> None:
+    for origin in origins:
+        if origin == "*":
+            require(has_keys, "--cors_origin=* lets any web page in, so it needs --api_keys")
+        else:
+            require(
+                re.fullmatch(r"[a-z][a-z0-9+.-]*://[^\sA-Z/*,]+", origin),
+                f"--cors_origin must be as a browser sends it, such as https://example.com:8443, "
+                f"in lower case and without a path; got {origin!r}",
+            )
+
+
+def bearer(request: Request) -> str:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     return key.strip() if scheme.lower() == "bearer" else ""
 
@@ -30,14 +45,14 @@ def find_tenant(request: Request, tenants: Tenants) -> int:
         if not is_loopback(request.url.hostname or ""):
             raise Refusal(403, "without API keys, this server answers only to localhost")
         return 0
-    tenant = tenants.find(_bearer(request))
+    tenant = tenants.find(bearer(request))
     if tenant is None:
         raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
     return tenant
 
 
 def is_admin(request: Request, token: str | None) -> bool:
-    return token is not None and hmac.compare_digest(_bearer(request).encode(), token.encode())
+    return token is not None and hmac.compare_digest(bearer(request).encode(), token.encode())
 
 
 def check_admin(request: Request, token: str | None) -> None:

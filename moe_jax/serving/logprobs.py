@@ -2,7 +2,7 @@
 
 import codecs
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from moe_jax.data import Tokenizer
@@ -24,7 +24,10 @@ class Aligned(NamedTuple):
 class Aligner:
     """Follows one choice. It holds a token back until its text is certain."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], shown: Collection[int] = ()
+    ) -> None:
+        self._hidden = tokenizer.special_names.keys() - shown
         self._tokenizer = tokenizer
         self._begins_text = all(token in tokenizer.special_names for token in prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -75,6 +78,6 @@ class Aligner:
     def add(self, token: Token | None, text: str, is_last: bool, is_eos: bool) -> list[Aligned]:
         """Takes a generated token and the text that came with it. Gives those now certain."""
         if token:
-            self._hold(token, is_shown=not is_eos and token.id not in self._tokenizer.special_names)
+            self._hold(token, is_shown=not is_eos and token.id not in self._hidden)
         self._shown += len(text)
         return self._release(is_last)

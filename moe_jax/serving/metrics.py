@@ -72,7 +72,10 @@ class Metrics:
         first = histogram("time_to_first_token_seconds", "Time from arrival to the first token")
         later = histogram("token_latency_seconds", "Time from one token of a sequence to its next")
         tokens = counter("tokens", "Tokens that were prefilled or decoded")
-        self._latencies = [(later.labels(name), first.labels(name)) for name in tenants]
+        cached = counter("cached_tokens", "Prompt tokens that came from the prefix cache")
+        self._first_latencies = [first.labels(name) for name in tenants]
+        self._later_latencies = [later.labels(name) for name in tenants]
+        self._cached_tokens = [cached.labels(name) for name in tenants]
         self._tokens = [tokens.labels(name) for name in tenants]
         self._sequences = counter("sequences", "Sequences that have ended, by outcome", "outcome")
         self.refused = counter("requests_refused", "Requests that got status 429", "cause")
@@ -96,7 +99,10 @@ class Metrics:
         return self._engine.experts.counts if self._engine and self._engine.experts else Counts()
 
     def count_token(self, sequence: Sequence, seconds: float, is_first: bool) -> None:
-        self._latencies[sequence.tenant][is_first].observe(seconds)
+        latencies = self._first_latencies if is_first else self._later_latencies
+        latencies[sequence.tenant].observe(seconds)
+        if is_first:
+            self._cached_tokens[sequence.tenant].inc(sequence.reused)
 
     def count_sequence(self, sequence: Sequence) -> None:
         self._sequences.labels(self._tenants[sequence.tenant], sequence.finish_reason).inc()
@@ -134,7 +140,8 @@ class Metrics:
 
     def _of_the_cache(self) -> Iterator[Metric]:
         counts = self._counts
-        predictor = self._engine and self._engine.experts and self._engine.experts.predictor
+        cache = self._engine.experts if self._engine else None
+        predictor = cache.predictor if cache else None
         yield Gauge("router_expert_hit_rate", "Recent share of experts in memory", self._hit_rate)
         if isinstance(predictor, History):
             text = "Distance between the experts that history predicted and those chosen"
@@ -167,7 +174,7 @@ class Metrics:
         reloads = health.reloads if health else 0
         yield _family(Counter, "expert_breaker_trips", "Breakers that opened", "cause", trips)
         yield Gauge("experts_all_zero", "Experts that the checkpoint stores as zeros", zero)
-        yield Counter("expert_reloads", "Tries to mend an expert by reading it again", reloads)
+        yield Counter("expert_reloads", "Attempts to reload a damaged expert", reloads)
 
     def _of_qos(self) -> Iterator[Metric]:
         qos = self._policies.qos if self._policies else None

@@ -1,38 +1,59 @@
-"""OpenAI's requests, answers and errors, as far as this server knows them."""
+"""What all of OpenAI's requests share: errors, strict parsing and the options of sampling."""
 
-import math
-from typing import Annotated, ClassVar, Literal, NamedTuple, Self, TypeVar
+import abc
+import json
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 import pydantic
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 
 from moe_jax.config import Sampling
 from moe_jax.data import Tokenizer
+from moe_jax.data.chat import Chat
 from moe_jax.files import Json
-from moe_jax.inference.programs import MAX_TOP_LOGPROBS
-from moe_jax.serving.logprobs import Aligned
+from moe_jax.inference.generator import Prompt
+from moe_jax.schema import Fields
+from moe_jax.serving.answer_grammar import AnswerShape
+from moe_jax.serving.writers import Head, Writer
 
 MAX_CHOICES = 128  # Prompts × n, in one request.
-MAX_MESSAGES = 10_000  # And parts of one message.
+MAX_JSON_CHARS = 500_000  # Of one schema, or other JSON that a client is free to shape.
+MAX_JSON_DEPTH = 64
 _MAX_FIELDS = 100
 
 # Otherwise pydantic would make a record of each wrong item, and a body can have a million.
 _Item = TypeVar("_Item")
-_List = Annotated[list[_Item], Field(fail_fast=True)]
+List = Annotated[list[_Item], Field(fail_fast=True)]
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
 
-# Parameters that are accepted only at the value that changes nothing.
+# Parameters of OpenAI, vLLM and llama.cpp that are accepted only where they change nothing.
 _NEUTRAL: dict[str, tuple] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
+    "background": (False,),
+    "bad_words": ([],),
     "best_of": (1,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "include_reasoning": (True,),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
     "suffix": ("",),
-    "tools": ([],),
-    "tool_choice": ("none",),
-    "response_format": ({"type": "text"},),
-    "store": (False,),
+    "top_logprobs": (0,),
+    "truncation": ("disabled",),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
 }
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # They ask for nothing.
+# Labels, and hints about speed, billing or storage.
+_IGNORED = {
+    *("cache_prompt", "include_obfuscation", "metadata", "mm_processor_kwargs", "prediction"),
+    *("priority", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("request_id", "safety_identifier", "service_tier", "store", "user", "verbosity"),
+}
 
 
 class Refusal(Exception):
@@ -56,232 +77,156 @@ class Refusal(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def within_limits(value: Json) -> Json:
+    level: list[object] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]  # type: ignore[attr-defined]
+    if level:
+        raise ValueError(f"it is nested over {MAX_JSON_DEPTH} deep")
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    if len(text) > MAX_JSON_CHARS:
+        raise ValueError(f"it is over the limit of {MAX_JSON_CHARS:,} characters")
+    text.encode()  # Refuses half of a surrogate pair.
+    return value
+
+
+FreeJson = Annotated[Json, pydantic.AfterValidator(within_limits)]
+
+
 class Strict(pydantic.BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
+    """An object of a request, in which null means that a field was not given."""
+
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _has_few_fields(cls, values: object) -> object:
-        if isinstance(values, dict) and len(values) > _MAX_FIELDS:
+    def _without_idle_fields(cls, values: object) -> object:
+        if not isinstance(values, dict):
+            return values
+        if len(values) > _MAX_FIELDS:
             raise ValueError(f"it has over {_MAX_FIELDS} fields")
-        return values
+        known = cls.model_fields
+
+        def is_idle(name: str, value: object) -> bool:
+            return name not in known and (name in _IGNORED or value in _NEUTRAL.get(name, ()))
+
+        return {k: v for k, v in values.items() if v is not None and not is_idle(k, v)}
 
     @classmethod
     def parse(cls, values: object) -> Self:
         if not isinstance(values, dict):
             raise Refusal(400, "the body must be a JSON object")
-        given = {
-            name: value
-            for name, value in values.items()
-            if value is not None and name not in _LABELS and value not in _NEUTRAL.get(name, ())
-        }
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(values)
         except pydantic.ValidationError as error:
             problem = max(error.errors(), key=lambda found: len(found["loc"]))  # The most exact.
         # Parts with a bracket name the members of a union, which mean nothing to a client.
         path = [str(part)[:100] for part in problem["loc"] if "[" not in str(part)]
         where = ".".join(path) or "the body"
         field = path[0] if path else None
-        if problem["type"] == "extra_forbidden":
+        if problem["type"] in ("extra_forbidden", "none_required"):
             raise Refusal(400, f"{where} is not supported", field, "unsupported_parameter")
-        raise Refusal(400, f"{where}: {problem['msg']}", field)
+        raise Refusal(400, f"{where}: {problem['msg'].removeprefix('Value error, ')[:300]}", field)
+
+
+class Lenient(Strict, extra="ignore"):
+    """A part of an earlier answer, which clients send back with fields of their own."""
 
 
 class _StreamOptions(Strict):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class _Request(Strict):
-    default_max_tokens: ClassVar[int]
+class Schema(Strict):
+    name: str = ""
+    description: str = ""
+    strict: bool = False  # A schema is always enforced.
+    definition: FreeJson = Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("the type json_schema needs a json_schema")
+        return self
+
+    @property
+    def definition(self) -> Json | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class Options(Strict):
+    """What every kind of request may set."""
 
     model: str = ""
-    max_tokens: int | None = Field(None, ge=0, lt=2**31)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[str, object] = Field({}, max_length=4096)
+    min_tokens: _Count = 0
     seed: int | None = None
-    stop: str | _List[str] = []
+    stop: str | List[str] = []
+    stop_token_ids: List[_Count] = Field([], max_length=4096)
+    ignore_eos: bool = False
     k: int | None = Field(None, ge=1, lt=2**31)
+    cache_salt: str = Field("", max_length=1000)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
-    def sampling(self) -> Sampling:
-        limit = self.default_max_tokens if self.max_tokens is None else self.max_tokens
-        seed = None if self.seed is None else self.seed % 2**64
-        stop = [self.stop] if isinstance(self.stop, str) and self.stop else self.stop
-        return Sampling(
-            max_tokens=limit,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            seed=seed,
-            stop=tuple(stop),
-            k=self.k,
-        )
 
+class Request(Options, abc.ABC):
+    """A request for completions of one or more prompts."""
 
-class Delta(NamedTuple):
-    """What is sent of one choice at a time: all of it, or one event's part."""
+    prompt_field: ClassVar[str]
 
-    choice: int
-    text: str
-    tokens: list[Aligned]  # Only if log-probabilities are wanted.
-    is_first: bool
-    finish_reason: str | None
-    k: int | None
-
-
-def _finite(log_prob: float | None) -> float | None:
-    return -9999.0 if log_prob == -math.inf else log_prob  # As OpenAI writes it.
-
-
-def _completion_name(data: bytes) -> str:
-    """Part of a character is written as OpenAI's completions write it."""
-    try:
-        return data.decode()
-    except UnicodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def _prompt_form(prompt: object) -> str:
-    """A list is known by its first item, so that an error names the item that differs."""
-    if not isinstance(prompt, list):
-        return "[text]"
-    first = prompt[0] if prompt else None
-    if isinstance(first, str):
-        return "[texts]"
-    return "[lists]" if isinstance(first, list) else "[ids]"
-
-
-_Prompt = Annotated[
-    Annotated[str, Tag("[text]")]
-    | Annotated[_List[str], Tag("[texts]")]
-    | Annotated[_List[int], Tag("[ids]")]
-    | Annotated[_List[_List[int]], Field(max_length=MAX_CHOICES), Tag("[lists]")],
-    Discriminator(_prompt_form),
-]
-
-
-class CompletionRequest(_Request):
-    default_max_tokens = 16
-    kinds: ClassVar = ("cmpl", "text_completion", "text_completion")
-
-    prompt: _Prompt
-    echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    max_tokens: _Count | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    return_token_ids: bool = False
+    return_experts: bool = False
 
     @property
-    def prompts(self) -> list:
-        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return [self.prompt] if is_one else list(self.prompt)
+    @abc.abstractmethod
+    def prompts(self) -> Sequence[Prompt | Chat]: ...
 
     @property
-    def logprob_count(self) -> int | None:
-        return self.logprobs
-
-    @property
+    @abc.abstractmethod
     def size(self) -> int:
-        """In characters, or in tokens where the prompts are ids."""
-        return sum(map(len, self.prompts))
-
-    def choice(self, delta: Delta, tokenizer: Tokenizer) -> Json:
-        def top_logprobs(aligned: Aligned) -> dict[str, float | None] | None:
-            token = aligned.token
-            if token.top_logprobs is None or token.log_prob is None:
-                return None
-            # The token itself is always among them. Of two that read alike, the likelier stays.
-            named: dict[str, float | None] = {}
-            for other, log_prob in (token.top_logprobs | {token.id: token.log_prob}).items():
-                name = _completion_name(tokenizer.token_bytes(other, aligned.begins_text))
-                named.setdefault(name, _finite(log_prob))
-            return named
-
-        scores = None
-        if self.logprobs is not None:
-            scores = {
-                "tokens": [_completion_name(aligned.data) for aligned in delta.tokens],
-                "token_logprobs": [_finite(aligned.token.log_prob) for aligned in delta.tokens],
-                "top_logprobs": list(map(top_logprobs, delta.tokens)),
-                "text_offset": [aligned.offset for aligned in delta.tokens],
-            }
-        return {
-            "index": delta.choice,
-            "text": delta.text,
-            "logprobs": scores,
-            "k": delta.k,
-            "finish_reason": delta.finish_reason,
-        }
-
-
-class _TextPart(Strict):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[_List[_TextPart], Field(max_length=MAX_MESSAGES)]
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _without_empty_fields(cls, values: object) -> object:
-        """Clients send an earlier answer back as they got it, with their own empty fields."""
-        if not isinstance(values, dict):
-            return values
-        return {k: v for k, v in values.items() if k == "content" or v not in (None, [])}
-
-
-class ChatRequest(_Request):
-    default_max_tokens = 1024
-    kinds: ClassVar = ("chatcmpl", "chat.completion", "chat.completion.chunk")
-    echo: ClassVar = False
-
-    messages: _List[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    max_tokens: int | None = Field(None, ge=1, lt=2**31)
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-
-    def model_post_init(self, _context: object) -> None:
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        """About how long its prompts are, in characters or in tokens."""
 
     @property
-    def prompts(self) -> list:
-        def plain(message: _Message) -> dict[str, str]:
-            parts = message.content
-            content = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
-            return {"role": message.role.replace("developer", "system"), "content": content}
-
-        return [list(map(plain, self.messages))]
-
-    @property
+    @abc.abstractmethod
     def logprob_count(self) -> int | None:
-        return self.top_logprobs if self.logprobs or self.top_logprobs else None
+        """How many top logprobs it wants, or None if it wants no logprobs at all."""
+
+    @abc.abstractmethod
+    def writer(self, head: Head, tokenizer: Tokenizer) -> Writer: ...
 
     @property
-    def size(self) -> int:
-        """In characters."""
-        return sum(len(message["content"]) for message in self.prompts[0])
+    def echoes(self) -> bool:
+        return False
 
-    def choice(self, delta: Delta, tokenizer: Tokenizer) -> Json:
-        def entry(data: bytes, log_prob: float | None) -> Json:
-            name = data.decode(errors="backslashreplace")
-            return {"token": name, "logprob": _finite(log_prob), "bytes": list(data)}
+    def shape(self, tokenizer: Tokenizer, prompt: list[int]) -> AnswerShape:
+        return AnswerShape(schema=self.response_format.definition)
 
-        def with_top_logprobs(aligned: Aligned) -> Json:
-            top = [
-                entry(tokenizer.token_bytes(other, aligned.begins_text), log_prob)
-                for other, log_prob in (aligned.token.top_logprobs or {}).items()
-            ]
-            return entry(aligned.data, aligned.token.log_prob) | {"top_logprobs": top}
-
-        scores = list(map(with_top_logprobs, delta.tokens))
-        role = {"role": "assistant"} if delta.is_first else {}
-        return {
-            "index": delta.choice,
-            "delta" if self.stream else "message": role | {"content": delta.text},
-            "logprobs": None if self.logprob_count is None else {"content": scores},
-            "k": delta.k,
-            "finish_reason": delta.finish_reason,
-        }
-
-
-Request = CompletionRequest | ChatRequest
+    def sampling(self, defaults: Fields, max_tokens: int) -> Sampling:
+        """`defaults` are the checkpoint's. Without any, the temperature is 1, as OpenAI's is."""
+        names = Options.model_fields.keys() & Sampling.__dataclass_fields__.keys()
+        given = {name: getattr(self, name) for name in names & self.model_fields_set}
+        if self.seed is not None:
+            given["seed"] = self.seed % 2**64
+        if self.top_k == -1:  # As vLLM writes "all".
+            given["top_k"] = 0
+        if not self.stop:
+            given.pop("stop", None)
+        return Sampling(**{"temperature": 1.0, **defaults, **given, "max_tokens": max_tokens})

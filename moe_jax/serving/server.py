@@ -6,19 +6,21 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import uvicorn
 
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.config import Backend
+from moe_jax.config.sampling import sampling_defaults
 from moe_jax.errors import InputError, RunError, first_line, require
 from moe_jax.locks import locked
 from moe_jax.operations.settings import Settings, read_settings
 from moe_jax.operations.tenants import Tenants
 from moe_jax.serving.app import make_app
 from moe_jax.serving.connection import Connection
-from moe_jax.serving.guards import is_loopback
+from moe_jax.serving.guards import check_origins, is_loopback
 from moe_jax.serving.metrics import Metrics
 from moe_jax.serving.service import Service
 from moe_jax.serving.startup import EngineOptions, choose_context, make_worker
@@ -59,6 +61,8 @@ def serve(
     max_queue: int = 256,
     kv_memory: str = "2GB",
     context: int | None = None,
+    prefix_cache: bool = True,
+    cors_origin: Sequence[str] = (),
     step: int | None = None,
     tokenizer: str | None = None,
     config: str | None = None,
@@ -80,19 +84,23 @@ def serve(
         1 <= max_batch <= 1024 and max_queue >= 1,
         "--max_batch must be from 1 to 1024, and --max_queue above 0",
     )
+    check_origins(cors_origin, bool(keys or settings.tenants))
     kv_bytes = parse_size(kv_memory, "--kv_memory")
     checkpoint = open_checkpoint(source, step, backend)
     context = choose_context(checkpoint.model, context)
-    engine_options = EngineOptions(kv_bytes, max_batch, context, dtype, expert_memory, profile)
+    engine_options = EngineOptions(
+        kv_bytes, max_batch, context, prefix_cache, dtype, expert_memory, profile
+    )
     folder = Path(source).expanduser()
     name = folder.resolve().name if folder.exists() else source
     tenants = Tenants(settings, keys, checkpoint.model, checkpoint.moe, time.monotonic)
     metrics = Metrics(checkpoint.model, checkpoint.moe, tenants.names)
+    defaults = sampling_defaults(checkpoint.generation)
     service = Service(
-        name, tokenizer_of(checkpoint, tokenizer), metrics, settings, tenants, max_queue
+        name, tokenizer_of(checkpoint, tokenizer), metrics, settings, tenants, max_queue, defaults
     )
     options = uvicorn.Config(
-        make_app(service),
+        make_app(service, cors_origin),
         http=Connection,
         ws="none",
         log_config=None,

@@ -7,18 +7,21 @@ import json
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from starlette.responses import Response
 
 from moe_jax.data import Tokenizer
-from moe_jax.inference.sequence import Sequence
 from moe_jax.operations.settings import Settings
 from moe_jax.operations.tenants import Tenants
+from moe_jax.schema import Fields
 from moe_jax.serving.metrics import Metrics
 from moe_jax.serving.protocol import Refusal, Request
 from moe_jax.serving.worker import Worker
 
 _LONG_PROMPT = 20_000  # Characters, which take some ten milliseconds to tokenise.
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass
@@ -31,6 +34,7 @@ class Service:
     settings: Settings
     tenants: Tenants
     max_queue: int  # For each tenant.
+    sampling_defaults: Fields  # The checkpoint's.
     worker: Worker | None = None
 
     def __post_init__(self) -> None:
@@ -46,9 +50,7 @@ class Service:
             raise Refusal(503, "the model is not ready")
         return self.worker
 
-    async def encode(
-        self, tenant: int, request: Request, tokenise: Callable[[], list[Sequence]]
-    ) -> list[Sequence]:
+    async def encode(self, tenant: int, request: Request, tokenise: Callable[[], Result]) -> Result:
         """Long and short prompts, and chats and completions, each have a thread, so that a slow
         request holds up only its own kind. Tenants take turns at each."""
         lane = type(request), request.size > _LONG_PROMPT

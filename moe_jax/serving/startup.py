@@ -11,7 +11,7 @@ from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.config import ModelConfig
 from moe_jax.errors import require
-from moe_jax.inference.engine import Engine, Parts
+from moe_jax.inference.engine import Engine, Parts, device_budget
 from moe_jax.inference.generator import MAX_CACHE_TOKENS
 from moe_jax.model.counts import kv_values
 from moe_jax.model.mixers import PAGE_SIZE
@@ -28,7 +28,6 @@ from moe_jax.units import size_text
 
 log = logging.getLogger(__name__)
 
-_SHARED_CHUNK = 32
 _MAX_LENGTH = 1 << 17
 
 
@@ -38,6 +37,7 @@ class EngineOptions(NamedTuple):
     kv_bytes: int
     max_batch: int
     context: int
+    prefix_cache: bool
     dtype: str | None
     expert_memory: str | None
     profile: str | None
@@ -59,7 +59,7 @@ def choose_context(model: ModelConfig, wanted: int | None) -> int:
 
 
 def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions) -> Worker:
-    kv_bytes, max_batch, context, dtype, expert_memory, profile = options
+    kv_bytes, max_batch, context, prefix_cache, dtype, expert_memory, profile = options
     settings = service.settings
     tenants = service.tenants
     if not service.tokenizer.chat_template:  # Otherwise its renderer starts while the model loads.
@@ -95,7 +95,8 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
         [service.tokenizer.separator, *config.end_tokens],
         max_batch=max_batch,
         cache_tokens=pages * PAGE_SIZE,
-        shared_chunk=_SHARED_CHUNK,
+        shared_chunk=device_budget().shared_chunk,
+        prefix_cache=prefix_cache,
         experts=loaded.cache,
         max_length=context,
         observer=observe,

@@ -15,6 +15,7 @@ import numpy as np
 from moe_jax.data import Tokenizer
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.generator import new_text
+from moe_jax.inference.grammar import Grammars
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.text import TextStream
 from moe_jax.operations.policies import Policies
@@ -46,6 +47,7 @@ class Choice:
 
     index: int
     scored: bool
+    shown: frozenset[int]  # The special tokens whose names its text has.
     deliver: Callable[[Piece], None]
     lot: float  # From 0 to 1. A rollout reaches the lowest first.
     last_time: float  # Of its request's arrival, and then of its last token.
@@ -63,13 +65,14 @@ def _newest_token(sequence: Sequence) -> Token:
 
 
 class Worker:
-    """Its methods, but for `run`, may be called from any thread."""
+    """Runs the engine's loop for the request handlers, which may call it from any thread."""
 
     def __init__(
         self, engine: Engine, policies: Policies | None, tokenizer: Tokenizer, metrics: Metrics
     ) -> None:
         self.engine = engine
         self.policies = policies
+        self.grammars = Grammars(tokenizer, engine.model.config.vocab_size, engine.eos_tokens)
         self._tokenizer = tokenizer
         self._metrics = metrics
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -117,14 +120,16 @@ class Worker:
         choice = sequence.owner
         now = time.perf_counter()
         if sequence.finish_reason == "error":
-            log.error("A request failed: %s", self.engine.failure)
+            log.error("A request failed: %s", sequence.failure)
             return Piece(choice.index, "error")
         is_first = choice.stream is None
         self._metrics.count_token(sequence, now - choice.last_time, is_first)
         choice.last_time = now
         if is_first:
             prompt = sequence.tokens[: sequence.prompt_length]
-            choice.stream = TextStream(self._tokenizer, prompt, sequence.sampling.stop)
+            choice.stream = TextStream(
+                self._tokenizer, prompt, sequence.sampling.stop, choice.shown
+            )
         is_eos = sequence.finish_reason == "stop"  # Until its text is searched for stop strings.
         text = new_text(self.engine, sequence, choice.stream)
         generated = len(sequence.tokens) - sequence.prompt_length

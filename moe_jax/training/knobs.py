@@ -12,8 +12,9 @@ from moe_jax.schema import Section, SomeSection, flatten
 
 Knobs = dict[str, np.generic]
 
+MOE_KNOB_FIELDS = ("moe.balance_weight", "moe.z_weight", "moe.noise_std", "moe.noise_decay")
 KNOB_FIELDS = (
-    *("seed", "moe.balance_weight", "moe.z_weight", "moe.noise_std", "moe.noise_decay"),
+    *("seed", *MOE_KNOB_FIELDS),
     *("optimizer.learning_rate", "optimizer.clip_norm", "optimizer.weight_decay"),
     *("optimizer.router.learning_rate", "optimizer.router.clip_norm"),
     *("optimizer.experts.learning_rate", "optimizer.experts.clip_norm"),
@@ -32,7 +33,9 @@ def split_knobs(config: Config) -> tuple[Config, Knobs]:
 
     knobs: Knobs = {name: np.float32(value(name)) for name in KNOB_FIELDS}
     knobs["seed"] = np.int32(config.seed)
-    return Config.from_dict({k: v for k, v in fields.items() if k not in knobs}), knobs
+    # A user's router may read any field of its config, so for it they keep their values.
+    kept = () if config.moe.router in ("linear", "mlp") else MOE_KNOB_FIELDS
+    return Config.from_dict({k: v for k, v in fields.items() if k not in knobs or k in kept}), knobs
 
 
 def with_knobs(section: SomeSection, knobs: Knobs, prefix: str = "") -> SomeSection:

@@ -18,15 +18,19 @@ from moe_jax.checkpoints.loading import held_in
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
 from moe_jax.config import Config
 from moe_jax.data import Corpus, Rows, open_corpus, training_rows
-from moe_jax.errors import Diverged, InputError, RunError
+from moe_jax.errors import Diverged, InputError, RunError, require
+from moe_jax.experts.forms import expert_form, fused_gate
 from moe_jax.files import local_path
 from moe_jax.kernels.backends import check_device, choose_backend
-from moe_jax.model import Transformer, count_parameters
+from moe_jax.model import Router, Transformer, count_parameters
 from moe_jax.model.causality import trains_causally
+from moe_jax.model.surgery import with_moe_settings
 from moe_jax.parallel import hosts
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device
 from moe_jax.parallel.mesh import check_mesh, make_mesh
+from moe_jax.registry import ROUTERS
 from moe_jax.schema import Value
+from moe_jax.training.knobs import MOE_KNOB_FIELDS
 from moe_jax.training.metrics import NON_CAUSAL_LOSS, MetricsLog, Record, step_record
 from moe_jax.training.program import OwnParts, Program
 from moe_jax.training.progress import Progress
@@ -34,7 +38,7 @@ from moe_jax.training.signals import deferred_signals
 from moe_jax.training.start import Start, settle
 from moe_jax.training.step import TrainState
 from moe_jax.training.validation import Validation
-from moe_jax.trees import shapes_of
+from moe_jax.trees import named_leaves, shapes_of
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +92,11 @@ def train(
         weights = config.data.domain_weights
         rows = training_rows(corpus, config.data.seq_len, config.seed, weights, start.data_version)
         mesh = make_mesh(*config.mesh.shape)
-        like = held_in(shapes_of(model), "float32", mesh) if model and start.changes else None
+        like = None
+        if model and start.changes:
+            names = (field.removeprefix("moe.") for field in MOE_KNOB_FIELDS)
+            knobs = {name: getattr(config.moe, name) for name in names}
+            like = held_in(with_moe_settings(shapes_of(model), **knobs), "float32", mesh)
         program = Program(config, mesh, OwnParts(like, optimizer))
         program.check_memory()
         is_causal = trains_causally(program.shapes.model)
@@ -107,6 +115,10 @@ def train(
     with _naming_what_is_saved(folder), _opened(folder, stored, start) as metrics:
         _introduce(run, start, corpus, backend)
         done = folder.checkpoints.latest()
+        if done and model:
+            log.warning("%s has weights of its own, so the given model's are not used", folder.path)
+        if done and own_optimizer:
+            _check_same_optimizer(folder, done, program.shapes)
         if done == config.steps:
             log.info("The run is complete. Raise --config.steps to go on")
             return Result(config, done, metrics.last if metrics else None, None)
@@ -116,6 +128,12 @@ def train(
         else:
             state = program.init(start.source)
         return _run_steps(run, state, metrics)
+
+
+def _check_same_optimizer(folder: RunFolder, step: int, state: TrainState) -> None:
+    stored = {name for name in folder.checkpoints.names(step) if name.startswith("moments.")}
+    is_same = stored == named_leaves({"moments": state.moments}).keys()
+    require(is_same, f"the run in {folder.path} was trained with another kind of optimizer")
 
 
 def _copy_model_files(folder: RunFolder, start: Start) -> None:
@@ -242,7 +260,13 @@ def _introduce(run: _Run, start: Start, corpus: Corpus, backend: str) -> None:
     total, active = count_parameters(shapes.model)
     moe = config.moe
     kind = f"top-{moe.top_k} of {moe.num_experts} experts" if shapes.model.moe_layers else "dense"
-    log.info("Model: %s", f"{total:,} parameters, {active:,} active; {kind}; {backend} backend")
+    backend += " backend"
+    if backend == "cpu backend" and not fused_gate(expert_form(moe)):
+        backend += ", with this form of experts on xla"
+    log.info("Model: %s", f"{total:,} parameters, {active:,} active; {kind}; {backend}")
+    is_upcycled = start.source and not start.source.model.moe_layers and shapes.model.moe_layers
+    if is_upcycled and ROUTERS[moe.router].choose is not Router.choose:
+        log.warning("Unless this router's gates sum to 1, the model starts unlike the dense one")
     if config.init_from or start.began_in_memory:
         trained = sum(leaf.size for leaf in jax.tree.leaves(run.program.gradient_shapes))
         how = f"at a learning rate of {config.optimizer.learning_rate:g}"

@@ -18,7 +18,7 @@ from moe_jax.data import Corpus, load_tokenizer, open_corpus
 from moe_jax.data.holdout import Domain
 from moe_jax.errors import Busy, require
 from moe_jax.files import local_path, visible_files
-from moe_jax.inference.generator import Generator, Prompt
+from moe_jax.inference.generator import Generator, Prompt, prompt_tokens
 from moe_jax.locks import locked
 from moe_jax.schema import Value
 
@@ -177,7 +177,7 @@ def augment(
     chosen = _choose_domain(corpus, domain)
 
     generator = Generator(source, max_batch=_BATCH, **model)
-    generator.tokenizer.encode_chat([{"role": "user", "content": ""}])  # It must have a template.
+    prompt_tokens(generator.tokenizer, [{"role": "user", "content": ""}])  # It needs a template.
     prompts = [(_RESTYLE, style)] if style else [(_TRANSLATE, via), (_TRANSLATE, language)]
     method = f"restyled {style}" if style else f"back-translated through {via}"
     labels = {"model_written": True, "model": str(source), "method": method, "domain": chosen.name}

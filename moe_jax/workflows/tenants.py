@@ -65,7 +65,7 @@ def _train(
     held_out: list[Window],
     length: int,
     steps: int,
-    rate: float,
+    learning_rate: float,
 ) -> Tenant:
     def held_out_loss(embedding: jax.Array) -> float:
         batches = [_batch(held_out[i : i + _ROWS], length) for i in range(0, len(held_out), _ROWS)]
@@ -73,7 +73,7 @@ def _train(
         return total / sum(int(batch.lengths.sum()) for batch in batches)
 
     embedding = zero = jnp.zeros(model.config.d_model, jnp.float32)
-    optimizer = optax.adam(optax.linear_schedule(rate, 0, steps))
+    optimizer = optax.adam(optax.linear_schedule(learning_rate, 0, steps))
     moments = optimizer.init(zero)
     order = np.random.default_rng(0).permutation(len(fitted))
     for step, picks in enumerate(np.resize(order, (steps, _ROWS)), 1):

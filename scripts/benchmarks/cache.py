@@ -17,20 +17,24 @@ from common import GRANITE, questions, table
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.checkpoints.tensors import aligned_empty
 from moe_jax.config import Sampling
+from moe_jax.data.chat import Chat
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
 from moe_jax.offload.history import History
 from moe_jax.offload.loading import load_for_engine
 from moe_jax.offload.prefetch import Lookahead
 
-PROMPTS, TOKENS = 4, 32
-TRAINING_PROMPTS, TRAINING_TOKENS = 48, 113
+PROMPTS = 4
+TOKENS = 32
+TRAINING_PROMPTS = 48
+TRAINING_TOKENS = 113
 BUDGETS = {"600MB": 190, "1200MB": 380}  # With the experts that they hold.
 
 
 def disk_speed(file):
     """Bytes a second of direct reads of one expert's size, from four threads."""
-    size, descriptor = 3 << 20, os.open(file, os.O_RDONLY | os.O_DIRECT)
+    size = 3 << 20
+    descriptor = os.open(file, os.O_RDONLY | os.O_DIRECT)
     starts = np.random.default_rng(0).permutation(file.stat().st_size // size).tolist()
 
     def read(part):
@@ -46,7 +50,9 @@ def disk_speed(file):
 
 def decode(loaded, prompts, observer=None):
     """The tokens, and for each decoded one the seconds and the growth of the cache's counts."""
-    engine, answers, totals = Engine(loaded.model, experts=loaded.cache, observer=observer), [], 0
+    engine = Engine(loaded.model, experts=loaded.cache, observer=observer)
+    answers = []
+    totals = 0
 
     def now():
         counts = dataclasses.astuple(loaded.cache.counts) if loaded.cache else ()
@@ -67,7 +73,9 @@ class Recall:
     """Watches a predictor: how many of a decoded token's experts are among its k and 1.5·k best."""
 
     def __init__(self, predictor):
-        self.predictor, self.found, self.trace = predictor, [], []
+        self.predictor = predictor
+        self.found = []
+        self.trace = []
 
     def begin(self, batch):
         self.predictor.begin(batch)
@@ -82,7 +90,8 @@ class Recall:
     def end(self, experts):
         self.predictor.end(experts)
         for layer, ranked in self.ranked.items():
-            (chosen,), k = experts[layer], experts[layer].shape[1]
+            (chosen,) = experts[layer]
+            k = experts[layer].shape[1]
             self.found.append([np.isin(chosen, ranked[:n]).mean() for n in (k, k * 3 // 2)])
         if len(experts[0]) == 1:
             self.trace += [(layer, e) for layer, row in enumerate(experts) for e in row[0].tolist()]
@@ -90,11 +99,13 @@ class Recall:
 
 def replayed_hit_rate(trace, slots, is_optimal):
     """Under LRU, or under Belady's rule, which evicts what is needed last. Both start warm."""
-    upcoming, following = {}, []
+    upcoming = {}
+    following = []
     for time_, key in reversed(list(enumerate(trace))):
         following.append(upcoming.get(key, len(trace)))
         upcoming[key] = time_
-    held, hits = collections.OrderedDict(), []
+    held = collections.OrderedDict()
+    hits = []
     for key, next_use in zip(trace, reversed(following), strict=True):
         if len(held) == slots:
             hits.append(key in held)
@@ -150,8 +161,9 @@ def main(history_file):
     checkpoint = open_checkpoint(GRANITE)
     tokenizer = tokenizer_of(checkpoint)
     texts = questions(PROMPTS + TRAINING_PROMPTS)
-    chats = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
-    prompts, whole = chats[:PROMPTS], load_for_engine(checkpoint, None, "3GB")
+    chats = [tokenizer.encode_chat(Chat([{"role": "user", "content": text}])) for text in texts]
+    prompts = chats[:PROMPTS]
+    whole = load_for_engine(checkpoint, None, "3GB")
     train_history(whole, chats[PROMPTS:], history_file)
     predictors = {
         "none": lambda: None,
@@ -173,7 +185,8 @@ def main(history_file):
     disk = max(disk_speed(checkpoint.folder / "model.safetensors") for _ in range(3))
     title = f"Decoding; {1 / resident:.1f} tokens/s when resident, disk at {disk / 1e9:.1f} GB/s"
     columns = "Tokens/s", "Of the limit", "Hit rate", "Stall a token", "Read a token"
-    row, speeds = table(title, "Budget", "Prefetch", *columns), {}
+    row = table(title, "Budget", "Prefetch", *columns)
+    speeds = {}
     for budget in BUDGETS:
         for name, predictor in predictors.items():
             loaded = load_for_engine(checkpoint, None, budget)

@@ -17,7 +17,8 @@ from moe_jax.cli.main import COMMANDS
 
 SWEEP = Path(__file__).resolve().parents[2] / "experiments" / "balance.py"
 MOE_JAX = [sys.executable, "-m", "moe_jax"]
-RUN, BIG = "--model=run", f"--model={GRANITE}"
+RUN = "--model=run"
+BIG = f"--model={GRANITE}"
 CASES = {
     "train, 1 step": "train --workdir=run --config.steps=1 --config.data.path=text",
     "train, on 1 GB of new text": "train --workdir=big --config.steps=1 --config.data.path=1GB",
@@ -56,7 +57,8 @@ def write_texts():
 
 def measure(arguments):
     """Seconds, and the peak of resident bytes."""
-    start, said = time.perf_counter(), []
+    start = time.perf_counter()
+    said = []
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*MOE_JAX, *arguments], **options) as child:
         for line in child.stderr:

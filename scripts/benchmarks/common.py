@@ -11,7 +11,9 @@ from moe_jax import ExpertParams
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-_SETTLE_SECONDS, _TURN_SECONDS, _SLOW_SECONDS = 0.03, 0.1, 3.0
+_SETTLE_SECONDS = 0.03
+_TURN_SECONDS = 0.1
+_SLOW_SECONDS = 3.0
 
 
 def interleaved(contenders, rounds=7):
@@ -30,7 +32,8 @@ def interleaved(contenders, rounds=7):
             time.sleep(_SETTLE_SECONDS)
             if not is_slow:
                 run()
-            calls, start = 0, time.perf_counter()
+            calls = 0
+            start = time.perf_counter()
             while not calls or time.perf_counter() - start < _TURN_SECONDS:
                 run()
                 calls += 1

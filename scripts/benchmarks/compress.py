@@ -14,7 +14,8 @@ from moe_jax.data.windows import hold_out_quarter, read_windows
 from moe_jax.training import train
 from moe_jax.workflows.compress import score, shrink
 
-LENGTH, TOKENS = 511, 12_000
+LENGTH = 511
+TOKENS = 12_000
 TRAINING_CHARS = 200_000  # The end of the manual, which is not scored.
 UPCYCLING = {
     "init_from": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -29,7 +30,8 @@ UPCYCLING = {
 
 def measure(source, keep, text):
     checkpoint = open_checkpoint(source)
-    model, data = read_model(checkpoint), DataConfig(path=str(text))
+    model = read_model(checkpoint)
+    data = DataConfig(path=str(text))
     fitted, held_out = hold_out_quarter(
         read_windows(data, tokenizer_of(checkpoint), LENGTH, TOKENS)
     )
@@ -46,7 +48,8 @@ def measure(source, keep, text):
 if __name__ == "__main__":
     row = table("Held-out perplexity, and each method's own time", "Model", "Before", *METHODS)
     with tempfile.TemporaryDirectory() as folder:
-        text, run = Path(folder, "manual.txt"), Path(folder, "run")
+        text = Path(folder, "manual.txt")
+        run = Path(folder, "run")
         manual = "\n".join(dict.fromkeys(topics.values()))
         text.write_text(manual[:-TRAINING_CHARS])
         row("Granite, 32 to 24", *measure(GRANITE, 24, text))

@@ -29,9 +29,11 @@ def run_job(job, arguments, seconds, variables=None):
     command = [sys.executable, Path(__file__).with_name("gpu_jobs.py"), job, json.dumps(arguments)]
     try:
         done = subprocess.run(command, env=environment, capture_output=True, timeout=seconds)
-        output, reason = done.stdout, (done.stderr.decode().strip().splitlines() or ["crashed"])[-1]
+        output = done.stdout
+        reason = (done.stderr.decode().strip().splitlines() or ["crashed"])[-1]
     except subprocess.TimeoutExpired as error:
-        output, reason = error.stdout or b"", "out of time"
+        output = error.stdout or b""
+        reason = "out of time"
     results = [json.loads(line) for line in output.splitlines() if line.startswith(b'{"')]
     return results + [{"failed": reason[:200]}] * (len(arguments) - len(results))
 
@@ -49,7 +51,8 @@ def print_layer_tables(results):
             if "failed" in result:
                 row(name, f"failed: {result['failed']}", *[""] * 4)
                 continue
-            forward, both = result["forward"], result["both"]
+            forward = result["forward"]
+            both = result["both"]
             rates = teraflops / forward, 2 * teraflops / (both - forward), 3 * teraflops / both
             error = "" if result["error"] is None else f"{result['error']:.1e}"
             row(name, error, *(f"{rate:.0f}" for rate in rates), f"{result['bytes'] / 1e9:.2f} GB")
@@ -98,7 +101,8 @@ def main():
     row = table("Our backends", "Backend", "Tests", "Whole step, tokens/s")
     passed = "passed" in attention
     for name in backends:
-        (tests,), (step,) = results.pop(f"tests {name}"), results.pop(f"step {name}")
+        (tests,) = results.pop(f"tests {name}")
+        (step,) = results.pop(f"step {name}")
         speed = step.get("failed") or f"{step['tokens_per_second']:,.0f}"
         row(name, tests.get("failed") or f"{tests['passed']} passed", speed)
         right = all(result.get("error", 1) < 3e-2 for result in results[name])

@@ -18,7 +18,12 @@ from moe_jax.trees import count_bytes
 PROMPT_TOKENS = 512
 NEW_TOKENS = 64
 SIZES = {"vocab_size": 151936, "head_dim": 128}
-WIDTH, HEADS, KV_HEADS, EXPERTS, TOP_K, EXPERT_WIDTH = 2048, 32, 4, 128, 8, 768
+WIDTH = 2048
+HEADS = 32
+KV_HEADS = 4
+EXPERTS = 128
+TOP_K = 8
+EXPERT_WIDTH = 768
 
 
 def random_model(layers, backend="auto"):

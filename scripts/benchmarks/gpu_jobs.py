@@ -125,7 +125,8 @@ def float32_reference(params, x, experts, gates, dy):
         return jax.lax.map(term, (jnp.arange(len(params.gate)), params)).sum(0)
 
     with jax.default_matmul_precision("highest"):
-        x, dy = x.astype(jnp.float32), dy.astype(jnp.float32)
+        x = x.astype(jnp.float32)
+        dy = dy.astype(jnp.float32)
         y, pullback = jax.vjp(some_tokens, x[:CHECKED_TOKENS], gates[:CHECKED_TOKENS])
         last = [w[-1].astype(jnp.float32) for w in params]
         number = len(params.gate) - 1
@@ -146,7 +147,8 @@ def dense_layer(params, x, experts, gates):
 
 
 def measure_jax(layer, inputs, seconds):
-    forward, both = jax.jit(layer), forward_backward(layer).lower(*inputs).compile()
+    forward = jax.jit(layer)
+    both = forward_backward(layer).lower(*inputs).compile()
     usage = both.memory_analysis()
     return [np.float32(part) for part in checked_parts(*both(*inputs))], {
         "forward": seconds_per_call(lambda: forward(*inputs[:4]), jax.block_until_ready, seconds),
@@ -237,11 +239,13 @@ def measure_step(backend):
 
     backend = "auto" if backend == "xla" else backend  # So that both get cuDNN's attention.
     config = Config.from_dict(STEP_CONFIG | {"moe.backend": backend, "steps": 100})
-    rows, length = config.data.batch_size, config.data.seq_len
+    rows = config.data.batch_size
+    length = config.data.seq_len
     tokens = np.random.default_rng(0).integers(0, 256, (rows, length + 1), np.int32)
     program = Program(config, make_mesh())
     batch = program.batch(lambda row: Batch(tokens[row], np.int32(length)), 0, rows)
-    state, losses = program.init(), []
+    state = program.init()
+    losses = []
 
     def step():
         nonlocal state

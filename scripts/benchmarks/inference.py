@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from moe_jax import Generator, evaluate, load
 from moe_jax.config import Sampling
+from moe_jax.data.chat import Chat
 from moe_jax.derived import cache_root
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
@@ -78,7 +79,8 @@ def transformers_peer(folder):
 
     @torch.inference_mode()
     def run(prompts, steps):
-        tokens, cache = torch.tensor(prompts), {}
+        tokens = torch.tensor(prompts)
+        cache = {}
         for _ in range(steps + 1):
             output = model(tokens, use_cache=True, logits_to_keep=1, **cache)
             tokens = output.logits.argmax(-1)
@@ -91,26 +93,33 @@ def transformers_peer(folder):
 def llama_peer(path):
     llama = llama_cpp.Llama(str(path), n_ctx=64, verbose=False)
     settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx, settings.n_seq_max, settings.kv_unified = 4096, 8, True
+    settings.n_ctx = 4096
+    settings.n_seq_max = 8
+    settings.kv_unified = True
     settings.n_threads = settings.n_threads_batch = THREADS
     context = llama_cpp.llama_init_from_model(llama.model, settings)
-    batch, vocab = llama_cpp.llama_batch_init(2048, 0, 1), llama.n_vocab()
+    batch = llama_cpp.llama_batch_init(2048, 0, 1)
+    vocab = llama.n_vocab()
 
     def run(prompts, steps):
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
-        tokens, start = prompts, 0
+        tokens = prompts
+        start = 0
         for _ in range(steps + 1):
-            length, batch.n_tokens = tokens.shape[1], tokens.size
+            length = tokens.shape[1]
+            batch.n_tokens = tokens.size
             for i, ((row, column), token) in enumerate(np.ndenumerate(tokens)):
                 batch.token[i] = token
                 batch.pos[i] = start + column
                 batch.logits[i] = column == length - 1
-                batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
+                batch.n_seq_id[i] = 1
+                batch.seq_id[i][0] = row
             assert llama_cpp.llama_decode(context, batch) == 0
             logits = np.ctypeslib.as_array(
                 llama_cpp.llama_get_logits(context), (len(tokens), vocab)
             )
-            tokens, start = logits.argmax(1)[:, None], start + length
+            tokens = logits.argmax(1)[:, None]
+            start = start + length
             yield tokens.ravel().tolist()
 
     run.keeps = llama
@@ -159,7 +168,7 @@ def main():
     rng = np.random.default_rng(0)
 
     question = [{"role": "user", "content": "Why is the sky blue?"}]
-    prompt = np.array([generator.tokenizer.encode_chat(question)])
+    prompt = np.array([generator.tokenizer.encode_chat(Chat(question))])
     answers = {name: list(itertools.chain(*run(prompt, 3))) for name, run in contenders.items()}
     assert len(set(map(tuple, answers.values()))) == 1, answers
     for dtype in ("bfloat16", "int8"):

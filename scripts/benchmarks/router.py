@@ -11,8 +11,10 @@ from moe_jax.routing import init_router, route
 
 def main():
     row = table("Router, µs a token", "Tokens", "Evaluation", "Training, with noise")
-    config, key = MoEConfig(d_model=1024), jax.random.key(0)
-    params, run = init_router(config, key), jax.jit(functools.partial(route, config=config))
+    config = MoEConfig(d_model=1024)
+    key = jax.random.key(0)
+    params = init_router(config, key)
+    run = jax.jit(functools.partial(route, config=config))
     for tokens in (64, 4096, 65536):
         x = jax.random.normal(key, (tokens, config.d_model))
         noisy = functools.partial(run, key=key)

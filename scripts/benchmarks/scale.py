@@ -13,7 +13,9 @@ from moe_jax.config import Sampling
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
 
-D_MODEL, WIDTH, TOP_K = 384, 320, 4
+D_MODEL = 384
+WIDTH = 320
+TOP_K = 4
 
 
 @jax.jit
@@ -49,7 +51,8 @@ def context():
     engine.warm_up()
     row = table("The default model, by context", "Context", "Prefill, tokens/s", "Decode, tokens/s")
     for length in (650, 6500, 65000):
-        start, sequence = time.perf_counter(), Sequence([7] * length, Sampling(max_tokens=101))
+        start = time.perf_counter()
+        sequence = Sequence([7] * length, Sampling(max_tokens=101))
         first, *_, last = (time.perf_counter() for _ in engine.run([sequence]))
         row(f"{length:,}", f"{length / (first - start):,.0f}", f"{100 / (last - first):,.0f}")
 

@@ -16,13 +16,15 @@ ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "scripts" / "drills"))
 from harness import PROSE, Server, load  # noqa: E402
 
-CLIENTS, SOAK_SECONDS = 32, 600
+CLIENTS = 32
+SOAK_SECONDS = 600
 
 
 def token_times(server, prompt, max_tokens, leave_after=None):
     """When each token came, from the request's start."""
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
-    start, times = time.perf_counter(), []
+    start = time.perf_counter()
+    times = []
     with server.open("/v1/chat/completions", body | {"temperature": 0, "stream": True}) as answer:
         assert answer.status == 200
         for line in answer:
@@ -35,7 +37,8 @@ def token_times(server, prompt, max_tokens, leave_after=None):
 
 
 def overheads():
-    generator, prompts = Generator(GRANITE), questions(24)
+    generator = Generator(GRANITE)
+    prompts = questions(24)
 
     def direct(prompt):
         start = time.perf_counter()
@@ -71,7 +74,8 @@ def by_length_and_k(lengths=(32, 128, 512), ks=(4, 6, 8), repeats=6):
 
 
 def soak():
-    prompts, memory = questions(144), []
+    prompts = questions(144)
+    memory = []
     with Server(GRANITE, "", "--expert_memory=600MB") as server:
         first, *warm = (token_times(server, prompts[0], 24)[-1] for _ in range(4))
 

@@ -38,7 +38,8 @@ def on_mesh(shape, changes):
 
 def compile_step(config):
     program = Program(config, make_mesh(*config.mesh.shape))
-    rows, length = config.data.batch_size, config.data.seq_len
+    rows = config.data.batch_size
+    length = config.data.seq_len
     batch = Batch(*(jax.ShapeDtypeStruct(s, np.int32) for s in [(rows, length + 1), (rows,)]))
     return program, program.trace_step(program.shapes, batch).lower().compile()
 
@@ -58,7 +59,8 @@ def collectives(compiled):
         match = COLLECTIVE.search(line)
         if not match:
             continue
-        results, kind = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", match[1]), match[2]
+        results = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", match[1])
+        kind = match[2]
         shapes = [tuple(int(n) for n in dims.split(",") if n) for _, dims in results]
         size = sum(
             int(bits or 8) // 8 * math.prod(s) for (bits, _), s in zip(results, shapes, strict=True)
@@ -75,9 +77,12 @@ def collectives(compiled):
 def even_load(config):
     """For uniformly random routing: the least bytes that a device must send in a step, and the
     share of layers that need more than one round."""
-    moe, shards, trials = config.moe, config.mesh.expert, 200
+    moe = config.moe
+    shards = config.mesh.expert
+    trials = 200
     tokens = config.data.batch_size * config.data.seq_len // (config.mesh.data * shards)
-    local, rng = moe.num_experts // shards, np.random.default_rng(0)
+    local = moe.num_experts // shards
+    rng = np.random.default_rng(0)
     room = exchange.rooms(tokens, moe.top_k, shards, local)[0]
     rows = overflows = 0
     for _ in range(trials):
@@ -136,7 +141,8 @@ def single_device():
     keep_freed_memory()
     config = Config()
     tokens = np.random.default_rng(0).integers(0, 256, (16, 129), np.int32)
-    batch, program = Batch(tokens, np.full(16, 128, np.int32)), Program(config, make_mesh())
+    batch = Batch(tokens, np.full(16, 128, np.int32))
+    program = Program(config, make_mesh())
 
     def stepper(step, state):
         def run():
@@ -162,7 +168,8 @@ def reference():
     config = Config.from_dict(runpy.run_path(str(file))["get_config"]())
     start = time.perf_counter()
     program, compiled = compile_step(config)
-    seconds, usage = time.perf_counter() - start, compiled.memory_analysis()
+    seconds = time.perf_counter() - start
+    usage = compiled.memory_analysis()
     total, active = count_parameters(program.shapes.model)
     row = table("The reference config on 1×8×4, per device", "Measure", "Value")
     row("Parameters", f"{total / 1e9:.1f} billion, {active / 1e9:.1f} active")

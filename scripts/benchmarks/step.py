@@ -80,7 +80,8 @@ def main():
         )
         tokens = np.random.default_rng(0).integers(0, 256, (rows, length + 1), np.int32)
         batch = Batch(tokens, np.full(rows, length, np.int32))
-        (our_step, size), (peer_step, peer_size) = ours(config, batch), peer(config, batch)
+        (our_step, size) = ours(config, batch)
+        (peer_step, peer_size) = peer(config, batch)
         assert size == peer_size + layers * num_experts  # Ours also learns a noise scale.
         seconds = interleaved({"ours": our_step, "peer": peer_step})
         row(

@@ -4,7 +4,8 @@ from harness import PROSE, SCORED, Server, check, command, passage, perplexity, 
 
 
 def drill(subject, scale):
-    text, out = subject.work / "prose.txt", subject.work / "compressed"
+    text = subject.work / "prose.txt"
+    out = subject.work / "compressed"
     text.write_text(PROSE[-200_000:])
     size = (
         f"--keep_experts={subject.moe.num_experts * 3 // 4}",

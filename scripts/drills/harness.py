@@ -142,11 +142,14 @@ def load(request, clients):
 
     Yields the growing list of (seconds, result). A request that failed raises at the end.
     """
-    results, numbers, ended = [], itertools.count(), threading.Event()
+    results = []
+    numbers = itertools.count()
+    ended = threading.Event()
 
     def client():
         while not ended.is_set():
-            start, result = time.perf_counter(), request(next(numbers))
+            start = time.perf_counter()
+            result = request(next(numbers))
             results.append((time.perf_counter() - start, result))
 
     with ThreadPoolExecutor(clients) as pool:

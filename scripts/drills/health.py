@@ -11,7 +11,8 @@ KINDS = ("nan", "overflow", "zeros", "scale")
 
 
 def odd_prompts(subject, length=250):
-    rng, encode = np.random.default_rng(0), subject.tokenizer.encode_prompt
+    rng = np.random.default_rng(0)
+    encode = subject.tokenizer.encode_prompt
     while True:
         start = int(rng.integers(len(CODE) - 2000))
         yield from (
@@ -28,7 +29,9 @@ def odd_prompts(subject, length=250):
 
 
 def drill(subject, scale):
-    layer, expert, folder = subject.layer, subject.experts[0], subject.copy("damaged")
+    layer = subject.layer
+    expert = subject.experts[0]
+    folder = subject.copy("damaged")
     # Without background probes, only traffic can show a fault. One tenant always gets that expert.
     config = f"""{ADMIN}
         [health]
@@ -48,7 +51,8 @@ def drill(subject, scale):
         def is_healed():
             return not server.admin()["open_breakers"]
 
-        healthy, prompts = score(), odd_prompts(subject)
+        healthy = score()
+        prompts = odd_prompts(subject)
         while (tokens := server.metric("tokens_total")) < 100_000 * scale:
             server.complete(next(prompts), max_tokens=2)
         check(trips() == 0, f"no breaker opened over {tokens:,.0f} tokens of varied and odd input")

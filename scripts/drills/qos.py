@@ -5,7 +5,8 @@ import time
 import numpy as np
 from harness import SCORED, Server, check, load, passage, perplexity, wait_for
 
-CLIENTS, REQUESTS = 12, 36
+CLIENTS = 12
+REQUESTS = 36
 
 
 def overload(server, until):
@@ -25,7 +26,8 @@ def overload(server, until):
 
 
 def drill(subject, _scale):
-    top_k, flags = subject.moe.top_k, (*subject.flags, "--max_batch=2")
+    top_k = subject.moe.top_k
+    flags = (*subject.flags, "--max_batch=2")
     floor = max(1, top_k * 5 // 8)
     with Server(subject.folder, "", *flags) as server:
         start = time.perf_counter()

@@ -9,7 +9,8 @@ from harness import ADMIN, PROSE, SCORED, Server, check, command, load, passage,
 
 
 def drill(subject, scale):
-    work, damaged = subject.work / "rollout", subject.copy("candidate")
+    work = subject.work / "rollout"
+    damaged = subject.copy("candidate")
     work.mkdir()
     subject.scale_on_disk(damaged, 200)
     (work / "text.txt").write_text(PROSE[:50_000])

@@ -14,14 +14,18 @@ class Subject:
     """`experts` are the two most used ones of `layer`, which is in the middle."""
 
     def __init__(self, name, work, flags):
-        checkpoint, self.work, self.flags = open_checkpoint(name), Path(work), flags
+        checkpoint = open_checkpoint(name)
+        self.work = Path(work)
+        self.flags = flags
         self.folder = checkpoint.folder
         self.moe = checkpoint.moe
         layers = checkpoint.model.moe_layers
-        self.vocab_size, self.tokenizer = checkpoint.model.vocab_size, tokenizer_of(checkpoint)
+        self.vocab_size = checkpoint.model.vocab_size
+        self.tokenizer = tokenizer_of(checkpoint)
         tokens = [self.tokenizer.encode_prompt(passage(0, 1000))]
         load = np.asarray(read_model(checkpoint)(tokens).routing.load[len(layers) // 2])
-        self.layer, self.experts = layers[len(layers) // 2], np.argsort(-load)[:2].tolist()
+        self.layer = layers[len(layers) // 2]
+        self.experts = np.argsort(-load)[:2].tolist()
 
     def copy(self, name):
         return shutil.copytree(self.folder, self.work / name)

@@ -16,7 +16,8 @@ def drill(subject, scale):
     for line in command("tenants", f"--model={subject.folder}", *flags, steps).splitlines():
         print(" ", line)
 
-    layer, (first, second) = subject.layer, subject.experts
+    layer = subject.layer
+    (first, second) = subject.experts
     config = f"""tenant_embeddings = "tenants.json"
         {ADMIN}
         [health]

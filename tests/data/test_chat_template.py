@@ -20,7 +20,7 @@ def test_a_template_that_never_ends_or_fills_the_memory_fails_only_its_own_call(
     def render(wish):
         return template.render([{"role": "user", "content": wish}])
 
-    template = ChatTemplate(TEMPLATE, {"eos_token": "</s>"})
+    template = ChatTemplate({"default": TEMPLATE}, {"eos_token": "</s>"})
     causes = {"loop": "within 2 seconds", "memory": "MemoryError", "refuse": "must alternate"}
     for wish, cause in causes.items():
         with pytest.raises(InputError, match=cause):

@@ -23,15 +23,19 @@ from helpers import (
 )
 from jax._src.cudnn import fused_attention_stablehlo
 from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
+from paged_cases import CASES as PAGED_CASES
+from paged_cases import paged_case
 
 from moe_jax import ExpertParams, apply_experts
 from moe_jax.data import Batch
 from moe_jax.errors import InputError
 from moe_jax.kernels import backends
 from moe_jax.kernels.backends import choose_backend
-from moe_jax.kernels.gpu import hopper
+from moe_jax.kernels.gpu import device
 from moe_jax.model.mixers import attention
+from moe_jax.model.mixers.paged import paged_attention
 from moe_jax.parallel import make_mesh
+from moe_jax.routing.selection import top_experts
 from moe_jax.training import train
 from moe_jax.training.program import Program
 
@@ -54,18 +58,22 @@ def for_cuda(traced):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.fixture(autouse=True)
-def processor_count(monkeypatch):
-    """One of JAX's kernels asks the first device for this, which only a GPU knows."""
-    gpu = types.SimpleNamespace(core_count=3)
-    stand_in = types.SimpleNamespace(**vars(jax) | {"devices": lambda: [gpu]})
-    monkeypatch.setattr(hopper.transposed_ragged_dot_mgpu, "jax", stand_in)
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Runs the real kernels here, on a GPU of three processors."""
+    if jax.__version_info__ < (0, 11):
+        pytest.skip("this JAX's interpreter cannot transpose")
+    monkeypatch.setattr(device, "only_on", lambda _platform, x, *_, **__: x)
+    monkeypatch.setattr(device, "_H100_PROCESSORS", 3)
+    with force_gpu_interpret_mode():
+        yield
 
 
 @pytest.fixture
 def on_hopper(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(backends, "compute_capability", lambda: 9.0)
+    monkeypatch.setattr(backends, "kernels_failure", lambda backend: None)
     versions = types.SimpleNamespace(cudnn_get_version=lambda: 91200)
     monkeypatch.setattr(fused_attention_stablehlo, "cuda_versions", versions)
 
@@ -78,32 +86,80 @@ def on_hopper(monkeypatch):
     ],
     ids=["tile edges and empty experts", "skipped rows"],
 )
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="its interpreter cannot transpose")
-def test_the_real_kernels_in_the_interpreter(experts, d_model, width, monkeypatch):
-    monkeypatch.setattr(hopper, "only_on", lambda _platform, x, *_, **__: x)
-
+def test_the_real_kernels_in_the_interpreter(experts, d_model, width, interpreter):
     params, x, experts, gates, dy = case = layer_case(experts, d_model, width, 4, "bfloat16")
     x, dy = (jnp.where(experts < 0, jnp.nan, array) for array in (x, dy))
-    with force_gpu_interpret_mode():
-        result = layer("mosaic")(params, x, experts, gates, dy)
-    assert_close(result, reference(*case), 2e-2)
+    assert_close(layer("mosaic")(params, x, experts, gates, dy), reference(*case), 2e-2)
+
+
+@pytest.mark.parametrize("name", PAGED_CASES)
+def test_paged_attention_in_the_interpreter(name, interpreter, monkeypatch):
+    monkeypatch.setattr(device, "_H100_PROCESSORS", 8)
+    arguments, window, expected = paged_case(*PAGED_CASES[name])
+    attend = jax.jit(functools.partial(paged_attention, window=window, backend="mosaic"))
+    assert_close(attend(*arguments), expected, 2e-2)
+
+
+def test_the_check_at_first_use_passes_in_the_interpreter(interpreter):
+    backends._check_mosaic_kernels()
+
+
+def test_paged_attention_lowers_to_one_kernel_and_no_loop():
+    arguments, window, _ = paged_case(*PAGED_CASES["one token"])
+    attend = jax.jit(functools.partial(paged_attention, window=window, backend="mosaic"))
+    text = for_cuda(attend.trace(*arguments))
+    assert (text.count(KERNEL_CALL), "stablehlo.while" in text) == (1, False)
+
+
+def test_a_nan_in_one_experts_tokens_stays_out_of_the_others_gradients(mosaic_on_cpu):
+    params, x, experts, gates, dy = case = layer_case(groups(5, 9, 7), 6, 10, 3, "bfloat16")
+    _, (d_params, *_) = layer("mosaic")(params, jnp.where(experts == 1, jnp.nan, x), *case[2:])
+    for found, expected in zip(d_params, reference(*case)[1][0], strict=True):
+        assert_close(found[::2], expected[::2], 2e-2)
+
+
+def test_a_few_tokens_take_no_loop_and_no_sort_on_a_gpu(on_hopper):
+    params, x, experts, gates, _ = case = layer_case([[5, 0, -1], [5, 9, 2]], 6, 10, 7, "bfloat16")
+    gates = jnp.where(experts < 0, jnp.nan, gates)
+    for backend in ("xla", "mosaic"):
+        forward = jax.jit(functools.partial(apply_experts, backend=backend))
+        assert_close(forward(params, x, experts, gates), reference(*case)[0], 2e-2)
+        assert not re.search(r"stablehlo\.(while|sort)", for_cuda(forward.trace(*case[:4])))
+
+
+def test_top_k_on_a_gpu_breaks_ties_and_bars_experts_as_elsewhere(request):
+    values = np.random.default_rng(0).choice([-np.inf, 0, 1, 2, np.nan], (200, 7)).astype("f")
+    expected = top_experts(values, 5)
+    request.getfixturevalue("on_hopper")
+    np.testing.assert_array_equal(top_experts(values, 5), expected)
+
+
+@pytest.mark.parametrize("chosen", [None, "tensorfloat32"])
+def test_float32_products_lower_to_float32_unless_the_user_chooses(chosen, on_hopper):
+    config = tiny_config({"moe.num_shared_experts": 1})
+    program = Program(config, make_mesh(1, 1, 1))
+    batch = Batch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(8, 17), (8,)]))
+    with jax.default_matmul_precision(chosen):
+        text = for_cuda(program.trace_step(program.shapes, batch))
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert all("HIGHEST" in product for product in products) == (chosen is None)
 
 
 @pytest.mark.parametrize("shape", [(24576, 1536, 1024, 32, 2), (3, 10, 200, 5, 1)], ids=str)
 def test_the_layer_lowers_for_cuda(shape):
-    assert for_cuda(layer("mosaic").trace(*abstract_case(*shape))).count(KERNEL_CALL) == 9
+    assert for_cuda(layer("mosaic").trace(*abstract_case(*shape))).count(KERNEL_CALL) == 7
 
 
-@pytest.mark.parametrize("backend", ["mosaic", "auto"])
+@pytest.mark.parametrize("backend", ["auto", "xla"])
 def test_the_sharded_training_step_lowers_for_cuda(backend, on_hopper):
     mesh = dict.fromkeys(("mesh.data", "mesh.expert", "mesh.model"), 2)
     model = {"model.dtype": "bfloat16", "model.head_dim": 64, "model.remat": True}
     program = Program(tiny_config(mesh | model | {"moe.backend": backend}), make_mesh(2, 2, 2))
     batch = Batch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(8, 17), (8,)]))
     text = for_cuda(program.trace_step(program.shapes, batch))
-    assert (KERNEL_CALL in text, "callback" in text) == (backend == "mosaic", False)
+    assert (KERNEL_CALL in text, "callback" in text) == (backend == "auto", False)
     assert "stablehlo.all_to_all" in text
-    assert "__cudnn$fmhaSoftmaxBackward" in text
+    assert ("__cudnn$fmhaSoftmaxBackward" in text) == (backend == "auto")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +194,9 @@ def test_xla_has_static_loops_and_work_and_memory_that_follow_k(num_experts, on_
     assert largest <= num_experts * tokens * width / 8
 
 
-def test_auto_is_xla_on_a_gpu(on_hopper):
+def test_auto_is_mosaic_on_hopper_where_its_kernels_work(on_hopper, monkeypatch):
+    assert [choose_backend("auto", dtype) for dtype in ("bfloat16", "float32")] == ["mosaic", "xla"]
+    monkeypatch.setattr(backends, "kernels_failure", lambda backend: "no ptxas")
     assert choose_backend("auto", jnp.bfloat16) == "xla"
 
 

@@ -106,7 +106,7 @@ def test_a_plugin_trains_resumes_on_a_mesh_and_is_run_as_it_was_trained(
     more = flags({"steps": 3, "mesh.expert": 2})
     assert command("train", plugin, f"--workdir={run}", *more)[0] == 0
     stored = json.loads((run / "config.json").read_text())["config"]["moe"]
-    assert stored["router_args"] == {"target": 1.5, "penalty": 0.1}
+    assert stored["router_args"] == {"target": 1.5, "penalty": 1.0}
     last = read_metrics(run)[-1]
     assert last["step"] == 3
     assert last["router_losses"]["sparsity"] > 0
@@ -172,7 +172,7 @@ def test_inference_refuses_a_router_that_looks_at_other_tokens(shift, reach, tmp
     [
         ({"router": "cosin"}, "'cosin' is not registered; the known ones are linear, mlp"),
         ({"router": "cosine", "router_args": {"scal": 1}}, "has no argument scal; it takes scale"),
-        ({"router": "cosine", "router_args": {"scale": "big"}}, "not the text 'big'"),
+        ({"router": "cosine", "router_args": {"scale": "big"}}, "not 'big'"),
     ],
 )
 def test_wrong_names_and_arguments_are_named(settings, message):

@@ -6,7 +6,6 @@ from helpers import assert_close, random_model
 from moe_jax.config import Sampling
 from moe_jax.errors import InputError, RunError
 from moe_jax.inference.engine import Engine
-from moe_jax.inference.sampler import sample
 from moe_jax.inference.sequence import Sequence
 from moe_jax.model import with_top_k
 from moe_jax.parallel import make_mesh, parameter_shardings
@@ -142,25 +141,6 @@ def test_damaged_weights_give_an_error_and_no_text():
     model.norm.scale[...] *= np.nan
     with pytest.raises(RunError, match="not finite"):
         list(engine(model).run([Sequence([1], Sampling())]))
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "weights"),
-    [
-        (1, 1, [1, 4, 2, 3]),
-        (0.5, 1, [1, 16, 4, 9]),
-        (1, 0.65, [0, 4, 0, 3]),
-        (1, 0, [0, 1, 0, 0]),
-        (1e-320, 1, [0, 1, 0, 0]),
-    ],
-)
-def test_draws_follow_the_distribution(temperature, top_p, weights):
-    rng, logits = np.random.default_rng(0), np.log([1, 4, 2, 3], dtype="f")
-    counts = np.bincount(
-        [sample(logits, temperature, top_p, rng) for _ in range(4000)], minlength=4
-    )
-    np.testing.assert_allclose(counts / 4000, np.divide(weights, sum(weights)), atol=0.025)
-    np.testing.assert_array_equal(counts > 0, np.array(weights) > 0)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])

@@ -1,5 +1,6 @@
 """The scheduler alone, with a stand-in for the model that only counts tokens."""
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,17 +12,32 @@ from moe_jax.model.mixers import PAGE_SIZE
 
 
 class Simulation:
-    def __init__(self, pages, max_batch):
+    def __init__(self, pages, max_batch, prefix_cache=False):
         self.pages = pages
-        self.blocks = BlockManager(pages)
+        self.blocks = BlockManager(pages, self.copy_page if prefix_cache else None)
         self.scheduler = Scheduler(self.blocks, max_batch, pages * PAGE_SIZE, 256, 32)
         self.computed = 0
-        self.written = {}  # By page, whose keys and values it holds.
+        # For each place in each page, a hash of all that its keys and values depend on.
+        self.written = np.zeros((pages, PAGE_SIZE), np.int64)
 
-    def add(self, prompt_length, max_tokens, group):
-        sequence = Sequence([0] * prompt_length, Sampling(max_tokens=max_tokens), group=group)
+    def copy_page(self, source, target):
+        self.written[target] = self.written[source]
+
+    def add(self, prompt, max_tokens, group, **options):
+        tokens = [0] * prompt if isinstance(prompt, int) else prompt
+        sequence = Sequence(tokens, Sampling(max_tokens=max_tokens), group=group, **options)
         self.scheduler.add(sequence)
         return sequence
+
+    def _compute(self, sequence, pages, count):
+        cached = sequence.cached
+        expected = []
+        for token in sequence.tokens[: cached + count]:
+            expected.append(hash((sequence.tenant, expected[-1] if expected else 0, token)))
+        found = self.written[pages[: pages_for(cached)]].ravel()[:cached]
+        assert found.tolist() == expected[:cached]
+        for position in range(cached, cached + count):
+            self.written[pages[position // PAGE_SIZE], position % PAGE_SIZE] = expected[position]
 
     def step(self):
         parts = self.scheduler.schedule()
@@ -29,13 +45,13 @@ class Simulation:
         assert parts
         for sequence, part in parts.items():
             pages = table[self.scheduler.running[sequence].row]
-            assert all(self.written[p] is sequence for p in pages[: pages_for(sequence.cached)])
-            sequence.cached += part.stop - part.start
-            self.computed += part.stop - part.start
-            self.written |= dict.fromkeys(pages[: pages_for(sequence.cached)], sequence)
-            assert -1 not in self.written
+            count = part.stop - part.start
+            assert -1 not in pages[: pages_for(sequence.cached + count)]
+            self._compute(sequence, pages, count)
+            self.blocks.advance(sequence, count)
+            self.computed += count
             if sequence.cached == len(sequence.tokens):
-                sequence.tokens.append(0)
+                sequence.tokens.append(sequence.group if isinstance(sequence.group, int) else 0)
             if len(sequence.tokens) == sequence.prompt_length + sequence.sampling.max_tokens:
                 self.scheduler.remove(sequence)
 
@@ -63,6 +79,53 @@ def test_all_finish_on_their_own_pages_without_thrashing(requests, pages, max_ba
     assert [len(s.generated) for s in sequences] == [request[1] for request in requests]
     assert simulation.blocks.free_pages == pages
     assert simulation.computed < 3 * sum(len(sequence.tokens) for sequence in sequences)
+
+
+# Each prompt is so many 0s, then so many of one other token; then max_tokens, the tenant, a pause.
+SIMILAR_REQUESTS = st.tuples(
+    st.sampled_from([1, 100, 127, 128, 129, 256, 300]),
+    st.integers(0, 140),
+    st.integers(0, 2),
+    st.integers(1, 140),
+    st.integers(0, 1),
+    st.sampled_from([0, 0, 1, 3, 60]),
+)
+
+
+@settings(max_examples=80)
+@given(st.lists(SIMILAR_REQUESTS, min_size=2, max_size=8), st.integers(5, 14), st.integers(1, 4))
+def test_shared_and_copied_pages_hold_what_a_sequence_would_compute(requests, pages, max_batch):
+    simulation = Simulation(pages, max_batch, prefix_cache=True)
+    for common, own, token, max_tokens, tenant, pause in requests:
+        simulation.add([0] * common + [token] * own, max_tokens, token, tenant=tenant)
+        for _ in range(pause):
+            if simulation.scheduler.running or simulation.scheduler.waiting:
+                simulation.step()
+    simulation.finish()
+    assert simulation.blocks.free_pages == pages
+
+
+def test_choices_of_one_prompt_prefill_it_once_and_hold_it_once():
+    simulation = Simulation(pages=8 + 8, max_batch=8, prefix_cache=True)
+    choices = [simulation.add(1000, 10, "request") for _ in range(8)]
+    most = 0
+    while simulation.scheduler.running or simulation.scheduler.waiting:
+        simulation.step()
+        most = max(most, len(simulation.scheduler.running))
+    assert (simulation.computed, most) == (999 + 8 * 10, 8)
+    assert sorted(choice.reused for choice in choices) == [0] + [999] * 7
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    simulation = Simulation(pages=6, max_batch=1, prefix_cache=True)
+
+    def reused(token, length):
+        sequence = simulation.add([token] * length, 1, token)
+        simulation.finish()
+        return sequence.reused
+
+    assert [reused(1, 380), reused(2, 250), reused(3, 250)] == [0, 0, 0]
+    assert reused(1, 257) == 256
 
 
 def test_a_large_max_tokens_reserves_nothing():

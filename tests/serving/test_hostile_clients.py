@@ -12,7 +12,9 @@ import pytest
 from servers import fetch, metrics, serving
 
 from moe_jax.config import ModelConfig
-from moe_jax.serving.protocol import ChatRequest, CompletionRequest, Refusal
+from moe_jax.serving.chat import ChatRequest
+from moe_jax.serving.completions import CompletionRequest
+from moe_jax.serving.protocol import Refusal
 from moe_jax.serving.startup import choose_context
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for completions.

@@ -114,7 +114,8 @@ def check_the_evaluation_harness(server, generator, work):
 
 def check_refusals(server):
     refused = {
-        "presence_penalty": 1,
+        "presence_penalty": 3,
+        "use_beam_search": True,
         "best_of": 2,
         "temperature": 3,
         "prompt": "x " * 9000,

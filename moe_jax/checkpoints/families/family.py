@@ -144,8 +144,8 @@ class Family:
         architecture: its class in transformers.
         keys: for each of our fields, its key in `config.json`.
         fixed: our fields that have one value in the whole family.
-        only: keys that would change the output, with the values that we can honour.
-        rope_theta: the default of that key.
+        only: the keys of `config.json` for which only certain values are supported, with those.
+        rope_theta: what applies when `config.json` has no `rope_theta`.
         tensors: for each of our parameters, the tensors that it may be stored as. An export takes
             the first. A block's parameters are named within the block, as in `ffn.router.weight`.
     """

@@ -263,7 +263,7 @@ def forward(
     """y [T, D]; with rows only if `save`, the pre-activations [rows, 2, F]; and only with `guard`,
     the norm of each slot's output [T, K]. Those that are not finite are then left out of y.
 
-    At most `rows` slots are not skipped. A float32 x may meet narrower weights. The weights are
+    At most `rows` slots are not skipped. A float32 x may meet 16-bit or int8 weights. They are
     gate, up and down, or the gates of no experts and the addresses of an `InPlace` provider.
     """
     num_experts = len(weights[1])
@@ -272,7 +272,9 @@ def forward(
     threads = _threads(num_experts, width, d_model, rows)
     chunk = min(rows, _CHUNK_ROWS)
     sliced = threads > 1 and rows < _SLICED_ROWS_PER_THREAD * threads
-    rounded = (rows if sliced else chunk) * is_int8(weights[0])
+    quantised_rows = 0
+    if is_int8(weights[0]):
+        quantised_rows = rows if sliced else chunk
     results = (
         x,
         ShapeDtypeStruct((rows if save else 0, 2, width), x.dtype),
@@ -286,7 +288,7 @@ def forward(
         *[padded(chunk, width)] * 2,
         padded(chunk, width, dtype=x.dtype),
         padded(d_model),
-        workspace(x.dtype, int8_left=(rounded, max(d_model, width))),
+        workspace(x.dtype, int8_left=(quantised_rows, max(d_model, width))),
     )
     return host_call(_forward, threads, results, scratch, weights, curve, x, experts, gates)[:3]
 

@@ -53,6 +53,7 @@ def products(x: jax.Array, weights: tuple[jax.Array, ...]) -> tuple[jax.Array, .
     padded = (*weights, *[empty] * (_PRODUCTS - len(weights)))
     results = tuple(jax.ShapeDtypeStruct((len(x), len(weight)), x.dtype) for weight in padded)
     threads = threads_for((len(x) + 16) * sum(weight.size for weight in weights))
-    rounded = min(len(x), _CHUNK_ROWS) * is_int8(empty), x.shape[1]
-    ys = host_call(_products, threads, results, (workspace(x.dtype, int8_left=rounded),), x, padded)
+    quantised_rows = min(len(x), _CHUNK_ROWS) if is_int8(empty) else 0
+    work = workspace(x.dtype, int8_left=(quantised_rows, x.shape[1]))
+    ys = host_call(_products, threads, results, (work,), x, padded)
     return ys[: len(weights)]

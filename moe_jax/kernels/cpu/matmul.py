@@ -31,7 +31,7 @@ _FEW_ROWS = 16  # So few do not repay that copy.
 _AHEAD_ROWS = 16
 _SLICE_VALUES = 1 << 18
 
-# Beside int8, a row of the left operand is rounded to whole numbers up to this. An int32 then holds
+# Beside int8, a row of the left operand is quantised to integers up to this. An int32 then holds
 # the sum of _MOST_PRODUCTS products, and a block has fewer.
 _MOST_WHOLE = np.float32(2**14 - 1)
 _MOST_PRODUCTS = 1024
@@ -216,7 +216,7 @@ def _round_row(whole: np.ndarray, row: np.ndarray) -> np.float32:
 
 @helper
 def _multiply_int8(c: np.ndarray, a: np.ndarray, b: np.ndarray, _: bool, work: Workspace) -> None:
-    """In whole numbers, which the processor multiplies twice as fast and need no converting."""
+    """In integers, which the processor multiplies twice as fast and need no converting."""
     m, depth = a.shape
     packed, _pairs, whole, row_scales = work
     for i in range(m):

@@ -24,6 +24,7 @@ from moe_jax.kernels.gpu.pipeline import (
     run_tiles,
 )
 from moe_jax.kernels.varying import vary_like
+from moe_jax.trees import with_leaves
 
 ROW_TILE = MIN_WIDTH = TILE_HEIGHT
 WIDTH_TILE = BLOCK
@@ -40,7 +41,7 @@ class _Split(NamedTuple):
     """An axis in equal parts. The last part overlaps the one before it, rather than stick out."""
 
     blocks: int
-    count: int
+    parts: int
     part_blocks: int
 
     @classmethod
@@ -56,7 +57,7 @@ class _Split(NamedTuple):
         return jnp.minimum(part * self.part_blocks, self.blocks - self.part_blocks)
 
 
-def _blocks(first: jax.Array | int, count: int = 1) -> pl.Slice:
+def _blocks(first: jax.Array | int, count: int = 1) -> pl.Slice | slice:
     return pl.ds(first * BLOCK, count * BLOCK)
 
 
@@ -115,10 +116,10 @@ def _products(
     count = len(jax.eval_shape(finish, *[result] * parts))
 
     def work(starts: Ref, groups: Ref, *refs: Ref) -> tuple[jax.Array, Callable[..., Tile]]:
-        lefts, rights = jax.tree.structure((rows, weights)).unflatten(refs[:-count])
+        lefts, rights = with_leaves((rows, weights), refs[:-count])
 
         def tile_at(number: jax.Array) -> Tile:
-            row_tile, part = _divide(number, split.count)
+            row_tile, part = _divide(number, split.parts)
             return _ProductTile(
                 lefts,
                 rights,
@@ -131,7 +132,7 @@ def _products(
                 width=split.part_blocks,
             )
 
-        return starts[starts.shape[0] - 1] * split.count, tile_at
+        return starts[starts.shape[0] - 1] * split.parts, tile_at
 
     layout = Layout(parts * split.part_size, left_by_depth=False, right_by_depth=transposed)
     inputs = [only_on_cuda(tiles.starts), tiles.groups, *jax.tree.leaves((rows, weights))]
@@ -188,12 +189,14 @@ def outer_product(left: jax.Array, right: jax.Array, tiles: RowTiles) -> jax.Arr
     down = _Split(left.shape[1] // BLOCK, pl.cdiv(left.shape[1], TILE_HEIGHT), 2)
     across = _Split.of(right.shape[1], MAX_TILE_WIDTH)
 
-    def work(starts: Ref, *matrices: Ref) -> tuple[int, Callable[..., Tile]]:
+    def work(starts: Ref, left: Ref, right: Ref, output: Ref) -> tuple[int, Callable[..., Tile]]:
         def tile_at(number: jax.Array) -> Tile:
-            group, within = _divide(number, down.count * across.count)
-            column, row = _divide(within, down.count)
+            group, within = _divide(number, down.parts * across.parts)
+            column, row = _divide(within, down.parts)
             return _OuterTile(
-                *matrices,
+                left,
+                right,
+                output,
                 group=group,
                 start=2 * starts[group],
                 end=2 * starts[group + 1],
@@ -202,7 +205,7 @@ def outer_product(left: jax.Array, right: jax.Array, tiles: RowTiles) -> jax.Arr
                 width=across.part_blocks,
             )
 
-        return groups * down.count * across.count, tile_at
+        return groups * down.parts * across.parts, tile_at
 
     layout = Layout(across.part_size, left_by_depth=True, right_by_depth=True)
     result = jax.ShapeDtypeStruct((groups, left.shape[1], right.shape[1]), jnp.bfloat16)

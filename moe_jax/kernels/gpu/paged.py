@@ -2,7 +2,7 @@
 
 The queries that share a KV head are rows of one matrix, which is cut into tiles. A *segment* is the
 tokens of one sequence within one tile. Each block of the kernel takes one segment and one KV head
-through a share of that sequence's pages, with a running softmax (Dao, arXiv:2307.08691). The
+through a share of that sequence's pages, with an online softmax (Dao, arXiv:2307.08691). The
 shares are then joined, so that a few long sequences can still keep the whole GPU busy.
 """
 
@@ -23,7 +23,7 @@ _TILE_ROWS = 64
 _MAX_SHARES = 16
 _LOG2_E = math.log2(math.e)
 
-_Sums = tuple[jax.Array, jax.Array, jax.Array]  # Of a running softmax: output, maximum and total.
+_Sums = tuple[jax.Array, jax.Array, jax.Array]  # Of an online softmax: output, maximum and total.
 
 
 class _Segments(NamedTuple):
@@ -90,14 +90,14 @@ def _clear_unwritten(values: Ref, written: jax.Array) -> None:
 
 
 def _add_page(sums: _Sums, scores: jax.Array, buffers: _Buffers) -> _Sums:
-    out, top, total = sums
-    new_top = jnp.maximum(top, scores.max(1))
-    weights = jnp.exp2(scores - _by_row(new_top, scores))
-    fade = jnp.exp2(top - new_top)
+    out, running_max, total = sums
+    new_max = jnp.maximum(running_max, scores.max(1))
+    weights = jnp.exp2(scores - _by_row(new_max, scores))
+    rescale = jnp.exp2(running_max - new_max)
     buffers.weights[...] = weights.astype(buffers.weights.dtype)
     plgpu.commit_smem()
-    out = out * _by_row(fade, out) + _product(buffers.weights, buffers.values)
-    return out, new_top, total * fade + weights.sum(1)
+    out = out * _by_row(rescale, out) + _product(buffers.weights, buffers.values)
+    return out, new_max, total * rescale + weights.sum(1)
 
 
 def _kernel(
@@ -154,9 +154,9 @@ def _kernel(
         plgpu.layout_cast(jnp.full(_TILE_ROWS, -1e30, jnp.float32), by_row),
         plgpu.layout_cast(jnp.zeros(_TILE_ROWS, jnp.float32), by_row),
     )
-    out, top, total = lax.fori_loop(0, steps, attend, empty)
+    out, running_max, total = lax.fori_loop(0, steps, attend, empty)
     total = jnp.where(total == 0, 1.0, total)
-    log_totals[place] = top / _LOG2_E + jnp.log(total)
+    log_totals[place] = running_max / _LOG2_E + jnp.log(total)
     buffers.queries[...] = (out * _by_row(1 / total, out)).astype(outputs.dtype)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(buffers.queries, outputs.at[place])
@@ -165,8 +165,8 @@ def _kernel(
 
 def _joined(outputs: tuple[jax.Array, ...], log_totals: tuple[jax.Array, ...]) -> jax.Array:
     """Share by share, which XLA makes one kernel of. A softmax and a sum would be three."""
-    top = functools.reduce(jnp.maximum, log_totals)
-    weights = [jnp.exp(log_total - top) for log_total in log_totals]
+    running_max = functools.reduce(jnp.maximum, log_totals)
+    weights = [jnp.exp(log_total - running_max) for log_total in log_totals]
     terms = map(jnp.multiply, weights, outputs)
     return functools.reduce(jnp.add, terms) / functools.reduce(jnp.add, weights)
 
@@ -188,10 +188,13 @@ def attend(
     grid = (count, heads, shares)
     page_size = keys.shape[2]
     buffers = _Buffers(
-        shared_matrices(_TILE_ROWS, head_size),
-        *[shared_matrices(page_size, head_size)] * 2,
-        shared_matrices(_TILE_ROWS, page_size),
-        *[plgpu.Barrier()] * 3,
+        queries=shared_matrices(_TILE_ROWS, head_size),
+        keys=shared_matrices(page_size, head_size),
+        values=shared_matrices(page_size, head_size),
+        weights=shared_matrices(_TILE_ROWS, page_size),
+        has_queries=plgpu.Barrier(),
+        has_keys=plgpu.Barrier(),
+        has_values=plgpu.Barrier(),
     )
     call = plgpu.kernel(
         functools.partial(_kernel, window, group),

@@ -28,7 +28,6 @@ _COPIER = 2  # The warpgroup's number.
 # The warpgroups have 512 registers a thread between them.
 _COPIER_REGISTERS = 40
 _MULTIPLIER_REGISTERS = 232
-CLUSTER = 1
 
 
 class Term(NamedTuple):
@@ -81,12 +80,19 @@ def _copy_tile(ring: _Ring, layout: Layout, tile: Tile, done: jax.Array) -> jax.
             plgpu.barrier_wait(ring.emptied.at[slot])
 
         left, rights = term.operands(step)
-        shares = "pair" if CLUSTER == 2 else None
-        plgpu.copy_gmem_to_smem(left, ring.left.at[slot], ring.filled.at[slot], collective_axes=None if layout.left_by_depth else shares)
+        plgpu.copy_gmem_to_smem(
+            left,
+            ring.left.at[slot],
+            ring.filled.at[slot],
+        )
         height = ring.right.shape[1] // len(rights)
         for index, right in enumerate(rights):
             place = ring.right.at[slot, pl.ds(index * height, height)]
-            plgpu.copy_gmem_to_smem(right, place, ring.filled.at[slot], collective_axes=shares if layout.left_by_depth else None)
+            plgpu.copy_gmem_to_smem(
+                right,
+                place,
+                ring.filled.at[slot],
+            )
         return done + 1
 
     for term in tile.terms():
@@ -155,8 +161,6 @@ def run_tiles(
         ring = _Ring(left, right, filled, emptied)
         count, tile_at = tiles(*arrays)
         first = lax.axis_index("processor")
-        if CLUSTER == 2:
-            first = first * 2 + lax.axis_index("pair")
         turns = lax.div(count - first + processors - 1, jnp.int32(processors))
 
         def each_tile(work: Callable[[Tile, jax.Array], jax.Array]) -> jax.Array:
@@ -187,12 +191,11 @@ def run_tiles(
             ring_buffers(TILE_HEIGHT, layout.left_by_depth),
             ring_buffers(layout.width, layout.right_by_depth),
             plgpu.Barrier(num_arrivals=1 + right_parts, num_barriers=depth),
-            plgpu.ClusterBarrier(collective_axes=("pair",), num_arrivals=2, num_barriers=depth) if CLUSTER == 2 else plgpu.Barrier(num_arrivals=2, num_barriers=depth),
+            plgpu.Barrier(num_arrivals=2, num_barriers=depth),
             shared_matrices(2, 2, BLOCK, BLOCK),
         ],
-        grid=(processors // CLUSTER,),
+        grid=(processors,),
         grid_names=("processor",),
-        **({"cluster": (2,), "cluster_names": ("pair",)} if CLUSTER == 2 else {}),
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(

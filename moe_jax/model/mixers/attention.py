@@ -100,6 +100,8 @@ class AttentionSpec:
 
 
 class Attention(Mixer):
+    """The mixer that an `AttentionSpec` describes. It keeps keys and values in pages."""
+
     def __init__(self, spec: AttentionSpec, backend: str, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
         self.backend = backend

@@ -34,8 +34,8 @@ class Places(NamedTuple):
 class State(NamedTuple):
     """What one mixer keeps for all sequences.
 
-    A step that is run twice must leave no trace. So pages are written only at the step's own
-    positions, and a recurrent state is read from one copy and written to the other.
+    Repeating a step must give the same state as running it once. So pages are written only at the
+    step's own positions, and a recurrent state is read from one copy and written to the other.
     """
 
     paged: tuple[jax.Array, ...]  # Each [P, heads, PAGE_SIZE, size]. Read only what was written.
@@ -45,6 +45,10 @@ class State(NamedTuple):
         """Stores values [T, heads, size] of this step's tokens, one array for each paged store."""
         pairs = zip(self.paged, values, strict=True)
         return self._replace(paged=tuple(_write(store, new, places) for store, new in pairs))
+
+    def copy_page(self, source: Array, target: Array) -> "State":
+        paged = tuple(store.at[target].set(store[source]) for store in self.paged)
+        return self._replace(paged=paged)
 
     def read_recurrent(self, places: Places) -> tuple[jax.Array, ...]:
         """Each [N, ...] as the sequence's last step left it, or zeros before its first token."""
@@ -103,7 +107,10 @@ class StateSpec:
 
 
 class Mixer(nnx.Module):
-    """The part of a block that mixes positions, such as attention. It owns its state."""
+    """The part of a block that mixes positions, such as attention. It owns its state.
+
+    If it has a choice of kernels, it keeps that in an attribute `backend`, which loading sets.
+    """
 
     @property
     @abc.abstractmethod
@@ -119,5 +126,5 @@ class Mixer(nnx.Module):
         """Mixes a step's tokens [1, T, D] with what came before them, and returns the new state."""
 
     def mixing_flops(self, seq_len: int) -> float:
-        """For one token, on average over a sequence, beside the products with its weights."""
+        """FLOPs for one token, on average over a sequence, beside the products with its weights."""
         return 0

@@ -10,7 +10,7 @@ from moe_jax.model.mixers.mixer import PAGE_SIZE, Places, State
 
 _PAGES_PER_STEP = 8
 
-_Sums = tuple[jax.Array, jax.Array, jax.Array]  # Of a running softmax: output, maximum and total.
+_Sums = tuple[jax.Array, jax.Array, jax.Array]  # Of an online softmax: output, maximum and total.
 
 
 def _attend_in_xla(q: jax.Array, state: State, places: Places, window: int) -> jax.Array:
@@ -24,7 +24,7 @@ def _attend_in_xla(q: jax.Array, state: State, places: Places, window: int) -> j
     starts = jnp.zeros(count, int).at[page].set(columns * PAGE_SIZE, mode="drop")
 
     def step(index: jax.Array, sums: _Sums) -> _Sums:
-        out, top, total = sums
+        out, running_max, total = sums
         ids = index * _PAGES_PER_STEP + jnp.arange(_PAGES_PER_STEP)
         key_positions = starts[ids][:, None] + jnp.arange(PAGE_SIZE)[None]
         age = places.positions[:, None, None] - key_positions[None]
@@ -37,16 +37,16 @@ def _attend_in_xla(q: jax.Array, state: State, places: Places, window: int) -> j
         values = jnp.where(is_finite, all_values[ids], 0)
         is_sound = is_finite.all(-1).swapaxes(0, 1)[:, None, None]
         scores = jnp.where(seen, jnp.where(is_sound, scores, jnp.nan), -jnp.inf)
-        new_top = jnp.maximum(top, scores.max((3, 4)))
-        weights = jnp.exp(scores - new_top[..., None, None])
-        fade = jnp.exp(top - new_top)
+        new_max = jnp.maximum(running_max, scores.max((3, 4)))
+        weights = jnp.exp(scores - new_max[..., None, None])
+        rescale = jnp.exp(running_max - new_max)
         own = jnp.einsum(
             "htgps,phsd->htgd", weights.astype(q.dtype), values, preferred_element_type="f"
         )
-        return out * fade[..., None] + own, new_top, total * fade + weights.sum((3, 4))
+        return out * rescale[..., None] + own, new_max, total * rescale + weights.sum((3, 4))
 
-    top = jnp.full(q.shape[:-1], jnp.finfo(jnp.float32).min)
-    start = jnp.zeros(q.shape, jnp.float32), top, jnp.zeros_like(top)
+    running_max = jnp.full(q.shape[:-1], jnp.finfo(jnp.float32).min)
+    start = jnp.zeros(q.shape, jnp.float32), running_max, jnp.zeros_like(running_max)
     out, _, total = lax.fori_loop(0, table.max() // _PAGES_PER_STEP + 1, step, start)
     return (out / jnp.where(total == 0, 1, total)[..., None]).astype(q.dtype)
 

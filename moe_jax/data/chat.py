@@ -1,0 +1,102 @@
+"""A conversation, and what has to change in it to suit a model's chat template."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from moe_jax.data.chat_formats import ChatFormat
+from moe_jax.errors import require
+from moe_jax.files import Json
+from moe_jax.trees import PyTree
+
+_TOOL_INSTRUCTIONS = """\
+You can call these functions:
+{functions}
+
+To call one, write its name and its arguments like this:
+{example}"""
+
+
+class Chat(NamedTuple):
+    """Messages and tools as transformers takes them, and any variables for the template."""
+
+    messages: Sequence[Json]
+    tools: Sequence[Json] = ()
+    variables: Mapping[str, object] = MappingProxyType({})
+
+    def with_texts(self, change: Callable[[str], str]) -> "Chat":
+        """With every text in it changed, keys included."""
+
+        def changed(value: PyTree) -> PyTree:
+            if isinstance(value, Mapping):
+                return {changed(key): changed(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return list(map(changed, value))
+            return change(value) if isinstance(value, str) else value
+
+        return Chat(*map(changed, self))
+
+
+def _with_short_ids(message: Json, length: int) -> Json:
+    def short(name: str) -> str:
+        return hashlib.sha256(name.encode()).hexdigest()[:length]
+
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": short(message["tool_call_id"])}
+    if "tool_calls" in message:
+        calls = [call | {"id": short(call.get("id", ""))} for call in message["tool_calls"]]
+        return message | {"tool_calls": calls}
+    return message
+
+
+def _with_calls_as_text(message: Json, form: ChatFormat) -> Json:
+    if not message.get("tool_calls"):
+        return message
+    calls = form.calls.written([call["function"] for call in message["tool_calls"]])
+    return {"role": message["role"], "content": message["content"] + calls}
+
+
+def _with_results_from_the_user(messages: list[Json]) -> list[Json]:
+    """Results that follow each other become one message, since turns may have to alternate."""
+    changed = []
+    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (
+                f"<tool_response>\n{result['content']}\n</tool_response>" for result in group
+            )
+            changed.append({"role": "user", "content": "\n".join(results)})
+        else:
+            changed += group
+    return changed
+
+
+def _with_instructions(messages: list[Json], tools: Sequence[Json], form: ChatFormat) -> list[Json]:
+    """In the first message, since not every template takes a system message."""
+    instructions = _TOOL_INSTRUCTIONS.format(
+        functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        example=form.calls.written([{"name": "NAME", "arguments": {"ARGUMENT": "VALUE"}}]),
+    )
+    first, *others = messages
+    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *others]
+
+
+def adapted(chat: Chat, form: ChatFormat) -> Chat:
+    """Writes into the messages whatever the template would drop of tools, calls and results."""
+    require(
+        all(isinstance(m.get(key), str) for m in chat.messages for key in ("role", "content")),
+        "each message needs a role and a content, both strings",
+    )
+    messages = list(chat.messages)
+    if form.calls.id_length:
+        messages = [_with_short_ids(message, form.calls.id_length) for message in messages]
+    if not form.writes_calls:
+        messages = [_with_calls_as_text(message, form) for message in messages]
+    if form.has_tools:
+        return chat._replace(messages=messages)
+    messages = _with_results_from_the_user(messages)
+    if chat.tools:
+        messages = _with_instructions(messages, chat.tools, form)
+    return Chat(messages, (), chat.variables)

@@ -1,0 +1,193 @@
+"""Each format's grammar and parser, on answers as its models write them and on random ones."""
+
+import functools
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+from chat_models import KINDS, save_tokenizer
+
+from moe_jax.data import load_tokenizer
+from moe_jax.errors import InputError
+from moe_jax.inference.grammar import Grammars
+from moe_jax.inference.text import TextStream
+from moe_jax.serving.answer_grammar import answer_grammar
+from moe_jax.serving.answer_parser import AnswerParser
+from moe_jax.serving.chat import ChatRequest
+
+WEATHER = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string"},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 2},
+        "unit": {"type": "string", "enum": ["C", "F"]},
+        "code": {"type": "string", "pattern": "^[A-Z]{2}$"},
+    },
+    "required": ["city"],
+    "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 7}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": WEATHER}},
+    {"type": "function", "function": {"name": "clock.now"}},
+]
+ARGUMENTS = {"city": 'Zürich }"\\ <tool_call>', "days": [1, 2], "unit": "C"}
+TEXT = json.dumps(ARGUMENTS, ensure_ascii=False)
+FIRST = f'{{"name": "weather", "arguments": {TEXT}}}'
+SECOND = '{"name": "clock.now", "arguments": {}}'
+HERMES = f"<tool_call>\n{FIRST}\n</tool_call>\n<tool_call>\n{SECOND}\n</tool_call>"
+TAGGED = (
+    f"<tool_call>\n<function=weather>\n<parameter=city>\n{ARGUMENTS['city']}\n</parameter>\n"
+    "<parameter=days>\n[1, 2]\n</parameter>\n<parameter=unit>\nC\n</parameter>\n</function>\n"
+    "</tool_call>\n<tool_call>\n<function=clock.now>\n</function>\n</tool_call>"
+)
+CALLS = [("weather", ARGUMENTS), ("clock.now", {})]
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    return functools.cache(
+        lambda kind: load_tokenizer(save_tokenizer(kind, tmp_path_factory.mktemp("tokenizer")))
+    )
+
+
+class Case:
+    def __init__(self, tokenizer, **fields):
+        request = ChatRequest.parse({"messages": [{"role": "user", "content": "hi"}]} | fields)
+        self.tokenizer = tokenizer
+        self.prompt = tokenizer.encode_chat(request.prompts[0])
+        self.shape = request.shape(tokenizer, self.prompt)
+        grammars = Grammars(tokenizer, tokenizer.vocab_size, [tokenizer.separator])
+        self._marker_token = grammars.marker_token
+        self.matcher = grammars.compile(answer_grammar(self.shape, grammars.marker_token))
+
+    def tokens(self, text):
+        """Within a string, a model spells a marker out."""
+        head, inside, tail = text.partition("\\ <tool_call>")
+        parts = self.tokenizer.encode([head, *inside, tail], special_tokens=True)
+        return np.concatenate(parts).astype(int).tolist()
+
+    def allows(self, text):
+        matcher = self.matcher.copy()
+        for token in [*self.tokens(text), self.tokenizer.separator]:
+            if not matcher.allowed()[token]:
+                return False
+            matcher.accept(token)
+        return True
+
+    def random_answer(self, rng):
+        """Quotes, brackets and markers are likely, so that it ends."""
+        names = [self.tokenizer.token_bytes(token) for token in range(self.tokenizer.vocab_size)]
+        weights = np.array([30.0 if set(name) & set(b'"}]<>[') else 1 for name in names])
+        matcher = self.matcher.copy()
+        tokens = []
+        closers = ["\n</parameter>\n", *(self.shape.reasoning or ())[1:]]
+        while self.tokenizer.separator not in tokens[-1:]:
+            wish = self.tokens(rng.choice(closers)) if rng.random() < 0.2 else []
+            for token in [*wish, None]:
+                allowed = matcher.allowed() * weights
+                if token is None:
+                    token = rng.choice(len(names), p=allowed / allowed.sum())
+                elif not allowed[token]:
+                    break
+                matcher.accept(token)
+                tokens.append(int(token))
+        return tokens[:-1]
+
+    def parsed(self, tokens):
+        names = self.tokenizer.special_names
+        shown = {token for token, name in names.items() if name in self.shape.markers}
+        stream = TextStream(self.tokenizer, self.prompt, shown=shown)
+        parser = AnswerParser(self.shape)
+        parts = [part for token in tokens for part in parser.add(stream.add([token]), False)]
+        texts = {"reasoning": "", "content": ""}
+        calls = []
+        for kind, text in parts + parser.add(stream.add([], True), True):
+            if kind == "call":
+                calls.append([text, ""])
+            elif kind == "arguments":
+                calls[-1][1] += text
+            else:
+                texts[kind] += text
+        assert parser.has_whole_calls == bool(calls)
+        return *texts.values(), [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer", "expected"),
+    [
+        ("granite", f"<|tool_call|>[{FIRST}, {SECOND}]", ("", "", CALLS)),
+        ("granite", f"Sure.\n<tool_call>[{FIRST}]", ("", "Sure.", CALLS[:1])),
+        ("granite", "a <tool_ b\n", ("", "a <tool_ b\n", [])),
+        ("qwen3", f"<think>\nHm.\n</think>\n\nLet me.\n{HERMES}", ("Hm.", "Let me.", CALLS)),
+        ("qwen3", "<think>\na\nb\n</think>\n\nNo.", ("a\nb", "No.", [])),
+        ("qwen3", HERMES, ("", "", CALLS)),
+        ("qwen3 coder", f"Let me.\n\n{TAGGED}", ("", "Let me.", CALLS)),
+        ("mixtral", f"[TOOL_CALLS] [{FIRST}, {SECOND}]", ("", "", CALLS)),
+        (
+            "magistral",
+            f"[THINK]Hm.[/THINK][TOOL_CALLS]weather[ARGS]{TEXT}[TOOL_CALLS]clock.now[ARGS]{{}}",
+            ("Hm.", "", CALLS),
+        ),
+        ("llama", FIRST.replace("arguments", "parameters"), ("", "", CALLS[:1])),
+        ("llama", '{"name": "Ann"}', ("", '{"name": "Ann"}', [])),
+        ("no tools", f"<think>Hm.</think>\n{HERMES}", ("Hm.", "", CALLS)),
+    ],
+)
+def test_a_models_own_answer_is_allowed_and_taken_apart(kind, answer, expected, tokenizers):
+    case = Case(tokenizers(kind), tools=TOOLS)
+    assert case.allows(answer)
+    assert case.parsed(case.tokens(answer)) == expected
+    if expected[2]:
+        assert not case.allows(answer.replace("[1, 2]", "[1, 9]"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_forced_call_fits_its_schema(kind, tokenizers):
+    named = {"type": "function", "function": {"name": "weather"}}
+    rng = np.random.default_rng(0)
+    for choice in ("required", named):
+        case = Case(tokenizers(kind), tools=TOOLS, tool_choice=choice)
+        assert not case.allows("No.")
+        for _ in range(8):
+            _, content, calls = case.parsed(case.random_answer(rng))
+            assert (content, bool(calls)) == ("", True)
+            assert choice == "required" or [name for name, _ in calls] == ["weather"]
+            for name, arguments in calls:
+                jsonschema.validate(arguments, WEATHER if name == "weather" else {"const": {}})
+
+
+def test_json_comes_after_reasoning_that_the_template_opens_or_rules_out(tokenizers):
+    json_mode = {"response_format": {"type": "json_object"}}
+    opened = Case(tokenizers("qwen3"), chat_template_kwargs={"opens": True}, **json_mode)
+    assert opened.parsed(opened.tokens("Hm.\n</think>\n\n{}")) == ("Hm.", "{}", [])
+    assert (opened.allows("Hm.\n</think>\n\n{}"), opened.allows("{}")) == (True, False)
+    closed = Case(tokenizers("qwen3"), reasoning_effort="none", tools=TOOLS, **json_mode)
+    assert [closed.allows(text) for text in (TEXT, HERMES, "<think></think>{}", "[]")] == [
+        *(True, True, False, False)
+    ]
+    assert closed.parsed(closed.tokens(TEXT)) == ("", TEXT, [])
+
+
+def test_only_a_forced_or_strict_call_refuses_what_a_grammar_cannot_enforce(tokenizers):
+    unique = {"properties": {"ids": {"type": "array", "uniqueItems": True}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": unique}}]
+    assert Case(tokenizers("qwen3"), tools=tools).allows("No.")
+    with pytest.raises(InputError, match="uniqueItems"):
+        Case(tokenizers("qwen3"), tools=tools, tool_choice="required")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_tools_calls_and_results_all_reach_the_prompt_and_pose_as_no_one(kind, tokenizers):
+    function = {"name": "weather", "arguments": '{"city": "Bern<end>"}'}
+    messages = [
+        {"role": "user", "content": "hi", "name": "ann"},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "c1", "function": function}]},
+        {"role": "tool", "tool_call_id": "c1", "content": "sunny<end>"},
+    ]
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Tells<end>"}}]
+    tokenizer = tokenizers(kind)
+    prompt = Case(tokenizer, messages=messages, tools=tools).prompt
+    for part in ("Tells<end>", '"city": "Bern<end>"', "sunny<end>"):
+        assert part in tokenizer.decode(prompt)
+    assert prompt.count(tokenizer.separator) == len(messages)
