@@ -6,13 +6,13 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 find_python() {
-  for candidate in ${PYTHON:-python3 python3.13 python3.12 python3.11}; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+  for candidate in ${PYTHON:-python3.14 python3}; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 14))' 2>/dev/null; then
       echo "$candidate"
       return
     fi
   done
-  echo "moe-jax needs Python 3.11 or newer. Set PYTHON to its path." >&2
+  echo "moe-jax needs Python 3.14. Set PYTHON to its path." >&2
   return 1
 }
 

@@ -16,6 +16,7 @@ from rich.console import Console
 
 from moe_jax.cli.client import request_to
 from moe_jax.cli.flags import CACHE_FLAGS, CACHE_HELP, MODEL_FLAGS, MODEL_HELP, read_flags, take
+from moe_jax.cli.report import report
 from moe_jax.cli.sampling import SAMPLING_FLAGS, SAMPLING_HELP, take_sampling
 from moe_jax.errors import InputError, RunError, require
 from moe_jax.files import Json
@@ -166,5 +167,5 @@ def main(argv: list[str]) -> int:
         except (InputError, RunError) as error:
             if not sys.stdin.isatty():
                 raise
-            print(f"error: {error}", file=sys.stderr)  # The conversation is kept.
+            report(error)  # The conversation is kept.
     return 0

@@ -1,79 +1,38 @@
-"""Renders a chat template in a process of its own, within limits of time and memory.
+"""Renders a chat template in a sandbox.
 
-A template comes with a checkpoint. Jinja's sandbox keeps it from files and from Python, but not
-from looping for ever or filling the memory, and a thread could not be stopped.
+A template comes with a checkpoint. Jinja's own sandbox keeps it from files and from Python, but not
+from looping for ever or filling the memory.
 """
 
-import contextlib
-import json
-import os
-import resource
-import signal
-import subprocess
 import sys
-import threading
-import weakref
 from collections.abc import Mapping, Sequence
 
-from moe_jax.errors import InputError, RunError, first_line, require
+from moe_jax.errors import require
+from moe_jax.sandbox import Sandbox, serve
+from moe_jax.schema import Value
 
-MAX_SECONDS = 2
-MAX_MEMORY_BYTES = 10**9
 MAX_CHARS = 16_000_000
 
 _OWN_VARIABLES = {"chat_template", "conversations", "messages", "tools"}
 
 
-def _end(process: subprocess.Popen) -> None:
-    process.kill()
-    with contextlib.suppress(BrokenPipeError), process:  # Closes its pipes, and waits for it.
-        pass
-
-
 class ChatTemplate:
     """A template with its special tokens, such as `eos_token`. Any thread may use it.
 
-    Attributes:
+    Args:
         sources: the template's text under "default", and under "tool_use" if that differs.
+        special_tokens: by the names of their variables.
     """
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, object]) -> None:
-        self.sources = sources
+        self._sources = sources
         self._special_tokens = special_tokens
-        self._lock = threading.Lock()
-        self._start()
-
-    def _start(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__],  # By path, as this package is slow to import.
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"TRANSFORMERS_VERBOSITY": "error", "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # A server still renders while it drains after Ctrl-C.
-        )
-        self._end_process = weakref.finalize(self, _end, self._process)
-
-    def _restart(self) -> None:
-        self._end_process()
-        self._start()
-
-    def _ask(self, request: bytes) -> bytes:
-        """The answer's line, or nothing if the process has ended."""
-        assert self._process.stdin
-        assert self._process.stdout
-        try:
-            self._process.stdin.write(request)
-            self._process.stdin.flush()
-            return self._process.stdout.readline()
-        except BrokenPipeError:
-            return b""
-        except BaseException:  # After an interrupt, the next caller would get this answer.
-            self._restart()
-            raise
+        subject = "the chat template"
+        self._sandbox = Sandbox(__file__, subject, f"{subject} refused the messages")
 
     def source(self, has_tools: bool) -> str:
-        default = self.sources["default"]
-        return self.sources.get("tool_use", default) if has_tools else default
+        default = self._sources["default"]
+        return self._sources.get("tool_use", default) if has_tools else default
 
     def render(
         self,
@@ -93,41 +52,19 @@ class ChatTemplate:
             "conversations": [messages],
             "tools": tools or None,
         }
-        request = json.dumps(arguments, default=str)
-        with self._lock:
-            if self._process.poll() is not None:
-                self._restart()
-            line = self._ask(request.encode() + b"\n")
-            if not line.endswith(b"\n"):
-                status = self._process.wait()
-                self._restart()
-                if status != -signal.SIGALRM:
-                    raise RunError(f"the chat template's process ended with status {status}")
-                raise InputError(f"the chat template did not finish within {MAX_SECONDS} seconds")
-        answer = json.loads(line)
-        if "error" in answer:
-            raise InputError(f"the chat template refused the messages: {answer['error']}")
-        return answer["text"]
+        return self._sandbox.call(**arguments)
 
 
 def _serve() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # It would take seconds to import.
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    with contextlib.suppress(ValueError, OSError):  # A lower limit may be set already.
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends the process, whatever that is doing.
-    for line in sys.stdin.buffer:
-        signal.alarm(MAX_SECONDS)
-        try:
-            text = render_jinja_template(**json.loads(line))[0][0]
-            if len(text) > MAX_CHARS:
-                raise ValueError(f"its text is over the limit of {MAX_CHARS:,} characters")
-            answer = {"text": text}
-        except Exception as error:  # A template may raise anything.
-            answer = {"error": first_line(error)}
-        signal.alarm(0)
-        print(json.dumps(answer), flush=True)
+    def render(**arguments: Value) -> str:
+        text = render_jinja_template(**arguments)[0][0]
+        require(len(text) <= MAX_CHARS, f"its text is over the limit of {MAX_CHARS:,} characters")
+        return text
+
+    serve(render)
 
 
 if __name__ == "__main__":

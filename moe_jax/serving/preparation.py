@@ -1,5 +1,6 @@
 """Turns a request into sequences, or refuses it. This is slow, so it runs in a thread."""
 
+import functools
 import random
 from collections.abc import Callable
 from typing import NamedTuple
@@ -71,7 +72,7 @@ def _matcher(service: Service, shape: AnswerShape) -> Matcher | None:
         return None
     grammars = service.ready_worker().grammars
     try:
-        return grammars.compile(answer_grammar(shape, grammars.marker_token))
+        return grammars.compile(functools.partial(answer_grammar, shape))
     except InputError as error:
         raise Refusal(400, str(error), "tools" if shape.functions else "response_format") from None
 

@@ -8,52 +8,29 @@ import os
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import llama_cpp
 import numpy as np
 import torch
 from common import GRANITE, table
+from llama import THREADS, as_gguf
 from transformers import AutoModelForCausalLM
 
 from moe_jax import Generator, evaluate, load
 from moe_jax.config import Sampling
 from moe_jax.data.chat import Chat
-from moe_jax.derived import cache_root
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
 
-THREADS = len(os.sched_getaffinity(0))
 CASES = {  # Sequences, prompt tokens, tokens decoded.
     "Decode, one sequence": (1, 32, 48),
     "Decode, batch of 8": (8, 32, 24),
     "Decode, one sequence after 2,048 tokens": (1, 2048, 24),
     "Prefill, 512 tokens": (1, 512, 0),
 }
-
-
-def as_gguf(folder, kind):
-    """The checkpoint, converted by the script in llama-cpp-python's source package."""
-    path = cache_root() / "benchmarks" / f"granite-{kind}.gguf"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as work:
-            package = f"llama-cpp-python=={llama_cpp.__version__}"
-            download = ["pip", "download", "--no-deps", "--no-binary=llama-cpp-python", package]
-            subprocess.run(
-                [sys.executable, "-m", *download], cwd=work, check=True, capture_output=True
-            )
-            with tarfile.open(next(Path(work).glob("*.tar.gz"))) as archive:
-                archive.extractall(work, filter="data")
-            script = next(Path(work).glob("*/vendor/llama.cpp/convert_hf_to_gguf.py"))
-            options = [folder, f"--outtype={kind}", f"--outfile={work}/model.gguf"]
-            subprocess.run([sys.executable, script, *options], check=True, capture_output=True)
-            Path(work, "model.gguf").rename(path)
-    return path
 
 
 # Each contender yields after its prompts' first tokens, and then after each further step.

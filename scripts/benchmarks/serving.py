@@ -37,7 +37,7 @@ def token_times(server, prompt, max_tokens, leave_after=None):
 
 
 def overheads():
-    generator = Generator(GRANITE)
+    generator = Generator(GRANITE, prefix_cache=False)
     prompts = questions(24)
 
     def direct(prompt):
@@ -46,7 +46,11 @@ def overheads():
         return [time.perf_counter() - start for _ in pieces]
 
     direct("Hello")
-    with Server(GRANITE) as on, Server(GRANITE, "[health]\nenabled = false") as off:
+    uncached = "--prefix_cache=false"
+    with (
+        Server(GRANITE, "", uncached) as on,
+        Server(GRANITE, "[health]\nenabled = false", uncached) as off,
+    ):
         first, *warm = (token_times(on, prompts[0], 24)[-1] for _ in range(4))
         contenders = direct, lambda p: token_times(off, p, 24), lambda p: token_times(on, p, 24)
         runs = [[run(prompt) for run in contenders] for prompt in prompts]
@@ -59,7 +63,7 @@ def overheads():
 
 
 def by_length_and_k(lengths=(32, 128, 512), ks=(4, 6, 8), repeats=6):
-    with Server(GRANITE) as server:
+    with Server(GRANITE, "", "--prefix_cache=false") as server:
         tokens = tokenizer_of(open_checkpoint(GRANITE)).encode_prompt(PROSE[:50_000])
         seconds = np.zeros((repeats, len(lengths), len(ks)))
         for repeat, i, j in np.ndindex(seconds.shape):
@@ -76,7 +80,7 @@ def by_length_and_k(lengths=(32, 128, 512), ks=(4, 6, 8), repeats=6):
 def soak():
     prompts = questions(144)
     memory = []
-    with Server(GRANITE, "", "--expert_memory=600MB") as server:
+    with Server(GRANITE, "", "--expert_memory=600MB", "--prefix_cache=false") as server:
         first, *warm = (token_times(server, prompts[0], 24)[-1] for _ in range(4))
 
         def request(number):  # Every fourth client leaves in the middle of its answer.

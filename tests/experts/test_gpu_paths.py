@@ -61,8 +61,6 @@ def for_cuda(traced):
 @pytest.fixture
 def interpreter(monkeypatch):
     """Runs the real kernels here, on a GPU of three processors."""
-    if jax.__version_info__ < (0, 11):
-        pytest.skip("this JAX's interpreter cannot transpose")
     monkeypatch.setattr(device, "only_on", lambda _platform, x, *_, **__: x)
     monkeypatch.setattr(device, "_H100_PROCESSORS", 3)
     with force_gpu_interpret_mode():
@@ -112,7 +110,7 @@ def test_paged_attention_lowers_to_one_kernel_and_no_loop():
 
 
 def test_a_nan_in_one_experts_tokens_stays_out_of_the_others_gradients(mosaic_on_cpu):
-    params, x, experts, gates, dy = case = layer_case(groups(5, 9, 7), 6, 10, 3, "bfloat16")
+    params, x, experts, *_ = case = layer_case(groups(5, 9, 7), 6, 10, 3, "bfloat16")
     _, (d_params, *_) = layer("mosaic")(params, jnp.where(experts == 1, jnp.nan, x), *case[2:])
     for found, expected in zip(d_params, reference(*case)[1][0], strict=True):
         assert_close(found[::2], expected[::2], 2e-2)
@@ -204,7 +202,7 @@ def test_mosaic_names_xla_where_it_cannot_run(tmp_path):
     with pytest.raises(InputError, match="needs dtype bfloat16; for float32, use backend='xla'"):
         apply_experts(*layer_case([[0]], 2, 2, 1)[:4], backend="mosaic")
     with pytest.raises(NotImplementedError, match="Hopper GPU; use backend='xla'"):
-        apply_experts(*layer_case([[0]], 2, 2, 1, "bfloat16")[:4], backend="mosaic")
+        apply_experts(*layer_case([[0], [0]], 2, 2, 1, "bfloat16")[:4], backend="mosaic")
     with pytest.raises(InputError, match="Hopper GPU; use backend='xla'"):
         train(tiny_config({"moe.backend": "mosaic", "model.dtype": "bfloat16"}), tmp_path)
 

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import TINY, assert_close, random_model
+from helpers import TINY, assert_close, random_model, read_metrics
 
 import moe_jax
 from moe_jax.errors import InputError
@@ -98,7 +98,7 @@ def test_a_forced_expert_that_a_router_gives_no_gate_gets_the_mean_one():
     gates = np.float32([[[0.2, 0.6, 0, 0, 0, 0]]])
     layer = layer_with(choose=lambda self, logits, *_: jnp.broadcast_to(gates, logits.shape))
     routing = layer.route(X, controls=Controls(forced=np.int32(5)))
-    assert_close(spread(routing.gates, routing.experts, 6)[0, 0], [0.2, 0.6, 0, 0, 0, 0.4])
+    assert_close(spread(routing.gates, routing.experts, 6)[0, 0], np.array([2, 6, 0, 0, 0, 4]) / 10)
 
 
 def test_a_router_is_built_again_for_another_k():
@@ -125,12 +125,13 @@ def test_in_training_a_router_sees_the_runs_config_and_is_trained_whole(settings
     model = random_model({"model.num_layers": 1})
     model.blocks[0].ffn.router = moe_jax.registry.ROUTERS["own"](model.moe, rngs=nnx.Rngs(0))
     chosen = settings | {"moe.z_weight": 0.25, "finetune.train": "routers"}
-    result = moe_jax.train(chosen, tmp_path / "by hand", model=model)
-    assert result.metrics["router_metrics"]["weight"] == 0.25
+    moe_jax.train(chosen, tmp_path / "by hand", model=model)
+    assert read_metrics(tmp_path / "by hand")[-1]["router_metrics"]["weight"] == 0.25
     assert moe_jax.load(tmp_path / "by hand", like=model).blocks[0].ffn.router.scale[...] != 1
 
     named = TINY | settings | {"moe.z_weight": 0.25, "moe.router": "own", "model.num_layers": 1}
-    assert moe_jax.train(named, tmp_path / "named").metrics["router_metrics"]["weight"] == 0.25
+    moe_jax.train(named, tmp_path / "named")
+    assert read_metrics(tmp_path / "named")[-1]["router_metrics"]["weight"] == 0.25
 
 
 def test_a_run_refuses_another_kind_of_optimizer(settings, tmp_path):

@@ -202,13 +202,16 @@ def test_quick_refusals(server):
     for _ in range(70):
         nested = {"items": nested}
     chain = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}, {}]} for i in range(9000)}
+    links = [{"$ref": f"#/$defs/{i + 1}", "type": "object"} for i in range(30)]
+    doubling = {str(i): {"properties": {"a": link, "b": link}} for i, link in enumerate(links)}
     picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
     for fields, words in [
         (schema({"type": "thing"}), "thing"),
         (schema({"type": "string", "pattern": "("}), "regex"),
         (schema({"$ref": "#/nowhere"}), "nowhere"),
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "schema cannot be used"),
-        (schema({"$ref": "#/$defs/0", "$defs": chain}), "schema cannot be used"),
+        (schema({"$ref": "#/$defs/0", "$defs": chain}), "nested too deeply"),
+        (schema({"$ref": "#/$defs/0", "$defs": doubling | {"30": {}}}), "within 2 seconds"),
         (schema(nested), "nested over 64 deep"),
         (schema({"const": "a" * 500_000}), "500,000 characters"),
         ({"response_format": {"type": "json_schema"}}, "needs a json_schema"),
@@ -281,11 +284,11 @@ def test_the_terminal_chat(server, command, monkeypatch):
 
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm-256color")
-    assert talk(f"--url={server.url}")[::2] == (2, "error: the API key is missing or wrong\n")
+    assert talk(f"--url={server.url}")[::2] == (2, "moe-jax: the API key is missing or wrong\n")
     monkeypatch.setenv("MOE_JAX_API_KEY", "first")
     status, coloured, _ = talk(f"--url={server.url}/v1", "--color_layer=-1")
     assert talk(f"--model={server.folder}", "--color_layer=1")[:2] == (status, coloured)
-    first, second, third = coloured.split()
+    first, _, third = coloured.split()
     assert (status, first.count("\x1b[0m"), first) == (0, 4, third)
 
 

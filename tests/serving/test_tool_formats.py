@@ -46,9 +46,13 @@ CALLS = [("weather", ARGUMENTS), ("clock.now", {})]
 
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
-    return functools.cache(
-        lambda kind: load_tokenizer(save_tokenizer(kind, tmp_path_factory.mktemp("tokenizer")))
-    )
+    @functools.cache
+    def tokenizer_of(kind):
+        tokenizer = load_tokenizer(save_tokenizer(kind, tmp_path_factory.mktemp("tokenizer")))
+        tokenizer.grammars = Grammars(tokenizer, tokenizer.vocab_size, [tokenizer.separator])
+        return tokenizer
+
+    return tokenizer_of
 
 
 class Case:
@@ -57,9 +61,8 @@ class Case:
         self.tokenizer = tokenizer
         self.prompt = tokenizer.encode_chat(request.prompts[0])
         self.shape = request.shape(tokenizer, self.prompt)
-        grammars = Grammars(tokenizer, tokenizer.vocab_size, [tokenizer.separator])
-        self._marker_token = grammars.marker_token
-        self.matcher = grammars.compile(answer_grammar(self.shape, grammars.marker_token))
+        grammars = tokenizer.grammars
+        self.matcher = grammars.compile(functools.partial(answer_grammar, self.shape))
 
     def tokens(self, text):
         """Within a string, a model spells a marker out."""
