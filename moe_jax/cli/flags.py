@@ -18,7 +18,7 @@ CHECKPOINT_HELP = """\
 MODEL_FLAGS = CHECKPOINT_FLAGS | {"backend": str}
 MODEL_HELP = f"""\
 {CHECKPOINT_HELP}
-  --backend       What computes: cpu, xla or mosaic. Default: auto, which is cpu on a CPU."""
+  --backend       What computes: cpu, xla or mosaic. Default: auto, the fastest that works."""
 
 CACHE_FLAGS = {"expert_memory": str, "profile": str}
 CACHE_HELP = """\

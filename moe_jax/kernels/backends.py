@@ -37,20 +37,9 @@ def _check_cpu_kernels() -> None:
 
 
 def _check_mosaic_kernels() -> None:
-    """One grouped product, which takes Mosaic's compiler, the copy engine and the tensor cores."""
-    from moe_jax.kernels.gpu import hopper  # Pallas is slow to import.
+    from moe_jax.kernels.gpu.check import check_kernels  # Pallas is slow to import.
 
-    @jax.jit
-    def both_ways(rows: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        tiles = hopper.RowTiles(jnp.arange(3), jnp.arange(2))
-        (y,) = hopper.products(rows.reshape(-1, 512), [weights], tiles, lambda y: [y])
-        return y, jnp.einsum("eri,eoi->ero", rows, weights).reshape(y.shape)
-
-    rng = np.random.default_rng(0)
-    rows, weights = rng.standard_normal((2, 2, hopper.ROW_TILE, 512)).astype(jnp.bfloat16)
-    ours, expected = (np.float32(y) for y in both_ways(rows, weights))
-    if not np.allclose(ours, expected, rtol=0.02, atol=0.1):
-        raise ArithmeticError("a test product came out wrong")
+    check_kernels()
 
 
 @functools.cache

@@ -77,12 +77,15 @@ class MoE(nnx.Module):
         if x.shape[-1:] != (d_model,) or not jnp.issubdtype(x.dtype, jnp.floating):
             raise ValueError(f"x must be floats [..., {d_model}], got {x.dtype} {x.shape}")
 
-        def both_steps(layer: MoE, x: jax.Array) -> tuple[jax.Array, Routing]:
+        def both_steps(
+            layer: MoE, x: jax.Array, placement: Placement | None, options: RoutingOptions
+        ) -> tuple[jax.Array, Routing]:
             routing = layer.route(x, **options)
             return layer.combine(x, routing, mask=options.get("mask"), placement=placement)
 
         tokens = PartitionSpec(*jax.typeof(x).sharding.spec[:-1])
-        return with_auto_axes(both_steps, (tokens, routing_specs(tokens)))(self, x)
+        specs = (tokens, routing_specs(tokens))
+        return with_auto_axes(both_steps, specs)(self, x, placement, options)
 
     def route(self, x: jax.Array, **options: Unpack[RoutingOptions]) -> Routing:
         """The first step: which experts each token gets, and with what gates."""

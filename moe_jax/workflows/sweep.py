@@ -51,7 +51,7 @@ def _run_cell(cell: Cell, folder: Path, validation: dict[str, int]) -> tuple[str
         return f"saved at step {result.step}", result.signal
     assert result.last_record
     loss = sweeps.final_loss(result.config, result.last_record)
-    return "diverged" if loss is None else f"loss {loss:.3f}", None
+    return "diverged" if loss is None else f"final loss {loss:.3f}", None
 
 
 def run_sweep(cells: list[Cell], workdir: str | Path, only: int | None = None) -> int | None:

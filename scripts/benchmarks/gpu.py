@@ -19,13 +19,15 @@ SHAPES = [  # T, D, F, E, k
 ]
 FUSION = "--xla_gpu_experimental_use_ragged_dot_fusion"
 TRITON = "jax_ragged_dot_use_gpu_pallas_triton_lowering"
+MEMORY = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95"}
 BUDGET_SECONDS = 570
-RESERVED_SECONDS = 30  # For each job still to come.
+RESERVED_SECONDS = 20  # For each job still to come.
+DECODE_LAYERS = 48  # 61 GB of weights.
 
 
 def run_job(job, arguments, seconds, variables=None):
     """One result for each list of arguments. A missing one says why, under "failed"."""
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | (variables or {})
+    environment = os.environ | MEMORY | (variables or {})
     command = [sys.executable, Path(__file__).with_name("gpu_jobs.py"), job, json.dumps(arguments)]
     try:
         done = subprocess.run(command, env=environment, capture_output=True, timeout=seconds)
@@ -58,6 +60,15 @@ def print_layer_tables(results):
             row(name, error, *(f"{rate:.0f}" for rate in rates), f"{result['bytes'] / 1e9:.2f} GB")
 
 
+def print_generation(results):
+    cases = ("prefill 1", "decode 1", "prefill 16", "decode 16", "limit")
+    header = ("Prefill", "Decode", "Prefill of 16", "Decode of 16", "Bandwidth limit of decode")
+    row = table("Tokens a second in Qwen3-30B-A3B's shape", "Contender", *header)
+    for name, result in results.items():
+        cells = [f"{result[case]:,.0f}" if case in result else "" for case in cases]
+        row(name, f"failed: {result['failed']}" if "failed" in result else cells[0], *cells[1:])
+
+
 def main():
     deadline = time.monotonic() + BUDGET_SECONDS
     (device,) = run_job("describe_device", [[TRITON]], 60)
@@ -77,6 +88,9 @@ def main():
     jobs = {
         **{f"tests {name}": ("check_backend", [[name]], {}) for name in backends},
         "tests attention": ("check_attention", [[]], {}),
+        "tests paged attention": ("check_paged_attention", [[]], {}),
+        "moe-jax": ("measure_engine", [[DECODE_LAYERS]], {}),
+        "transformers": ("measure_transformers", [[DECODE_LAYERS]], {}),
         **{name: layer(name) for name in [*backends, "dense", "PyTorch grouped_mm"]},
         **{f"step {name}": ("measure_step", [[name]], {}) for name in backends},
         "ragged_dot, fusion on": layer("ragged_dot", fusion("true")),
@@ -96,10 +110,14 @@ def main():
             seconds = max(1, deadline - time.monotonic() - kept_for_later)
             results[name] = run_job(job, arguments, seconds, shared | variables)
 
-    (attention,) = results.pop("tests attention")
-    print(f"Attention: {attention.get('failed', 'passed')}")
+    passed = True
+    for name in ("attention", "paged attention"):
+        (tests,) = results.pop(f"tests {name}")
+        print(f"The tests of {name}: {tests.get('failed', 'passed')}")
+        passed &= "passed" in tests
+    passed &= "failed" not in results["moe-jax"][0]
+    print_generation({name: results.pop(name)[0] for name in ("moe-jax", "transformers")})
     row = table("Our backends", "Backend", "Tests", "Whole step, tokens/s")
-    passed = "passed" in attention
     for name in backends:
         (tests,) = results.pop(f"tests {name}")
         (step,) = results.pop(f"step {name}")

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import combine, dispatch, forward_backward, layer_inputs, ragged_dot_layer, to_torch
+from gpu_decode import measure_engine, measure_transformers  # noqa: F401  They are jobs too.
 
 from moe_jax import Config, ExpertParams, apply_experts
 from moe_jax.errors import first_line
@@ -237,7 +238,6 @@ def measure_step(backend):
     from moe_jax.data import Batch
     from moe_jax.training.program import Program
 
-    backend = "auto" if backend == "xla" else backend  # So that both get cuDNN's attention.
     config = Config.from_dict(STEP_CONFIG | {"moe.backend": backend, "steps": 100})
     rows = config.data.batch_size
     length = config.data.seq_len

@@ -31,7 +31,7 @@ from moe_jax.data import Batch
 from moe_jax.errors import InputError
 from moe_jax.kernels import backends
 from moe_jax.kernels.backends import choose_backend
-from moe_jax.kernels.gpu import device
+from moe_jax.kernels.gpu import check, device
 from moe_jax.model.mixers import attention
 from moe_jax.model.mixers.paged import paged_attention
 from moe_jax.parallel import make_mesh
@@ -98,8 +98,11 @@ def test_paged_attention_in_the_interpreter(name, interpreter, monkeypatch):
     assert_close(attend(*arguments), expected, 2e-2)
 
 
-def test_the_check_at_first_use_passes_in_the_interpreter(interpreter):
-    backends._check_mosaic_kernels()
+def test_the_check_at_first_use_passes_in_the_interpreter_and_can_fail(interpreter, monkeypatch):
+    check.check_kernels()
+    monkeypatch.setattr(check, "_both_ways", lambda *_: {"product": (np.nan, 1.0)})
+    with pytest.raises(ArithmeticError, match="a test product came out wrong"):
+        check.check_kernels()
 
 
 def test_paged_attention_lowers_to_one_kernel_and_no_loop():

@@ -111,7 +111,7 @@ def test_the_cache_reads_a_copy_that_follows_its_checkpoint(tmp_path, monkeypatc
         (tmp_path / "model").rename(tmp_path / name)
 
 
-def test_a_copy_in_use_is_kept_and_can_be_mended(folder, tmp_path):
+def test_a_copy_in_use_is_kept_and_can_be_repaired(folder, tmp_path):
     def opened():
         files = ExpertFiles(Pieces(open_checkpoint(own), "int8"))
         files.fill()
@@ -124,7 +124,7 @@ def test_a_copy_in_use_is_kept_and_can_be_mended(folder, tmp_path):
     file.write_bytes(bytes(len(whole)))
     assert opened()[1] != file
     for key in range(len(first.places)):
-        first.mend(key)
+        first.repair(key)
     assert file.read_bytes() == whole
 
 

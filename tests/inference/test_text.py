@@ -188,7 +188,7 @@ def test_evaluation_scores_every_token_of_every_document(model_folder, tmp_path,
 def test_a_special_token_that_is_not_eos_can_stop_the_text(chatml_folder):
     generator = moe_jax.Generator(chatml_folder)
     im_end = generator.tokenizer.encode_prompt("<|im_end|>")[-1]
-    options = {"max_tokens": 200, "temperature": 3, "seed": 0}
+    options = {"max_tokens": 200, "temperature": 3, "seed": 0, "logit_bias": {im_end: 5}}
     prompts = [f"the cat {number}" for number in range(8)]
     wholes = generator.generate(prompts, **options)
     stopped = generator.generate(prompts, stop="<|im_end|>", **options)
