@@ -90,13 +90,16 @@ class Sampler:
 
     def _penalised(self, logits: np.ndarray) -> np.ndarray:
         sampling = self._sampling
+        has_counts = bool(sampling.frequency_penalty or sampling.presence_penalty)
+        if not (sampling.logit_bias or sampling.repetition_penalty != 1 or has_counts):
+            return logits
         logits = logits.copy()
         logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
         if sampling.repetition_penalty != 1:
             seen = np.fromiter(self._seen, int)
             factor = sampling.repetition_penalty
             logits[seen] *= np.where(logits[seen] > 0, 1 / factor, factor)
-        if sampling.frequency_penalty or sampling.presence_penalty:
+        if has_counts:
             counts = np.fromiter(self._counts.values(), int)
             penalties = sampling.frequency_penalty * counts + sampling.presence_penalty
             logits[np.fromiter(self._counts, int)] -= penalties

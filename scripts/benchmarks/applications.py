@@ -4,6 +4,7 @@ import json
 import sys
 import time
 import typing
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from moe_jax.inference.sampler import Sampler
 
 sys.path.append(str(Path(__file__).parents[1] / "drills"))
 from harness import PROSE, Server, load
+
+warnings.filterwarnings("ignore", "deprecated")  # The client's word for completions.
 
 CHECKPOINT = open_checkpoint(GRANITE)
 TOKENIZER = tokenizer_of(CHECKPOINT)
