@@ -3,7 +3,7 @@ and counting all read this, and never a parameter's name."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal
 
 import jax
 from flax import nnx
@@ -13,8 +13,6 @@ from moe_jax.trees import named_leaves
 Role = Literal["embedding", "head", "norm", "mixer", "dense", "router", "expert", "other"]
 # "expert" is the axis along which experts are stacked, and "embed" is the model's width.
 Axis = Literal["expert", "embed", "hidden", "heads", "vocab"] | None
-
-Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +44,7 @@ def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def map_parameters(function: Callable[[jax.Array, ParamInfo], object], tree: Tree) -> Tree:
+def map_parameters[Tree](function: Callable[[jax.Array, ParamInfo], object], tree: Tree) -> Tree:
     """Maps each array of a module, its state or its optimizer's state, with that array's info.
 
     An array without one has the role "other". So has one whose shape no longer fits its info, such

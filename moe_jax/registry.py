@@ -7,7 +7,7 @@ import dataclasses
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING
 
 from moe_jax.config import MoEConfig
 from moe_jax.errors import InputError, require
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from moe_jax.experts import Expert
     from moe_jax.model import Router
 
-Entry = TypeVar("Entry", bound=Callable[..., object])
 
 _STORABLE = (bool, int, float, str, tuple, type(None))
 
@@ -33,7 +32,7 @@ def _parameters(part: Callable[..., object]) -> list[inspect.Parameter]:
     return _parameters(constructor)[1:] if inspect.isfunction(constructor) else []
 
 
-class Registry(Generic[Entry]):
+class Registry[Entry: Callable[..., object]]:
     """One kind of part, by name.
 
     Args:
@@ -106,15 +105,15 @@ class Registry(Generic[Entry]):
         return Arguments(storable | dict(given))
 
 
-ROUTERS: Registry[type["Router"]] = Registry("router", "moe_jax.model.router", 1)
-BALANCE_LOSSES: Registry[Callable[..., "jax.Array"]] = Registry(
+ROUTERS: Registry[type[Router]] = Registry("router", "moe_jax.model.router", 1)
+BALANCE_LOSSES: Registry[Callable[..., jax.Array]] = Registry(
     "balance loss", "moe_jax.routing.losses", 1
 )
-EXPERTS: Registry[type["Expert"]] = Registry("expert form", "moe_jax.experts.forms")
-FAMILIES: Registry[type["Family"]] = Registry("family", "moe_jax.checkpoints.families")
+EXPERTS: Registry[type[Expert]] = Registry("expert form", "moe_jax.experts.forms")
+FAMILIES: Registry[type[Family]] = Registry("family", "moe_jax.checkpoints.families")
 
 
-def register_router(name: str) -> Callable[[type["Router"]], type["Router"]]:
+def register_router(name: str) -> Callable[[type[Router]], type[Router]]:
     """A decorator that makes a subclass of `Router` available as `moe.router=name`.
 
     The class is called as `cls(config, rngs=rngs, **config.router_args)`.
@@ -124,7 +123,7 @@ def register_router(name: str) -> Callable[[type["Router"]], type["Router"]]:
 
 def register_balance_loss(
     name: str,
-) -> Callable[[Callable[..., "jax.Array"]], Callable[..., "jax.Array"]]:
+) -> Callable[[Callable[..., jax.Array]], Callable[..., jax.Array]]:
     """A decorator that makes a function available as `moe.balance_loss=name`.
 
     It is called as `function(decision, **config.balance_args)` with one layer's `Decision`, and
@@ -133,7 +132,7 @@ def register_balance_loss(
     return BALANCE_LOSSES.register(name)
 
 
-def register_expert(name: str) -> Callable[[type["Expert"]], type["Expert"]]:
+def register_expert(name: str) -> Callable[[type[Expert]], type[Expert]]:
     """A decorator that makes a subclass of `Expert` available as `moe.expert=name`.
 
     The class is called as `cls(**config.expert_args)`.
@@ -141,7 +140,7 @@ def register_expert(name: str) -> Callable[[type["Expert"]], type["Expert"]]:
     return EXPERTS.register(name)
 
 
-def register_family(model_type: str) -> Callable[[type["Family"]], type["Family"]]:
+def register_family(model_type: str) -> Callable[[type[Family]], type[Family]]:
     """A decorator that has a subclass of `Family` read and write checkpoints of `model_type`."""
     return FAMILIES.register(model_type)
 

@@ -14,7 +14,7 @@ import typing
 from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, NoReturn, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, NoReturn, Self
 
 from moe_jax.errors import InputError, require
 
@@ -149,10 +149,9 @@ class Section:
         """Checks the rules that span several fields."""
 
 
-SomeSection = TypeVar("SomeSection", bound=Section)
-
-
-def section_from(kind: type[SomeSection], values: Fields, prefix: str = "") -> SomeSection:
+def section_from[SomeSection: Section](
+    kind: type[SomeSection], values: Fields, prefix: str = ""
+) -> SomeSection:
     """A section from a nested table, such as a TOML file's. `prefix` says where that table is."""
     kinds = {field.name: field.type for field in dataclasses.fields(kind)}
     for name in values:
@@ -177,7 +176,9 @@ def given_fields(section: Section, prefix: str = "") -> Fields:
     return fields
 
 
-def build_section(kind: type[SomeSection], flat: Mapping[str, Value], prefix: str) -> SomeSection:
+def build_section[SomeSection: Section](
+    kind: type[SomeSection], flat: Mapping[str, Value], prefix: str
+) -> SomeSection:
     """A section from those dotted names that begin with `prefix`."""
     checker = _Checker(kind._quotes_values)
     values: Fields = {}

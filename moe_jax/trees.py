@@ -1,12 +1,11 @@
 """Names for a pytree's leaves, by which checkpoints store them."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-Tree = TypeVar("Tree")
 Array = jax.Array | np.ndarray  # On a device or on the host.
 Leaf = Array | jax.ShapeDtypeStruct  # An array, or just its shape and dtype.
 PyTree = Any  # Nested containers of arrays, for which Python has no better type.
@@ -22,12 +21,12 @@ def named_leaves(tree: PyTree) -> dict[str, PyTree]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def with_leaves(tree: Tree, leaves: Iterable[object]) -> Tree:
+def with_leaves[Tree](tree: Tree, leaves: Iterable[object]) -> Tree:
     """A tree of the same structure, with other leaves."""
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def shapes_of(tree: Tree) -> Tree:
+def shapes_of[Tree](tree: Tree) -> Tree:
     """The same tree, with only the shape and dtype of each array."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 

@@ -141,7 +141,7 @@ def hit_rates(trace: Trace, load: np.ndarray, slots: Iterable[int]) -> list[tupl
     experts = _stretches(trace)
     keys = experts + trace.num_experts * np.arange(len(trace.layers))[:, None]
     is_used = experts >= 0
-    uses = max(1, is_used.sum())
+    uses = max(1, int(is_used.sum()))
     wanted = [
         [row[own] for row, own in zip(*token, strict=True)]
         for token in zip(keys, is_used, strict=True)

@@ -6,7 +6,6 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from moe_jax.errors import import_extra
 from moe_jax.files import replacing
@@ -20,8 +19,6 @@ from matplotlib.figure import Figure  # noqa: E402
 
 __all__ = ["Axes", "Axis", "Figure", "colour", "listed", "panels", "styled", "write_page"]
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _STYLE = {
     "text.parse_math": False,  # A label may hold a $.
@@ -34,7 +31,7 @@ _STYLE = {
 }
 
 
-def styled(draw: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def styled[**Arguments, Result](draw: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Draws in the reports' style, and leaves Matplotlib's settings as they were."""
 
     @functools.wraps(draw)

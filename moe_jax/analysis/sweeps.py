@@ -72,7 +72,7 @@ def setting_name(labels: dict[str, str]) -> str:
             return f"{axis.rpartition('.')[2]}={label}"
         return f"{axis.split('.', 1)[-1]}={label}" if axis in _FIELDS else label
 
-    return ", ".join(map(part, labels, labels.values())) or "all"
+    return ", ".join(map(part, labels, labels.values(), strict=True)) or "all"
 
 
 def own_measures(sweep: Sweep) -> list[str]:

@@ -11,7 +11,7 @@ import jax
 from moe_jax.checkpoints.checksums import verify_checksums, write_checksums
 from moe_jax.errors import InputError, RunError
 from moe_jax.parallel import hosts
-from moe_jax.trees import PyTree, Tree, named_leaves, with_leaves
+from moe_jax.trees import PyTree, named_leaves, with_leaves
 
 if TYPE_CHECKING:
     from orbax.checkpoint import Checkpointer
@@ -26,7 +26,7 @@ def _renamed(name: str, parts: Iterable[tuple[str, str]]) -> str:
     return name
 
 
-def _checkpointer() -> contextlib.closing["Checkpointer"]:
+def _checkpointer() -> contextlib.closing[Checkpointer]:
     import orbax.checkpoint as ocp  # Slow, and a published model does not need it.
 
     # With OCDBT, Orbax writes an unreadable checkpoint, in silence, under a path like `lr[3]/`.
@@ -88,7 +88,7 @@ class Checkpoints:
                 (self.folder / str(old)).rename(self.folder / f"{old}.deleted")
         self._remove_unfinished()
 
-    def restore(self, step: int, like: Tree) -> Tree:
+    def restore[Tree](self, step: int, like: Tree) -> Tree:
         """Reads the leaves that `like` has, with its shapes, dtypes and shardings."""
         import orbax.checkpoint as ocp
 

@@ -11,7 +11,7 @@ from moe_jax.model import Transformer
 from moe_jax.model.changes import require_alike_layers
 from moe_jax.quantization.int8 import converted
 from moe_jax.schema import Fields
-from moe_jax.trees import Tree, named_leaves, shapes_of, with_leaves
+from moe_jax.trees import named_leaves, shapes_of, with_leaves
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -41,7 +41,7 @@ class Checkpoint(abc.ABC):
     like: Transformer | None = None
 
     @abc.abstractmethod
-    def read(self, like: Tree) -> Tree:
+    def read[Tree](self, like: Tree) -> Tree:
         """The weights, with the dtypes and shardings of `like`: a model, or some leaves by name."""
 
     def fill_like(self, model: Transformer) -> None:
@@ -61,7 +61,7 @@ class InMemory(Checkpoint):
         self.fill_like(model)
         self._leaves = named_leaves(model)
 
-    def read(self, like: Tree) -> Tree:
+    def read[Tree](self, like: Tree) -> Tree:
         leaves = (
             jax.device_put(converted(self._leaves[name], leaf.dtype), leaf.sharding)
             for name, leaf in named_leaves(like).items()

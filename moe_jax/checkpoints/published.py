@@ -25,7 +25,7 @@ from moe_jax.model import Transformer, model_shapes
 from moe_jax.parameters import ParamInfo, named_infos
 from moe_jax.quantization.int8 import held_as
 from moe_jax.schema import Fields
-from moe_jax.trees import Tree, named_leaves, with_leaves
+from moe_jax.trees import named_leaves, with_leaves
 
 _READERS = 4
 
@@ -156,7 +156,7 @@ class Published(Checkpoint):
         self._locations = found
         return found
 
-    def read(self, like: Tree) -> Tree:
+    def read[Tree](self, like: Tree) -> Tree:
         locations = self.locations(like if isinstance(like, Transformer) else None)
 
         def read_leaf(name: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:

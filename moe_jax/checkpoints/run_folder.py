@@ -106,7 +106,7 @@ class RunFolder:
                 config = Config.from_dict(stored["config"])
                 config = with_trained_length(config, stored["trained_length"])
                 return StoredRun(config, *(stored[name] for name in StoredRun._fields[1:]))
-        except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
+        except FileNotFoundError, NotADirectoryError, KeyError, TypeError:
             raise InputError(
                 f"{self.path} is not a moe-jax run folder, with its config.json"
             ) from None

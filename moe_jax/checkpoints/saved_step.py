@@ -10,7 +10,7 @@ from moe_jax.errors import InputError, require
 from moe_jax.model import Transformer
 from moe_jax.model.changes import changes_from_config
 from moe_jax.quantization.int8 import converted, held_as, is_int8
-from moe_jax.trees import Tree, named_leaves, with_leaves
+from moe_jax.trees import named_leaves, with_leaves
 
 
 class SavedStep(Checkpoint):
@@ -51,7 +51,7 @@ class SavedStep(Checkpoint):
         require(not unused, f"the model has no place for {min(unused, default='')} of {self.name}")
         super().fill_like(model)
 
-    def read(self, like: Tree) -> Tree:
+    def read[Tree](self, like: Tree) -> Tree:
         wanted = named_leaves(like)
         if not any(map(is_int8, wanted.values())):
             return self._restore(like)
@@ -64,5 +64,5 @@ class SavedStep(Checkpoint):
             ]
         return with_leaves(like, leaves)
 
-    def _restore(self, like: Tree) -> Tree:
+    def _restore[Tree](self, like: Tree) -> Tree:
         return self.run.checkpoints.restore(self.step, {"model": like})["model"]

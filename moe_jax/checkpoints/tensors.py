@@ -40,11 +40,11 @@ class Stored(NamedTuple):
     def end(self) -> int:
         return self.offset + self.nbytes
 
-    def rows(self, start: int, stop: int) -> "Stored":
+    def rows(self, start: int, stop: int) -> Stored:
         offset = self.offset + start * self.nbytes // self.shape[0]
         return self._replace(offset=offset, shape=(stop - start, *self.shape[1:]))
 
-    def row(self, index: int) -> "Stored":
+    def row(self, index: int) -> Stored:
         return self.rows(index, index + 1)._replace(shape=self.shape[1:])
 
 

@@ -37,7 +37,7 @@ def _literal(text: str) -> Value:
     """A registered part's argument has no declared type, so it is read as Python would read it."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return text
 
 

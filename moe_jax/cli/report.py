@@ -36,7 +36,7 @@ def set_up_logging() -> None:
 
     # When one of Orbax's reads or writes fails, we report it. The others in flight then fail too,
     # and each would print a traceback, from a finaliser or through a logger.
-    def unless_abandoned(unraisable: "sys.UnraisableHookArgs") -> None:
+    def unless_abandoned(unraisable: sys.UnraisableHookArgs) -> None:
         is_late = str(unraisable.exc_value) == "Event loop is closed"
         if not (is_late or inspect.iscoroutine(unraisable.object)):
             sys.__unraisablehook__(unraisable)

@@ -43,7 +43,7 @@ Serves a model through OpenAI's API for completions, chats and responses.
 def read_keys(path: str) -> list[str]:
     try:
         lines = Path(path).expanduser().read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         # It may be a key given in the file's place, so it is not shown.
         raise InputError("--api_keys must name a UTF-8 file with one key on each line") from None
     keys = [key for key in map(str.strip, lines) if key and not key.startswith("#")]

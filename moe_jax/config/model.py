@@ -73,7 +73,7 @@ class MoEConfig(Section):
         """How many of its best experts make up a group's score."""
         return self.group_top_k or max(1, self.top_k // self.top_groups)
 
-    def with_fixed_rules(self) -> "MoEConfig":
+    def with_fixed_rules(self) -> MoEConfig:
         """The same routing, whose rules for gates and groups no longer follow from k."""
         return dataclasses.replace(
             self,

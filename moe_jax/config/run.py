@@ -215,7 +215,7 @@ class Config(Section):
         return values
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Value]) -> "Config":
+    def from_dict(cls, values: Mapping[str, Value]) -> Config:
         """From a ConfigDict, nested values or dotted names. Fields left out keep their defaults."""
         flat = chosen_fields(values)
         check_field_names(flat)

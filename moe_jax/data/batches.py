@@ -96,7 +96,7 @@ def training_rows(
     """
     import grain  # Slow, and only training needs it.
 
-    def endless(domains: Iterable[Domain]) -> "MapDataset":
+    def endless(domains: Iterable[Domain]) -> MapDataset:
         windows = Windows(corpus.tokens, [(d.start, d.boundary) for d in domains], seq_len)
 
         def row(number: int) -> Batch:

@@ -27,7 +27,7 @@ class Chat(NamedTuple):
     tools: Sequence[Json] = ()
     variables: Mapping[str, object] = MappingProxyType({})
 
-    def with_texts(self, change: Callable[[str], str]) -> "Chat":
+    def with_texts(self, change: Callable[[str], str]) -> Chat:
         """With every text in it changed, keys included."""
 
         def changed(value: PyTree) -> PyTree:

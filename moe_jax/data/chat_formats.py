@@ -93,7 +93,7 @@ class ChatFormat(NamedTuple):
     reasoning: tuple[str, str] | None
 
     @classmethod
-    def of(cls, template: str) -> "ChatFormat":
+    def of(cls, template: str) -> ChatFormat:
         calls = next((known for sign, known in _CALL_FORMATS.items() if sign in template), None)
         has_tools = calls is not None and re.search(r"\btools\b", template) is not None
         writes_calls = has_tools and "tool_calls" in template

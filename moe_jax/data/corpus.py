@@ -183,7 +183,7 @@ def _read_index(folder: Path, stamp: str) -> dict | None:
         index = json.loads((folder / "index.json").read_bytes())
         whole = (folder / "tokens.bin").stat().st_size == index["bytes"]
         return index if whole and index["stamp"] == stamp else None
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return None
 
 

@@ -19,7 +19,7 @@ _NOT_SPACE = re.compile(r"\S")
 def _parse(line: str) -> dict | None:
     try:
         record = _DECODER.decode(line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     return record if isinstance(record, dict) else None
 
@@ -78,7 +78,7 @@ class _Scanner:
             try:
                 value, self._place = _DECODER.raw_decode(self._text, self._place)
                 return value
-            except (ValueError, RecursionError):  # It may only be cut short.
+            except ValueError, RecursionError:  # It may only be cut short.
                 require(
                     len(self._text) - self._place < MAX_RECORD_CHARS,
                     f"{where} is not valid JSON, or is over {MAX_RECORD_CHARS:,} characters",

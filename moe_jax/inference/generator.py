@@ -209,7 +209,7 @@ class Generator:
             with contextlib.closing(engine.run(sequences)) as steps:
                 for sequence in steps:
                     yield sequence, new_text(engine, sequence, streams[sequence])
-        except (InputError, GeneratorExit):  # Any other error may have left the cache half made.
+        except InputError, GeneratorExit:  # Any other error may have left the cache half made.
             self._idle = engine
             raise
         self._idle = engine

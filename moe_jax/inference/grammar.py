@@ -46,7 +46,7 @@ class Matcher:
         self._inner = inner
         self._copying = threading.Lock()
 
-    def copy(self) -> "Matcher":
+    def copy(self) -> Matcher:
         with self._copying:
             return Matcher(self._inner.deep_copy())
 
@@ -63,9 +63,7 @@ class Matcher:
 class Grammars:
     """Compiles grammars for one model. Any thread may use it."""
 
-    def __init__(
-        self, tokenizer: "Tokenizer", vocab_size: int, eos_tokens: Collection[int]
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_tokens = sorted(token for token in eos_tokens if token < vocab_size)

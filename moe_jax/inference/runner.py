@@ -8,7 +8,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Concatenate, NamedTuple
 
 import jax
 import numpy as np
@@ -23,12 +23,10 @@ from moe_jax.model.mixers import Places, State, StateSpec
 from moe_jax.offload.cache import ExpertCache
 from moe_jax.offload.prefetch import Step
 from moe_jax.routing import Routing
-from moe_jax.trees import PyTree, Tree
+from moe_jax.trees import PyTree
 
 _STAGE_BLOCKS = 4  # More would compile longer, and fewer would spend more time between calls.
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 Stage = Callable[[list[State], jax.Array, Context], tuple[jax.Array, list[State], list[Routing]]]
 
 _allocate = jax.jit(StateSpec.allocate, static_argnums=range(5))
@@ -52,7 +50,7 @@ def _compiled(function: Callable, structure: PyTree, donate: tuple[int, ...]) ->
     return jax.jit(traced, donate_argnums=donate)
 
 
-def _bind(
+def _bind[Tree, **Arguments, Result](
     function: Callable[Concatenate[Tree, Arguments], Result], module: Tree, *donate: int
 ) -> Callable[Arguments, Result]:
     """`function(module, ...)`, compiled. Flattening the module for each call would be slow."""

@@ -3,7 +3,6 @@
 import dataclasses
 import zlib
 from collections.abc import Hashable
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -11,11 +10,9 @@ from moe_jax.config import Sampling
 from moe_jax.inference.prefix_cache import Chain
 from moe_jax.inference.sampler import Constraint, Sampler
 
-Owner = TypeVar("Owner")
-
 
 @dataclasses.dataclass(eq=False)
-class Sequence(Generic[Owner]):
+class Sequence[Owner]:
     """A prompt, what is wanted of it, and how far that has come."""
 
     tokens: list[int]  # The prompt, then what has been generated.

@@ -2,7 +2,7 @@
 compiles nothing."""
 
 import dataclasses
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,10 @@ from moe_jax.model import Transformer
 from moe_jax.routing import Controls
 from moe_jax.trees import Array
 
-ArrayKind = TypeVar("ArrayKind", np.ndarray, jax.Array)
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Tables(Generic[ArrayKind]):
+class Tables[ArrayKind: (np.ndarray, jax.Array)]:
     """Every layer's `Controls` by tenant, and its `Placement`.
 
     The placement has a row for each tenant. With a candidate, N more follow, for the tenants'

@@ -2,14 +2,14 @@
 
 import jax
 
-from moe_jax.trees import PyTree, Tree
+from moe_jax.trees import PyTree
 
 
 def varying_axes(x: jax.Array) -> frozenset:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def vary_like(tree: Tree, others: PyTree) -> Tree:
+def vary_like[Tree](tree: Tree, others: PyTree) -> Tree:
     """Marks each leaf of `tree` as varying wherever any of `others` does. A no-op elsewhere."""
     wanted = frozenset().union(*map(varying_axes, jax.tree.leaves(others)))
 

@@ -47,7 +47,7 @@ class FeedForward(_Weights):
     def _project(self, x: jax.Array, names: tuple[str, ...]) -> list[jax.Array]:
         products = linear(x, *(getattr(self, name) for name in names), backend=self.backend)
         biases = (getattr(self, bias_name(name), None) for name in names)
-        return list(map(add_bias, products, biases))
+        return list(map(add_bias, products, biases, strict=True))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         hidden = self.form.activation(*self._project(x, self.form.inputs))

@@ -36,7 +36,7 @@ class Span(NamedTuple):
     needed: int  # From `start`. The file may end within the last block.
 
     @classmethod
-    def around(cls, file: Path, offset: int, size: int) -> "Span":
+    def around(cls, file: Path, offset: int, size: int) -> Span:
         return cls(file, offset - offset % BLOCK, offset % BLOCK + size)
 
     @property
@@ -50,7 +50,7 @@ class Job:
 
     spans: list[Span]
     memory: np.ndarray
-    finished: Callable[["Job", Exception | None], None]
+    finished: Callable[[Job, Exception | None], None]
     made: float = dataclasses.field(default_factory=time.perf_counter)
     begun: float = 0
 

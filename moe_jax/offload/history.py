@@ -61,7 +61,7 @@ class _Network(nnx.Module):
         x = self.inputs(inputs)
         states = list[jax.Array]()
         for cell, carry in zip(self.cells, (state[:2], state[2:]), strict=True):
-            carried, y = cell(tuple(carry), x)
+            carried, y = cell((carry[0], carry[1]), x)
             x = x + y
             states = [*states, *carried]
         return jnp.stack(states), self.outputs(x)

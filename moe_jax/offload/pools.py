@@ -24,7 +24,7 @@ class Layout(NamedTuple):
     starts: list[int]  # Of each of its arrays, in the memory that the spans fill.
 
     @classmethod
-    def of(cls, matrices: tuple[Stored, ...]) -> "Layout":
+    def of(cls, matrices: tuple[Stored, ...]) -> Layout:
         spans: list[Span] = []
         starts = [0] * len(matrices)
         for index, stored in sorted(enumerate(matrices), key=lambda item: item[1][:2]):

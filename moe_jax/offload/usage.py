@@ -25,7 +25,7 @@ def read_usage(path: str | Path, layers: list[int], num_experts: int) -> np.ndar
     values = read_versioned(file, _KEY, USAGE_VERSION, "profile")
     try:
         load = np.array(values["load"], float)
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         raise InputError(f"the load in {path} is not a table of numbers") from None
     require(
         values.get("layers") == layers and load.shape == (len(layers), num_experts),

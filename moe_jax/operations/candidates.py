@@ -24,7 +24,7 @@ def _bits(array: Array) -> np.ndarray:
 
 
 def _same(a: ExpertParams, b: ExpertParams) -> bool:
-    return all(map(np.array_equal, map(_bits, a), map(_bits, b)))
+    return all(map(np.array_equal, map(_bits, a), map(_bits, b), strict=True))
 
 
 def _name(content: bytes, original: bool) -> str:

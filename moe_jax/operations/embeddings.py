@@ -31,7 +31,7 @@ def read_embeddings(path: Path, d_model: int) -> dict[str, np.ndarray]:
     values = read_versioned(path, _KEY, EMBEDDINGS_VERSION, "tenants")
     try:
         embeddings = {name: np.array(row, np.float32) for name, row in values["tenants"].items()}
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except KeyError, TypeError, ValueError, AttributeError:
         raise InputError(f"the embeddings in {path} are not lists of numbers") from None
     require(
         all(row.shape == (d_model,) and np.isfinite(row).all() for row in embeddings.values()),

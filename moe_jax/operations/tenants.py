@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from moe_jax.operations.embeddings import read_embeddings
 from moe_jax.operations.settings import DEFAULT_TENANT, Settings
 
 log = logging.getLogger(__name__)
-
-Choice = TypeVar("Choice", int, tuple[int, ...])
 
 
 def _digest(key: str) -> bytes:
@@ -78,7 +75,9 @@ class Tenants:
                 log.warning("%s has embeddings that no tenant uses: %s", file, unknown)
             self.embeddings = np.stack([learned.get(name, zero) for name in self.names])
 
-    def _by_layer(self, choice: Choice | dict[int, Choice], field: str) -> list[tuple[int, Choice]]:
+    def _by_layer[Choice: (int, tuple[int, ...])](
+        self, choice: Choice | dict[int, Choice], field: str
+    ) -> list[tuple[int, Choice]]:
         chosen = choice if isinstance(choice, dict) else dict.fromkeys(self._layers, choice)
         for layer, experts in chosen.items():
             require(layer in self._layers, f"{field} names layer {layer}, which has no experts")

@@ -21,7 +21,7 @@ from moe_jax.experts.params import Inputs
 from moe_jax.experts.rows import as_bits, take_rows
 from moe_jax.kernels.derivative import Passes
 from moe_jax.kernels.varying import vary_like, varying_axes
-from moe_jax.trees import PyTree, Tree
+from moe_jax.trees import PyTree
 
 AXIS = "expert"
 _MARGIN = 1.35
@@ -172,7 +172,7 @@ def _schedule(inputs: Inputs, experts: jax.Array) -> tuple[Round, Room, Callable
     def anyone_waits(waiting: jax.Array) -> jax.Array:
         return lax.pmax(waiting.max(), tuple(sorted(varying_axes(waiting)))) > 0
 
-    def add_later_rounds(total: Tree, run: Callable[[Round, Room], Tree]) -> Tree:
+    def add_later_rounds[Tree](total: Tree, run: Callable[[Round, Room], Tree]) -> Tree:
         def step(carry: tuple) -> tuple:
             _, waiting, total = carry
             plan, waiting = plan_round(experts, waiting, later, local_experts)

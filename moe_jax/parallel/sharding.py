@@ -6,7 +6,6 @@ heads over `model`. A dense matrix is also *stored* split over `expert`, and gat
 
 import math
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 from flax import nnx
@@ -14,15 +13,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.experts import ExpertParams
 from moe_jax.parameters import ParamInfo, map_parameters
-from moe_jax.trees import Leaf, PyTree, Tree
+from moe_jax.trees import Leaf, PyTree
 
 TOKEN_AXES = ("data", "expert")
 
 Axes = tuple[str, ...]
 
 AnyMesh = Mesh | AbstractMesh
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _SPLIT_OVER_MODEL = ("hidden", "heads", "vocab")
 
@@ -33,7 +30,7 @@ def current_mesh() -> AbstractMesh | None:
     return mesh if mesh.size > 1 and not mesh.manual_axes else None
 
 
-def with_auto_axes(
+def with_auto_axes[**Arguments, Result](
     function: Callable[Arguments, Result], out_specs: PyTree
 ) -> Callable[Arguments, Result]:
     """Lets the compiler place `function`'s arrays, also on a mesh whose axes are explicit."""
@@ -79,7 +76,7 @@ def _parameter_spec(
     return fitting_spec(mesh, shape, *splits)
 
 
-def _map_specs(
+def _map_specs[Tree](
     function: Callable[[PyTree, PartitionSpec], object], tree: Tree, mesh: AnyMesh, storage: Axes
 ) -> Tree:
     def visit(leaf: Leaf, info: ParamInfo) -> object:
@@ -117,7 +114,7 @@ def parameter_shardings(tree: PyTree, mesh: AnyMesh, over_data: bool = False) ->
     return _map_specs(lambda _, spec: NamedSharding(mesh, spec), tree, mesh, storage)
 
 
-def placed(shapes: Tree, mesh: AnyMesh, over_data: bool = False) -> Tree:
+def placed[Tree](shapes: Tree, mesh: AnyMesh, over_data: bool = False) -> Tree:
     """Shapes, each with its sharding. With an empty mesh, all are on the first device."""
     if mesh.empty:
         device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
@@ -131,7 +128,7 @@ def placed(shapes: Tree, mesh: AnyMesh, over_data: bool = False) -> Tree:
     )
 
 
-def gathered(tree: Tree) -> Tree:
+def gathered[Tree](tree: Tree) -> Tree:
     """Parameters as they are used: whole, but for their experts and their split over `model`.
 
     Left to itself, the compiler may instead move the activations to where the weights are stored.
@@ -140,7 +137,7 @@ def gathered(tree: Tree) -> Tree:
     return tree if mesh is None else _map_specs(jax.lax.with_sharding_constraint, tree, mesh, ())
 
 
-def as_used(shapes: Tree, mesh: AbstractMesh) -> Tree:
+def as_used[Tree](shapes: Tree, mesh: AbstractMesh) -> Tree:
     """Shapes, with the shardings that `gathered` gives."""
     return _map_specs(
         lambda leaf, spec: leaf.update(sharding=NamedSharding(mesh, spec)), shapes, mesh, ()

@@ -33,7 +33,7 @@ class _TextPart(Lenient):
 def _read_arguments(text: object) -> object:
     try:
         arguments = json.loads(text or "{}") if isinstance(text, str) else text
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise ValueError("they are not valid JSON") from None
     return within_limits(arguments) if isinstance(arguments, dict) else arguments
 

@@ -38,7 +38,10 @@ class ChoiceReader:
         if not sequence.prompt_log_probs:
             return list(map(Token, self._prompt))
         top_logprobs = sequence.prompt_top_logprobs or [{}] * len(others)
-        return [Token(first), *map(Token, others, sequence.prompt_log_probs, top_logprobs)]
+        return [
+            Token(first),
+            *map(Token, others, sequence.prompt_log_probs, top_logprobs, strict=True),
+        ]
 
     def _echo(self) -> tuple[str, list[Aligned]]:
         first = self._prompt[0]

@@ -79,5 +79,5 @@ async def read_json(request: Request) -> object:
             raise too_large
     try:
         return json.loads(body)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise Refusal(400, "the body is not valid JSON") from None

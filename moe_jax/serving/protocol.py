@@ -3,7 +3,7 @@
 import abc
 import json
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -23,8 +23,7 @@ MAX_JSON_DEPTH = 64
 _MAX_FIELDS = 100
 
 # Otherwise pydantic would make a record of each wrong item, and a body can have a million.
-_Item = TypeVar("_Item")
-List = Annotated[list[_Item], Field(fail_fast=True)]
+type List[Item] = Annotated[list[Item], Field(fail_fast=True)]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 # Parameters of OpenAI, vLLM and llama.cpp that are accepted only where they change nothing.

@@ -7,7 +7,6 @@ import json
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from starlette.responses import Response
 
@@ -20,8 +19,6 @@ from moe_jax.serving.protocol import Refusal, Request
 from moe_jax.serving.worker import Worker
 
 _LONG_PROMPT = 20_000  # Characters, which take some ten milliseconds to tokenise.
-
-Result = TypeVar("Result")
 
 
 @dataclasses.dataclass
@@ -50,7 +47,9 @@ class Service:
             raise Refusal(503, "the model is not ready")
         return self.worker
 
-    async def encode(self, tenant: int, request: Request, tokenise: Callable[[], Result]) -> Result:
+    async def encode[Result](
+        self, tenant: int, request: Request, tokenise: Callable[[], Result]
+    ) -> Result:
         """Long and short prompts, and chats and completions, each have a thread, so that a slow
         request holds up only its own kind. Tenants take turns at each."""
         lane = type(request), request.size > _LONG_PROMPT

@@ -8,7 +8,7 @@ import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,6 @@ from moe_jax.serving.metrics import Metrics
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.05
-
-Result = TypeVar("Result")
 
 
 class Piece(NamedTuple):
@@ -87,7 +85,7 @@ class Worker:
     def cancel(self, sequences: list[Sequence]) -> None:
         self._orders.put(functools.partial(self._end, sequences, "cancelled"))
 
-    def call(self, function: Callable[[], Result]) -> Future[Result]:
+    def call[Result](self, function: Callable[[], Result]) -> Future[Result]:
         """Has a function called between two steps."""
         future: Future[Result] = Future()
         future.set_running_or_notify_cancel()

@@ -8,7 +8,7 @@ import functools
 import numpy as np
 
 from moe_jax.config import Config
-from moe_jax.schema import Section, SomeSection, flatten
+from moe_jax.schema import Section, flatten
 
 Knobs = dict[str, np.generic]
 
@@ -38,7 +38,9 @@ def split_knobs(config: Config) -> tuple[Config, Knobs]:
     return Config.from_dict({k: v for k, v in fields.items() if k not in knobs or k in kept}), knobs
 
 
-def with_knobs(section: SomeSection, knobs: Knobs, prefix: str = "") -> SomeSection:
+def with_knobs[SomeSection: Section](
+    section: SomeSection, knobs: Knobs, prefix: str = ""
+) -> SomeSection:
     """A config that holds the knobs, which may be traced. They were checked before the split."""
     changed = copy.copy(section)
     for field in dataclasses.fields(section):

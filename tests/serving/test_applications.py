@@ -284,7 +284,10 @@ def test_the_terminal_chat(server, command, monkeypatch):
 
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm-256color")
-    assert talk(f"--url={server.url}")[::2] == (2, "moe-jax: error: the API key is missing or wrong\n")
+    assert talk(f"--url={server.url}")[::2] == (
+        2,
+        "moe-jax: error: the API key is missing or wrong\n",
+    )
     monkeypatch.setenv("MOE_JAX_API_KEY", "first")
     status, coloured, _ = talk(f"--url={server.url}/v1", "--color_layer=-1")
     assert talk(f"--model={server.folder}", "--color_layer=1")[:2] == (status, coloured)

@@ -31,7 +31,7 @@ def _products(rows: jax.Array, weights: jax.Array) -> Pairs:
 def _attention(keys: jax.Array, values: jax.Array) -> Pairs:
     """Of one token with two query heads, after a page and a part of another."""
     q = values[:1, :, :2] / 8
-    places = (np.int32([0]), np.int32([_LENGTH - 1]), np.int32([[0, 1]]))
+    places = (jnp.array([0]), jnp.array([_LENGTH - 1]), jnp.array([[0, 1]]))
     own_keys, own_values = (array.reshape(-1, 64)[:_LENGTH] for array in (keys, values))
     weights = jax.nn.softmax(jnp.inner(q, own_keys, preferred_element_type=jnp.float32))
     expected = jnp.dot(weights, own_values)

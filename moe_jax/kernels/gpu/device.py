@@ -25,5 +25,7 @@ def only_on_cuda(operand: jax.Array) -> jax.Array:
 
 def shared_matrices(*shape: int) -> Ref:
     """Shared memory for bfloat16 matrices, in the arrangement that the tensor cores read."""
-    arrangement = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-    return plgpu.SMEM(shape, jnp.bfloat16, transforms=arrangement)
+    # Pallas's annotations make these two classes seem abstract.
+    tiling = plgpu.TilingTransform((8, 64))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, jnp.bfloat16, transforms=(tiling, swizzle))

@@ -45,7 +45,7 @@ class _Split(NamedTuple):
     part_blocks: int
 
     @classmethod
-    def of(cls, size: int, largest: int) -> "_Split":
+    def of(cls, size: int, largest: int) -> _Split:
         count = pl.cdiv(size, largest)
         return cls(size // BLOCK, count, pl.cdiv(size // BLOCK, count))
 
@@ -91,7 +91,7 @@ class _ProductTile(Tile):
         return Term(rows.shape[1] // BLOCK, operands)
 
     def terms(self) -> list[Term]:
-        return list(map(self._term, self.rows, self.weights))
+        return list(map(self._term, self.rows, self.weights, strict=True))
 
     def results(self, sums: jax.Array, half: jax.Array) -> Iterator[tuple[jax.Array, Ref]]:
         for block in range(self.width):

@@ -167,7 +167,7 @@ def _joined(outputs: tuple[jax.Array, ...], log_totals: tuple[jax.Array, ...]) -
     """Share by share, which XLA makes one kernel of. A softmax and a sum would be three."""
     running_max = functools.reduce(jnp.maximum, log_totals)
     weights = [jnp.exp(log_total - running_max) for log_total in log_totals]
-    terms = map(jnp.multiply, weights, outputs)
+    terms = map(jnp.multiply, weights, outputs, strict=True)
     return functools.reduce(jnp.add, terms) / functools.reduce(jnp.add, weights)
 
 

@@ -95,7 +95,7 @@ class AttentionSpec:
     norm_eps: float = 1e-6
     clip_qkv: float | None = None
 
-    def build(self, backend: str, rngs: nnx.Rngs) -> "Attention":
+    def build(self, backend: str, rngs: nnx.Rngs) -> Attention:
         return Attention(self, backend, rngs=rngs)
 
 

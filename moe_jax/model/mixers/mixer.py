@@ -41,12 +41,12 @@ class State(NamedTuple):
     paged: tuple[jax.Array, ...]  # Each [P, heads, PAGE_SIZE, size]. Read only what was written.
     recurrent: tuple[jax.Array, ...]  # Each [N, 2, ...]
 
-    def write_pages(self, places: Places, *values: jax.Array) -> "State":
+    def write_pages(self, places: Places, *values: jax.Array) -> State:
         """Stores values [T, heads, size] of this step's tokens, one array for each paged store."""
         pairs = zip(self.paged, values, strict=True)
         return self._replace(paged=tuple(_write(store, new, places) for store, new in pairs))
 
-    def copy_page(self, source: Array, target: Array) -> "State":
+    def copy_page(self, source: Array, target: Array) -> State:
         paged = tuple(store.at[target].set(store[source]) for store in self.paged)
         return self._replace(paged=paged)
 
@@ -57,7 +57,7 @@ class State(NamedTuple):
         states = (store[rows, places.current] for store in self.recurrent)
         return tuple(jnp.where(jnp.expand_dims(begins, range(1, s.ndim)), 0, s) for s in states)
 
-    def write_recurrent(self, places: Places, *values: jax.Array) -> "State":
+    def write_recurrent(self, places: Places, *values: jax.Array) -> State:
         """Stores each [N, ...] as it is after this step. It counts once the engine commits."""
         index = (jnp.arange(len(places.current)), 1 - places.current)
         pairs = zip(self.recurrent, values, strict=True)
