@@ -133,7 +133,7 @@ class Engine:
 
     def warm_up(self, trial: Trial | None = None) -> None:
         """Compiles every shape."""
-        sampling = Sampling(max_tokens=2, ignore_eos=True)
+        sampling = Sampling(max_tokens=2, temperature=1.0, seed=0, ignore_eos=True)
         counts = sorted({min(self.max_batch, _padded_count(n + 1)) for n in range(self.max_batch)})
         for count in counts:
             sequences: Iterable[Sequence[None]] = (
@@ -258,13 +258,14 @@ class Engine:
         stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_tokens)}
         sequence.logits = logits
         try:
-            sequence.tokens.append(sequence.sampler.next_token(logits, stop_tokens))
+            token = sequence.sampler.next_token(logits, stop_tokens, self.model.moe.backend)
         except RunError as error:  # Its constraint has reached a limit.
             sequence.failure = str(error)
             self.finish(sequence, "error")
             return
+        sequence.tokens.append(token)
         longest = min(self.max_length, sequence.prompt_length + sampling.max_tokens)
-        if sequence.tokens[-1] in stop_tokens:
+        if token in stop_tokens:
             self.finish(sequence, "stop")
         elif len(sequence.tokens) >= longest:
             self.finish(sequence, "length")

@@ -4,15 +4,16 @@ The steps come in transformers' order: biases and penalties, temperature, top-k,
 """
 
 import collections
+import math
 from collections.abc import Collection
 from typing import Protocol
 
 import numpy as np
 
 from moe_jax.config import Sampling
+from moe_jax.kernels.backends import uses_cpu_inference_kernels
 
 _BLOCK = 512
-_LOWEST_EXPONENT = -80.0  # Below it, float32 soon has denormal numbers, which are slow.
 
 
 class Constraint(Protocol):
@@ -24,52 +25,71 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None: ...
 
 
-def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:
-    """Probabilities, scaled so that the largest is 1."""
-    weights = logits - logits.max()
-    with np.errstate(over="ignore"):
-        weights *= np.float32(min(1 / temperature, 1e30))
-    if weights.min() > _LOWEST_EXPONENT:
-        return np.exp(weights, out=weights)
-    return np.exp(np.maximum(weights, _LOWEST_EXPONENT)) * (weights > _LOWEST_EXPONENT)
-
-
 def _pick(weights: np.ndarray, rng: np.random.Generator) -> int:
     totals = weights.cumsum(dtype=np.float64)
     return int(totals.searchsorted(rng.random() * totals[-1], side="right"))
 
 
-def _draw(weights: np.ndarray, rng: np.random.Generator) -> int:
-    """First a block and then a token in it, since a running sum over all tokens would be slow."""
-    start = _BLOCK * _pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), rng)
-    return start + _pick(weights[start : start + _BLOCK], rng)
+class _Distribution:
+    """Tokens weighted by exp(logit / temperature), scaled so that the largest weight is 1.
+
+    Every cut keeps the tokens whose logit is `least` or more. A draw takes a block of tokens and
+    then a token in it, since a running sum over all tokens would be slow.
+    """
+
+    def __init__(self, logits: np.ndarray, temperature: float, backend: str) -> None:
+        self._logits = logits
+        self._scale = float(np.clip(1 / temperature, 1e-30, 1e30))
+        self._uses_kernel = uses_cpu_inference_kernels(backend, np.float32)
+        self.largest = logits.max()
+
+    def _weights(self, logits: np.ndarray, least: float) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.exp((logits - self.largest) * self._scale) * (logits >= least)
+
+    def masses(self, least: float) -> np.ndarray:
+        """The total weight of each block."""
+        if self._uses_kernel:
+            from moe_jax.kernels.cpu.masses import block_masses  # Numba is slow to import.
+
+            return block_masses(self._logits, _BLOCK, least, self.largest, self._scale)
+        starts = np.arange(0, len(self._logits), _BLOCK)
+        return np.add.reduceat(self._weights(self._logits, least), starts)
+
+    def draw(self, least: float, masses: np.ndarray, rng: np.random.Generator) -> int:
+        start = _BLOCK * _pick(masses, rng)
+        return start + _pick(self._weights(self._logits[start : start + _BLOCK], least), rng)
 
 
-def sample(logits: np.ndarray, sampling: Sampling, rng: np.random.Generator) -> int:
+def sample(
+    logits: np.ndarray, sampling: Sampling, rng: np.random.Generator, backend: str = "auto"
+) -> int:
     """Draws from softmax(logits / temperature), within top-k, top-p and min-p.
 
     Tokens as likely as the last one kept are kept too.
     """
     if sampling.temperature == 0:
         return int(logits.argmax())
-    candidates = None
+    distribution = _Distribution(logits, sampling.temperature, backend)
+    least = -math.inf
     if 0 < sampling.top_k < len(logits):
         least = np.partition(logits, -sampling.top_k)[-sampling.top_k]
-        candidates = np.flatnonzero(logits >= least)
-        logits = logits[candidates]
-    weights = _weights(logits, sampling.temperature)
-    wanted_mass = sampling.top_p * weights.sum() if sampling.top_p < 1 else np.inf
+    masses = distribution.masses(least)
+    wanted_mass = sampling.top_p * masses.sum()
     if sampling.min_p:
-        weights *= weights >= sampling.min_p
-    place = _draw(weights, rng)
+        gap = max(sampling.temperature * math.log(sampling.min_p), -1e30)
+        least = max(least, distribution.largest + gap)
+        masses = distribution.masses(least)
+    token = distribution.draw(least, masses, rng)
     # Top-p by rejection, which needs no sorting. A token is outside if the likelier ones already
     # hold the wanted mass, and then so is every token that is no likelier than it.
-    while sampling.top_p < 1 and weights[place] < 1:
-        weights *= weights > weights[place]
-        if weights.sum() < wanted_mass:
+    while sampling.top_p < 1 and logits[token] < distribution.largest:
+        least = np.nextafter(logits[token], np.inf)
+        masses = distribution.masses(least)
+        if masses.sum() < wanted_mass:
             break
-        place = _draw(weights, rng)
-    return place if candidates is None else int(candidates[place])
+        token = distribution.draw(least, masses, rng)
+    return token
 
 
 class Sampler:
@@ -105,7 +125,9 @@ class Sampler:
             logits[np.fromiter(self._counts, int)] -= penalties
         return logits
 
-    def next_token(self, logits: np.ndarray, stop_tokens: Collection[int]) -> int:
+    def next_token(
+        self, logits: np.ndarray, stop_tokens: Collection[int], backend: str = "auto"
+    ) -> int:
         logits = self._penalised(logits)
         if self._constraint:
             logits = np.where(self._constraint.allowed(), logits, -np.inf)
@@ -114,7 +136,7 @@ class Sampler:
             going_on[list(stop_tokens)] = -np.inf
             if going_on.max() > -np.inf:  # A grammar that has ended allows nothing else.
                 logits = going_on
-        token = sample(logits, self._sampling, self._rng)
+        token = sample(logits, self._sampling, self._rng, backend)
         if self._constraint:
             self._constraint.accept(token)
         self._seen.add(token)

@@ -99,7 +99,8 @@ def _is_one_device() -> bool:
 def uses_cpu_inference_kernels(backend: str, dtype: DTypeLike) -> bool:
     """Whether the kernels that read weights and the KV cache in place serve inputs of `dtype`."""
     is_float32 = jnp.dtype(dtype) == jnp.float32
-    return _is_one_device() and is_float32 and choose_backend(backend, dtype) == "cpu"
+    may_be_cpu = is_float32 and backend in ("auto", "cpu")
+    return may_be_cpu and _is_one_device() and choose_backend(backend, dtype) == "cpu"
 
 
 def uses_hopper_attention(backend: str, dtype: DTypeLike, head_size: int, group: int) -> bool:

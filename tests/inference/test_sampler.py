@@ -11,10 +11,10 @@ from moe_jax.errors import InputError
 from moe_jax.inference.sampler import Sampler, sample
 
 
-def frequencies(logits, draws, **options):
+def frequencies(logits, draws, backend="cpu", **options):
     rng = np.random.default_rng(0)
     sampling = Sampling(**options)
-    tokens = [sample(logits, sampling, rng) for _ in range(draws)]
+    tokens = [sample(logits, sampling, rng, backend) for _ in range(draws)]
     return np.bincount(tokens, minlength=len(logits)) / draws
 
 
@@ -31,8 +31,9 @@ def frequencies(logits, draws, **options):
     ],
     ids=str,
 )
-def test_draws_follow_the_distribution(options, weights):
-    found = frequencies(np.float32([*np.log([1, 4, 2, 3]), -np.inf]), 4000, **options)
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_draws_follow_the_distribution(options, weights, backend):
+    found = frequencies(np.float32([*np.log([1, 4, 2, 3]), -np.inf]), 4000, backend, **options)
     np.testing.assert_allclose(found, np.divide(weights, sum(weights)), atol=0.025)
     np.testing.assert_array_equal(found > 0, np.array(weights) > 0)
 
