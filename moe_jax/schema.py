@@ -101,7 +101,8 @@ class _Checker(NamedTuple):
         key_kind, value_kind = typing.get_args(kind)
         table = {}
         for key, value in values.items():
-            number = int(key) if key_kind is not str and str(key).isdecimal() else key
+            is_number = key_kind is not str and str(key).isdecimal() and len(str(key)) < 20
+            number = int(key) if is_number else key
             checked = self.check(f"each key of {name}", number, key_kind)
             table[checked] = self.check(f"{name}.{key}", value, value_kind)
         return table

@@ -30,8 +30,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # They could
 
 class _Piece(NamedTuple):
     text: str
-    experts: Sequence[Sequence[int]] = ()  # By MoE layer, those that computed it.
-    is_reasoning: bool = False
+    is_reasoning: bool
+    experts: Sequence[Sequence[int]]  # By MoE layer, those that computed it.
 
 
 _Answerer = Callable[[list[Json]], Generator[_Piece]]
@@ -67,8 +67,8 @@ def _from_server(url: str, options: Fields, messages: list[Json]) -> Generator[_
                 # The last token's own row comes with the last chunk, and is empty.
                 computed = [row for row in choice.get("experts", ()) if max(map(max, row)) >= 0]
                 experts = computed[-1] if computed else ()
-                yield _Piece(choice["delta"].get("reasoning_content") or "", experts, True)
-                yield _Piece(choice["delta"].get("content") or "", experts)
+                yield _Piece(choice["delta"].get("reasoning_content") or "", True, experts)
+                yield _Piece(choice["delta"].get("content") or "", False, experts)
     raise RunError("the server's answer was cut off")
 
 
@@ -79,11 +79,8 @@ def _from_model(given: Fields, sampling: Fields, with_experts: bool) -> _Answere
     require(model.tokenizer.chat_template, "the model has no chat template; use moe-jax generate")
 
     def answer(messages: list[Json]) -> Generator[_Piece]:
-        if with_experts:
-            for text, experts in model.stream_with_experts(messages, **sampling):
-                yield _Piece(text, experts.tolist())
-        else:
-            yield from map(_Piece, model.stream(messages, **sampling))
+        for piece in model.stream_chat(messages, with_experts, **sampling):
+            yield _Piece(*piece)
 
     return answer
 
@@ -99,21 +96,30 @@ def _style(piece: _Piece, layer: int | None) -> str:
 
 
 @contextlib.contextmanager
-def _noting_ctrl_c() -> Iterator[threading.Event]:
+def _noting_ctrl_c(interrupts: bool) -> Iterator[threading.Event]:
+    """A wait for a server can be interrupted. A model's step cannot, so a second press exits."""
     pressed = threading.Event()
-    before = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+
+    def note(*_: object) -> None:
+        pressed.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if interrupts:
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, note)
     try:
-        yield pressed
+        with contextlib.suppress(KeyboardInterrupt):
+            yield pressed
     finally:
         signal.signal(signal.SIGINT, before)
 
 
-def _show(pieces: Generator[_Piece], layer: int | None) -> str:
+def _show(pieces: Generator[_Piece], layer: int | None, is_remote: bool) -> str:
     """Prints an answer as it comes, and returns its content."""
     console = Console(highlight=False)
     content = []
     was_reasoning = False
-    with _noting_ctrl_c() as ctrl_c, contextlib.closing(pieces):
+    with _noting_ctrl_c(is_remote) as ctrl_c, contextlib.closing(pieces):
         for piece in filter(lambda piece: piece.text or ctrl_c.is_set(), pieces):
             if ctrl_c.is_set():
                 break
@@ -131,12 +137,19 @@ def _user_messages() -> Iterator[str]:
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         import readline  # noqa: F401  It gives `input` editing keys and a history.
+
+        print("/reset forgets the conversation, and /exit or Ctrl-D ends it.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
-            text = input("> " if is_terminal else "")
-            while text.endswith("\\"):
-                text = text[:-1] + "\n" + input("… " if is_terminal else "")
-            if text.strip():
+            with _noting_ctrl_c(interrupts=True) as ctrl_c:
+                text = input("> " if is_terminal else "")
+                while text.endswith("\\"):
+                    text = text[:-1] + "\n" + input("… " if is_terminal else "")
+            if ctrl_c.is_set() and is_terminal:  # It clears the line.
+                print()
+            elif ctrl_c.is_set():
+                return
+            elif text.strip():
                 yield text
 
 
@@ -146,8 +159,8 @@ def main(argv: list[str]) -> int:
     sampling = {"max_tokens": _MAX_TOKENS} | take_sampling(given)
     layer = given.get("color_layer")
     if "url" in given:
-        for name in given.keys() - _FLAGS.keys():
-            raise InputError(f"--{name} goes with --model, and not with --url")
+        if misplaced := sorted(given.keys() - _FLAGS.keys()):
+            raise InputError(f"--{misplaced[0]} goes with --model, and not with --url")
         options = sampling if layer is None else sampling | {"return_experts": True}
         answer: _Answerer = functools.partial(_from_server, given["url"], options)
     else:
@@ -163,7 +176,8 @@ def main(argv: list[str]) -> int:
             continue
         asked = [*messages, {"role": "user", "content": text}]
         try:
-            messages = [*asked, {"role": "assistant", "content": _show(answer(asked), layer)}]
+            if content := _show(answer(asked), layer, is_remote="url" in given):
+                messages = [*asked, {"role": "assistant", "content": content}]
         except (InputError, RunError) as error:
             if not sys.stdin.isatty():
                 raise

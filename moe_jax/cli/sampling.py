@@ -13,10 +13,10 @@ SAMPLING_FLAGS = {
     "ignore_eos": bool,
 }
 SAMPLING_HELP = """\
-  --min_tokens    Do not end before so many tokens.
+  --min_tokens    Do not end before this many tokens.
   --temperature   At 0, the likeliest token is always taken. This and the next four flags default
                   to what the model's generation_config.json says.
-  --top_k         Draw only from so many of the likeliest tokens.
+  --top_k         Draw only from this many of the likeliest tokens.
   --top_p         Draw only from the likeliest tokens that together have this probability.
   --min_p         Draw only from tokens with this share of the likeliest one's probability.
   --repetition_penalty  Above 1, tokens of the prompt and the answer so far become less likely.

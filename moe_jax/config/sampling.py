@@ -19,9 +19,9 @@ class Sampling(Section):
 
     Attributes:
         max_tokens: the most tokens to add.
-        min_tokens: no EOS or stop token is drawn before so many have been added.
+        min_tokens: no EOS or stop token is drawn before this many have been added.
         temperature: divides the logits. At 0, the likeliest token is always taken.
-        top_k: draw only from so many of the likeliest tokens. 0 means all.
+        top_k: draw only from this many of the likeliest tokens. 0 means all.
         top_p: draw only from the likeliest tokens that together have this probability.
         min_p: draw only from tokens with at least this share of the likeliest one's probability.
         repetition_penalty: divides the positive logits, and multiplies the negative ones, of the

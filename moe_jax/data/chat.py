@@ -59,17 +59,20 @@ def _with_calls_as_text(message: Json, form: ChatFormat) -> Json:
     return {"role": message["role"], "content": message["content"] + calls}
 
 
+def _as_users_words(message: Json) -> str:
+    text = message["content"]
+    return f"<tool_response>\n{text}\n</tool_response>" if message["role"] == "tool" else text
+
+
 def _with_results_from_the_user(messages: list[Json]) -> list[Json]:
-    """Results that follow each other become one message, since turns may have to alternate."""
+    """Results and the user's next words become one message, since turns may have to alternate."""
     changed = []
-    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = (
-                f"<tool_response>\n{result['content']}\n</tool_response>" for result in group
-            )
-            changed.append({"role": "user", "content": "\n".join(results)})
+    for _, group in itertools.groupby(messages, lambda m: m["role"] in ("tool", "user")):
+        turn = list(group)
+        if any(message["role"] == "tool" for message in turn):
+            changed.append({"role": "user", "content": "\n".join(map(_as_users_words, turn))})
         else:
-            changed += group
+            changed += turn
     return changed
 
 

@@ -6,10 +6,14 @@ from looping for ever or filling the memory.
 
 import sys
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from moe_jax.errors import require
 from moe_jax.sandbox import Sandbox, serve
 from moe_jax.schema import Value
+
+if TYPE_CHECKING or __name__ != "__main__":  # The sandbox must not wait for this package to load.
+    from moe_jax.data.chat_formats import ChatFormat
 
 MAX_CHARS = 16_000_000
 
@@ -30,7 +34,10 @@ class ChatTemplate:
         subject = "the chat template"
         self._sandbox = Sandbox(__file__, subject, f"{subject} refused the messages")
 
-    def source(self, has_tools: bool) -> str:
+    def format(self, has_tools: bool) -> ChatFormat:
+        return ChatFormat.of(self._source(has_tools))
+
+    def _source(self, has_tools: bool) -> str:
         default = self._sources["default"]
         return self._sources.get("tool_use", default) if has_tools else default
 
@@ -48,7 +55,7 @@ class ChatTemplate:
             "add_generation_prompt": True,
             **(variables or {}),
             **self._special_tokens,
-            "chat_template": self.source(bool(tools)),
+            "chat_template": self._source(bool(tools)),
             "conversations": [messages],
             "tools": tools or None,
         }

@@ -15,7 +15,6 @@ from typing import Protocol
 import numpy as np
 
 from moe_jax.data.chat import Chat, adapted
-from moe_jax.data.chat_formats import ChatFormat
 from moe_jax.data.chat_template import ChatTemplate
 from moe_jax.data.documents import PIECE_CHARS
 from moe_jax.errors import InputError, TooLong, first_line, import_extra, require
@@ -261,7 +260,7 @@ class HuggingFaceTokenizer:
         def broken(text: str) -> str:
             return self._any_special.sub(lambda found: marked(found[0]), _check_text(text))
 
-        form = ChatFormat.of(self.chat_template.source(bool(chat.tools)))
+        form = self.chat_template.format(bool(chat.tools))
         text = self.chat_template.render(*adapted(chat.with_texts(broken), form))
         if mark not in text:
             return self._encode_one(text, special_tokens=True, limit=limit)

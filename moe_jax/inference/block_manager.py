@@ -26,20 +26,20 @@ class BlockManager:
         self.total_pages = pages
         self._copy_page = copy_page
         # A heap, so that the lowest pages are used again before fresh memory is touched.
-        self._empty = list(range(pages))
-        self._unused = collections.OrderedDict[int, None]()  # Cached pages, the oldest first.
-        self._users = [0] * pages
+        self._free = list(range(pages))
+        self._evictable = collections.OrderedDict[int, None]()  # Cached pages, the oldest first.
+        self._ref_counts = [0] * pages
         self._owned: dict[Sequence, list[int]] = {}
         self._prefixes = PrefixCache()
         self._version = 0  # Of all that steers the model.
 
     @property
-    def free_pages(self) -> int:
-        return len(self._empty) + len(self._unused)
+    def available_pages(self) -> int:
+        return len(self._free) + len(self._evictable)
 
     @property
     def use_ratio(self) -> float:
-        return 1 - self.free_pages / self.total_pages
+        return 1 - self.available_pages / self.total_pages
 
     def pages_of(self, sequence: Sequence) -> list[int]:
         return self._owned.get(sequence, [])
@@ -49,21 +49,21 @@ class BlockManager:
         return pages_for(len(sequence.tokens)) - len(self.pages_of(sequence))
 
     def _hold(self, page: int) -> int:
-        self._unused.pop(page, None)
-        self._users[page] += 1
+        self._evictable.pop(page, None)
+        self._ref_counts[page] += 1
         return page
 
     def _release(self, page: int) -> None:
-        self._users[page] -= 1
-        if self._users[page]:
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page]:
             return
         if page in self._prefixes:
-            self._unused[page] = None
+            self._evictable[page] = None
         else:
-            heapq.heappush(self._empty, page)
+            heapq.heappush(self._free, page)
 
     def _new_page(self) -> int:
-        page = heapq.heappop(self._empty) if self._empty else next(iter(self._unused))
+        page = heapq.heappop(self._free) if self._free else next(iter(self._evictable))
         self._prefixes.discard(page)
         return self._hold(page)
 
@@ -75,7 +75,7 @@ class BlockManager:
     def free(self, sequence: Sequence) -> None:
         pages = self._owned.pop(sequence, [])
         if pages and sequence.chain and sequence.cached % PAGE_SIZE:
-            self._file(sequence.chain, pages, sequence.cached // PAGE_SIZE, sequence.cached)
+            self._cache_page(sequence.chain, pages, sequence.cached // PAGE_SIZE, sequence.cached)
         for page in reversed(pages):  # A prefix is then evicted from its end.
             self._release(page)
 
@@ -120,7 +120,9 @@ class BlockManager:
                 self._hold(match.page)
                 if index < len(pages):
                     self._release(pages[index])
-                pages[index : index + 1] = [match.page]
+                    pages[index] = match.page
+                else:
+                    pages.append(match.page)
                 self._skip_to(sequence, (index + 1) * PAGE_SIZE)
 
     def reuse_prefix(self, sequence: Sequence) -> None:
@@ -128,7 +130,8 @@ class BlockManager:
         self.share_prefix(sequence)
         index, written = divmod(sequence.cached, PAGE_SIZE)
         for match in self._matches(sequence):
-            if match.length > written and self._copy_page:
+            if match.length > written:
+                assert self._copy_page
                 own = self._owned[sequence][index]
                 self._prefixes.discard(own)
                 self._copy_page(match.page, own)
@@ -144,7 +147,7 @@ class BlockManager:
         is_alike = others_chain is not None and others_chain.salt == chain.salt
         return is_alike and other.cached < end and other.tokens[:end] == sequence.tokens[:end]
 
-    def _file(self, chain: Chain, pages: list[int], index: int, length: int) -> None:
+    def _cache_page(self, chain: Chain, pages: list[int], index: int, length: int) -> None:
         self._prefixes.add(pages[index], chain.content(index, length))
 
     def advance(self, sequence: Sequence, count: int) -> None:
@@ -156,11 +159,11 @@ class BlockManager:
         end = pages_for(sequence.cached) if was_prefilling else sequence.cached // PAGE_SIZE
         if chain:
             for index in range(first, end):
-                self._file(chain, self._owned[sequence], index, sequence.cached)
+                self._cache_page(chain, self._owned[sequence], index, sequence.cached)
 
     def forget_prefixes(self) -> None:
         """For when the model has changed. Running sequences keep their pages, but share no more."""
         self._version += 1
         self._prefixes = PrefixCache()
-        while self._unused:
-            heapq.heappush(self._empty, self._unused.popitem()[0])
+        while self._evictable:
+            heapq.heappush(self._free, self._evictable.popitem()[0])

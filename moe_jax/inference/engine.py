@@ -85,7 +85,7 @@ class Engine:
         self.cache_tokens = pages * PAGE_SIZE
         wanted_length = max_length or model.config.context or self.cache_tokens
         self.max_length = min(wanted_length, self.cache_tokens)
-        self.eos_tokens = frozenset(eos_tokens)
+        self.eos_tokens = frozenset(i for i in eos_tokens if i < model.config.vocab_size)
         self.records = records or observer is not None
         self._chunk = max(chunk or device_budget().chunk, 2 * max_batch)
         # Padding costs time too, so a short prefill has a smaller shape.
@@ -163,7 +163,9 @@ class Engine:
         for name in ("logit_bias", "stop_token_ids"):
             in_range = max(getattr(sampling, name), default=0) < vocab_size
             require(in_range, f"the token ids of {name} must be from 0 to {vocab_size - 1}")
-        k = sampling.k
+        self.check_k(sampling.k)
+
+    def check_k(self, k: int | None) -> None:
         top_k = self.model.moe.top_k
         require(not k or k <= top_k, f"k ({k}) is above the model's {top_k} experts a token")
 

@@ -4,11 +4,10 @@ import collections
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypedDict, Unpack
 
-import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoints.loading import Source, generation_settings, open_checkpoint, tokenizer_of
@@ -17,6 +16,7 @@ from moe_jax.config.sampling import sampling_defaults
 from moe_jax.data import Tokenizer
 from moe_jax.data.chat import Chat
 from moe_jax.errors import InputError, require
+from moe_jax.inference.answer_grammar import AnswerShape
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.text import TextStream
@@ -55,6 +55,12 @@ class Completion(NamedTuple):
     text: str
     tokens: list[int]  # All that were generated, with EOS or those of a stop string.
     finish_reason: str  # "stop" at EOS or a stop string, otherwise "length".
+
+
+class ChatPiece(NamedTuple):
+    text: str
+    is_reasoning: bool
+    experts: list[list[int]]
 
 
 def prompt_tokens(
@@ -147,14 +153,27 @@ class Generator:
         sequences = self._sequences([prompt], dict(sampling))
         return (text for _, text in self._run(sequences) if text)
 
-    def stream_with_experts(
-        self, prompt: Prompt, **sampling: Unpack[SamplingOptions]
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        """As `stream`. Each piece comes with the experts [MoE layers, k] that computed it."""
-        require(self.model.moe_layers, "the model is dense, so it has no experts")
-        (sequence,) = self._sequences([prompt], dict(sampling))
-        sequence.records_experts = True
-        return ((text, sequence.experts[-1]) for _, text in self._run([sequence]) if text)
+    def stream_chat(
+        self,
+        messages: list[dict[str, str]],
+        with_experts: bool = False,
+        **sampling: Unpack[SamplingOptions],
+    ) -> Iterator[ChatPiece]:
+        """Answers a conversation in pieces, each with `text`, `is_reasoning` and `experts`.
+
+        Those are the experts [MoE layers, k] of the step that generated it, if `with_experts`.
+        """
+        from moe_jax.inference.answer_parser import AnswerParser  # It needs transformers.
+
+        require(self.model.moe_layers or not with_experts, "a dense model has no experts")
+        (sequence,) = self._sequences([messages], dict(sampling))
+        sequence.records_experts = with_experts
+        shape = AnswerShape.of_chat(self.tokenizer, sequence.tokens, has_tools=False)
+        parser = AnswerParser(shape)
+        for _, text in self._run([sequence], shape.shown_tokens(self.tokenizer)):
+            experts = sequence.experts[-1].tolist() if with_experts else []
+            for part in parser.add(text, is_last=sequence.finish_reason is not None):
+                yield ChatPiece(part.text, part.kind == "reasoning", experts)
 
     def _sequences(self, prompts: Iterable[Prompt], options: Fields) -> list[Sequence]:
         known = [field.name for field in dataclasses.fields(Sampling)]
@@ -178,7 +197,7 @@ class Generator:
         engine = self._idle
         self._idle = None
         records = any(sequence.records_experts for sequence in sequences)
-        if engine and engine.cache_tokens >= longest and engine.records >= records:
+        if engine and engine.cache_tokens >= longest and (engine.records or not records):
             return engine
         eos_tokens = [self.tokenizer.separator, *self.model.config.end_tokens]
         size = max(_CACHE_TOKENS, 1 << (longest - 1).bit_length())
@@ -192,7 +211,9 @@ class Generator:
             experts=self.experts,
         )
 
-    def _run(self, sequences: list[Sequence]) -> Iterator[tuple[Sequence, str]]:
+    def _run(
+        self, sequences: list[Sequence], shown: Collection[int] = ()
+    ) -> Iterator[tuple[Sequence, str]]:
         engine = self._engine(sequences)
         trained = self.model.config.trained_length
         try:
@@ -205,7 +226,9 @@ class Generator:
                     "The model was trained on %d tokens at a time, and gets worse after that",
                     trained,
                 )
-            streams = {s: TextStream(self.tokenizer, s.tokens, s.sampling.stop) for s in sequences}
+            streams = {
+                s: TextStream(self.tokenizer, s.tokens, s.sampling.stop, shown) for s in sequences
+            }
             with contextlib.closing(engine.run(sequences)) as steps:
                 for sequence in steps:
                     yield sequence, new_text(engine, sequence, streams[sequence])

@@ -66,7 +66,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._eos_tokens = sorted(token for token in eos_tokens if token < vocab_size)
+        self._eos_tokens = sorted(eos_tokens)
         self._trials = Sandbox(__file__, "compiling the schema", _REFUSAL)
         # An application sends the same tools with every request.
         self._matcher = functools.lru_cache(32)(self._new_matcher)

@@ -15,9 +15,11 @@ import numpy as np
 from moe_jax.inference.block_manager import BlockManager, pages_for
 from moe_jax.inference.sequence import Sequence
 
-TURN_TOKENS = 256  # After generating so many, a sequence gives way to a group that has fewer.
+TURN_TOKENS = 256  # A sequence may generate this many before it is preempted for a smaller group.
 
-_WORTH_WAITING = 16  # So many tokens in common, and a sequence lets another compute them first.
+_WORTH_WAITING = (
+    16  # A sequence waits for another that is about to compute this many of its tokens.
+)
 
 Parts = dict[Sequence, slice]  # A step's sequences, and where in its batch their tokens are.
 
@@ -118,7 +120,7 @@ class Scheduler:
     def _allocate(self, sequence: Sequence) -> bool:
         """Gives a running sequence its pages, evicting waiting ones. False if too few are left."""
         blocks = self._blocks
-        while blocks.pages_missing(sequence) > blocks.free_pages:
+        while blocks.pages_missing(sequence) > blocks.available_pages:
             holders = self._holders()
             if not holders:
                 return False
@@ -134,7 +136,7 @@ class Scheduler:
                 ranks = {s: (sizes[s.group], state.ticket) for s, state in self.running.items()}
                 self._preempt(max(ranks, key=ranks.__getitem__))
 
-    def _must_give_way(self, sequence: Sequence, waiter: Sequence, lead: int) -> bool:
+    def _must_be_preempted(self, sequence: Sequence, waiter: Sequence, lead: int) -> bool:
         """`lead` is how many more sequences its group has running than the waiter's has.
 
         With a lead of one, it gives way once it has had its turn, or if it came after the waiter.
@@ -142,7 +144,7 @@ class Scheduler:
         state = self.running[sequence]
         turn = TURN_TOKENS
         lacks_pages = (
-            self._blocks.pages_missing(waiter) + len(self.running) > self._blocks.free_pages
+            self._blocks.pages_missing(waiter) + len(self.running) > self._blocks.available_pages
         )
         if lacks_pages or self._state_goes_with_row:
             turn = max(turn, state.prefilled)  # So prefilling again never takes most of the time.
@@ -156,7 +158,7 @@ class Scheduler:
         blocks = self._blocks
         # A spare page for each other that may grow keeps it from being evicted again at once.
         needed = pages_for(len(waiter.tokens)) + sum(map(_may_grow, staying))
-        if needed <= blocks.free_pages:
+        if needed <= blocks.available_pages:
             return True
         ready = blocks.pages_ready_for(waiter)
         in_use = set(ready).union(*map(blocks.pages_of, staying))
@@ -171,7 +173,7 @@ class Scheduler:
             yielding = [
                 sequence
                 for sequence in staying
-                if self._must_give_way(
+                if self._must_be_preempted(
                     sequence, waiter, sizes[sequence.group] - sizes[waiter.group]
                 )
             ]
@@ -191,10 +193,11 @@ class Scheduler:
             self._blocks.share_prefix(sequence)
         self.running[sequence] = _Running(row, ticket, length, length - sequence.cached)
         self._leave_queue(sequence)
-        self._allocate(sequence)
+        has_pages = self._allocate(sequence)
+        assert has_pages
 
-    def _anyone_may_give_way(self, sizes: collections.Counter[Hashable]) -> bool:
-        """A quick test that is true whenever `_must_give_way` is, for some pair."""
+    def _anyone_may_be_preempted(self, sizes: collections.Counter[Hashable]) -> bool:
+        """A quick test that is true whenever `_must_be_preempted` is, for some pair."""
         fewest = min(sizes[group] for group in self._queues)
         oldest = next(iter(self._tickets.values()))
         return any(
@@ -211,7 +214,7 @@ class Scheduler:
             return False
         sizes = self._group_sizes()
         is_crowded = len(self.running) == self._max_batch
-        if is_crowded and not self._anyone_may_give_way(sizes):  # Most steps of a busy server.
+        if is_crowded and not self._anyone_may_be_preempted(sizes):  # Most steps of a busy server.
             return False
         firsts = [queue[0] for queue in self._queues.values()]
         for waiter in sorted(firsts, key=lambda s: (sizes[s.group], self._tickets[s])):
@@ -242,7 +245,9 @@ class Scheduler:
                 count = min(len(sequence.tokens) - sequence.cached, budget - used)
                 parts[sequence] = slice(used, used + count)
                 used += count
-        if prefilling:  # The groups take turns at prefill.
+        if (
+            prefilling
+        ):  # The groups take turns at prefill, so the one just served moves to the back.
             served = prefilling[0].group
             self.running = dict(sorted(self.running.items(), key=lambda i: i[0].group == served))
         return parts

@@ -140,7 +140,8 @@ class Answer:
         try:
             async for piece in self._each_piece():
                 is_long = covers_prompt and piece.choice not in self._readers
-                if text := await asyncio.to_thread(written, piece) if is_long else written(piece):
+                text = await asyncio.to_thread(written, piece) if is_long else written(piece)
+                if text:
                     yield text
         except Refusal as refusal:
             error = refusal.body

@@ -1,6 +1,7 @@
 """`/v1/chat/completions`."""
 
 import collections
+import dataclasses
 import functools
 import json
 from typing import Annotated, Literal, Self
@@ -10,10 +11,9 @@ from pydantic import Field
 
 from moe_jax.data import Tokenizer
 from moe_jax.data.chat import Chat
-from moe_jax.data.chat_formats import ChatFormat
 from moe_jax.files import Json
+from moe_jax.inference.answer_grammar import AnswerShape, Function
 from moe_jax.inference.programs import MAX_TOP_LOGPROBS
-from moe_jax.serving.answer_grammar import AnswerShape, Function
 from moe_jax.serving.logprobs import Aligned
 from moe_jax.serving.protocol import FreeJson, Lenient, List, Request, Strict, within_limits
 from moe_jax.serving.writers import ChoicesWriter, Delta, Head, Writer, finite, new_id
@@ -31,14 +31,15 @@ class _TextPart(Lenient):
 
 
 def _read_arguments(text: object) -> object:
+    """Those of a call that was cut short are no JSON object, and stay text."""
     try:
         arguments = json.loads(text or "{}") if isinstance(text, str) else text
     except ValueError, RecursionError:
-        raise ValueError("they are not valid JSON") from None
-    return within_limits(arguments) if isinstance(arguments, dict) else arguments
+        return text
+    return within_limits(arguments) if isinstance(arguments, dict) else text
 
 
-Arguments = Annotated[Json, pydantic.BeforeValidator(_read_arguments)]
+Arguments = Annotated[Json | str, pydantic.BeforeValidator(_read_arguments)]
 
 
 class _CalledFunction(Lenient):
@@ -129,7 +130,14 @@ class ChatRequest(Request):
             raise ValueError("two tools have the same name")
         if self.tool_choice not in ("none", "auto") and not self._callable():
             raise ValueError("tool_choice asks for a function that is not among the tools")
+        is_forced = self.response_format.definition is not None
+        if self._continues and (is_forced or self.tool_choice not in ("none", "auto")):
+            raise ValueError("continue_final_message cannot go with a schema or a forced call")
         return self
+
+    @property
+    def _continues(self) -> bool:
+        return bool(self._variables()["continue_final_message"])
 
     def _callable(self) -> list[FunctionDefinition]:
         functions = [tool.function for tool in self.tools]
@@ -167,21 +175,21 @@ class ChatRequest(Request):
     def logprob_count(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
+    @property
+    def has_schemas(self) -> bool:
+        return super().has_schemas or bool(self.tools)
+
     def shape(self, tokenizer: Tokenizer, prompt: list[int]) -> AnswerShape:
-        assert tokenizer.chat_template
         functions = self._callable()
-        form = ChatFormat.of(tokenizer.chat_template.source(bool(functions)))
-        # A template may open the reasoning for the model, or open and close it to rule it out.
-        ending = (
-            b"".join(map(tokenizer.token_bytes, prompt[-12:])).decode(errors="replace").rstrip()
-        )
-        reasoning = (
-            None if form.reasoning and ending.endswith(form.reasoning[1]) else form.reasoning
-        )
         must_call = self.tool_choice not in ("none", "auto")
-        return AnswerShape(
-            reasoning=reasoning,
-            is_reasoning=reasoning is not None and ending.endswith(reasoning[0]),
+        shape = AnswerShape.of_chat(tokenizer, prompt, bool(functions))
+        if self._continues and shape.reasoning:
+            opener, closer = shape.reasoning
+            begun = self.prompts[0].messages[-1]["content"]
+            if opener in begun and closer not in begun:
+                shape = dataclasses.replace(shape, is_reasoning=True)
+        return dataclasses.replace(
+            shape,
             schema=self.response_format.definition,
             functions=tuple(
                 Function(own.name, {"type": "object"} | own.parameters, own.strict or must_call)
@@ -189,7 +197,6 @@ class ChatRequest(Request):
             ),
             must_call=must_call,
             is_parallel=self.parallel_tool_calls and isinstance(self.tool_choice, str),
-            calls=form.calls,
         )
 
     def writer(self, head: Head, tokenizer: Tokenizer) -> Writer:
@@ -210,6 +217,7 @@ class _ChatWriter(ChoicesWriter):
         options = request.stream_options
         super().__init__(head, options.include_usage, options.continuous_usage_stats)
         self._has_logprobs = request.logprob_count is not None
+        self._has_tools = bool(request.tools)
         self._tokenizer = tokenizer
         self._call_counts = collections.Counter[int]()  # By choice.
 
@@ -235,7 +243,9 @@ class _ChatWriter(ChoicesWriter):
 
     def content(self, delta: Delta, streams: bool) -> Json:
         message: Json = {"role": "assistant"} if delta.is_first else {}
-        message["content"] = delta.text("content")
+        # A client that joins the pieces of a call should end with no content, not an empty one.
+        may_be_call = streams and self._has_tools
+        message["content"] = delta.text("content") or (None if may_be_call else "")
         if reasoning := delta.text("reasoning"):  # Clients look for it under either name.
             message |= {"reasoning_content": reasoning, "reasoning": reasoning}
         if calls := self._calls(delta, streams):

@@ -4,7 +4,7 @@ import numpy as np
 
 from moe_jax.data import Tokenizer
 from moe_jax.files import Json
-from moe_jax.serving.answer_parser import AnswerParser, Part
+from moe_jax.inference.answer_parser import AnswerParser, Part
 from moe_jax.serving.logprobs import Aligned, Aligner, Token
 from moe_jax.serving.preparation import Prepared
 from moe_jax.serving.protocol import Request

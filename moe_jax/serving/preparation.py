@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from moe_jax.errors import InputError, TooLong
+from moe_jax.inference.answer_grammar import AnswerShape, answer_grammar
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.generator import prompt_tokens
 from moe_jax.inference.grammar import Matcher
 from moe_jax.inference.sequence import Sequence
-from moe_jax.serving.answer_grammar import AnswerShape, answer_grammar
 from moe_jax.serving.protocol import Refusal, Request
 from moe_jax.serving.service import Service
 from moe_jax.serving.worker import Choice, Piece
@@ -34,36 +34,41 @@ class Prepared(NamedTuple):
     shown: frozenset[int]  # The special tokens whose names the answer's text has.
 
 
+class _Limit(NamedTuple):
+    field: str
+    description: str
+    tokens: float  # That each choice may generate within it.
+
+
 def _check_experts(request: Request, engine: Engine) -> None:
     for field in ("k", "return_experts"):
         if getattr(request, field) and not engine.model.config.moe_layers:
             raise Refusal(400, f"the model is dense, so it takes no {field}", field)
-    if (request.k or 1) > engine.model.moe.top_k:
-        most = (
-            f"k, the experts for each token, must be at most the model's {engine.model.moe.top_k}"
-        )
-        raise Refusal(400, most, "k")
+    try:
+        engine.check_k(request.k)
+    except InputError as error:
+        raise Refusal(400, str(error), "k") from None
 
 
 def _max_tokens(request: Request, engine: Engine, prompts: list[list[int]]) -> int:
     """By default, as many as the context and the limits on an answer's size allow."""
     mean_prompt = sum(map(len, prompts)) / len(prompts)
     choices = len(prompts) * request.n
-    limits = {}
+    limits = []
     if request.logprob_count is not None:
         room = _MAX_LOGPROBS / (choices * (1 + request.logprob_count))
-        what = f"{_MAX_LOGPROBS:,} log-probabilities"
-        limits["logprobs", what] = room - mean_prompt if request.echoes else room
+        room -= mean_prompt if request.echoes else 0
+        limits.append(_Limit("logprobs", f"{_MAX_LOGPROBS:,} log-probabilities", room))
     if request.return_experts:
         per_token = len(engine.model.config.moe_layers) * engine.model.moe.top_k
-        what = f"{_MAX_EXPERT_NUMBERS:,} numbers of experts"
-        limits["return_experts", what] = _MAX_EXPERT_NUMBERS / (choices * per_token) - mean_prompt
+        room = _MAX_EXPERT_NUMBERS / (choices * per_token) - mean_prompt
+        limits.append(_Limit("return_experts", f"{_MAX_EXPERT_NUMBERS:,} numbers of experts", room))
     wanted = request.max_tokens
     if wanted is None:
-        wanted = max(1, int(min([engine.max_length, *limits.values()])))
-    for (field, what), room in limits.items():
-        if min(wanted, engine.max_length) > room:
-            raise Refusal(400, f"an answer may have up to {what}", field)
+        wanted = max(1, int(min([engine.max_length, *(limit.tokens for limit in limits)])))
+    for limit in limits:
+        if min(wanted, engine.max_length) > limit.tokens:
+            raise Refusal(400, f"an answer may have up to {limit.description}", limit.field)
     return wanted
 
 
@@ -94,8 +99,7 @@ def prepare(service: Service, request: Request, caller: Caller) -> Prepared:
     engine.check_sampling(sampling)
     shape = request.shape(tokenizer, prompts[0])
     matcher = _matcher(service, shape)
-    markers = shape.markers
-    shown = frozenset(token for token, name in tokenizer.special_names.items() if name in markers)
+    shown = shape.shown_tokens(tokenizer)
 
     scored = request.logprob_count is not None
     # Tenants share the engine evenly, or else requests do.

@@ -12,9 +12,9 @@ from moe_jax.config import Sampling
 from moe_jax.data import Tokenizer
 from moe_jax.data.chat import Chat
 from moe_jax.files import Json
+from moe_jax.inference.answer_grammar import AnswerShape
 from moe_jax.inference.generator import Prompt
 from moe_jax.schema import Fields
-from moe_jax.serving.answer_grammar import AnswerShape
 from moe_jax.serving.writers import Head, Writer
 
 MAX_CHOICES = 128  # Prompts × n, in one request.
@@ -215,6 +215,10 @@ class Request(Options, abc.ABC):
     def echoes(self) -> bool:
         return False
 
+    @property
+    def has_schemas(self) -> bool:
+        return self.response_format.definition is not None
+
     def shape(self, tokenizer: Tokenizer, prompt: list[int]) -> AnswerShape:
         return AnswerShape(schema=self.response_format.definition)
 
@@ -222,7 +226,9 @@ class Request(Options, abc.ABC):
         """`defaults` are the checkpoint's. Without any, the temperature is 1, as OpenAI's is."""
         names = Options.model_fields.keys() & Sampling.__dataclass_fields__.keys()
         given = {name: getattr(self, name) for name in names & self.model_fields_set}
-        if self.seed is not None:
+        if self.seed == -1:  # As llama.cpp and vLLM write "none".
+            given["seed"] = None
+        elif self.seed is not None:
             given["seed"] = self.seed % 2**64
         if self.top_k == -1:  # As vLLM writes "all".
             given["top_k"] = 0

@@ -57,6 +57,7 @@ class ResponseWriter(Writer):
         }
         self._items: list[_Item] = []
         self._status = "in_progress"
+        self._has_begun = False
         self._numbers = itertools.count()
 
     def _response(self, usage: Usage | None = None) -> Json:
@@ -108,10 +109,14 @@ class ResponseWriter(Writer):
         if item.kind != "call":
             yield self._item_event("content_part.added", part=item.part())
 
-    def events(self, delta: Delta, usage: Usage) -> Iterator[str]:
-        if delta.is_first:
+    def _first_events(self) -> Iterator[str]:
+        if not self._has_begun:
+            self._has_begun = True
             yield self._event("created", response=self._response())
             yield self._event("in_progress", response=self._response())
+
+    def events(self, delta: Delta, usage: Usage) -> Iterator[str]:
+        yield from self._first_events()
         for kind, text in delta.parts:
             if kind == "call":
                 yield from self._open_item(_Item(kind, text))
@@ -125,6 +130,7 @@ class ResponseWriter(Writer):
             yield from self._close_item(self._status)
 
     def last_events(self, usage: Usage, error: Json | None) -> Iterator[str]:
+        yield from self._first_events()
         if error:
             self._status = "failed"
             cause = {"code": "server_error", "message": error["error"]["message"]}

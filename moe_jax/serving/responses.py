@@ -1,7 +1,8 @@
 """`/v1/responses`, without stored state. A request is turned into a chat."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
+import pydantic
 from pydantic import Discriminator, Field, Tag
 
 from moe_jax.data import Tokenizer
@@ -85,6 +86,12 @@ class _NamedChoice(Strict):
 class _Format(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     definition: FreeJson = Field({}, alias="schema")
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and "definition" not in self.model_fields_set:
+            raise ValueError("the type json_schema needs a schema")
+        return self
 
 
 class _TextOptions(Strict):

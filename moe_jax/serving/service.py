@@ -50,9 +50,9 @@ class Service:
     async def encode[Result](
         self, tenant: int, request: Request, tokenise: Callable[[], Result]
     ) -> Result:
-        """Long and short prompts, and chats and completions, each have a thread, so that a slow
-        request holds up only its own kind. Tenants take turns at each."""
-        lane = type(request), request.size > _LONG_PROMPT
+        """Each kind of request has a thread, so that a slow one holds up only its own kind: by
+        endpoint, long or short, and with or without schemas. Tenants take turns at each."""
+        lane = type(request), request.size > _LONG_PROMPT, request.has_schemas
         async with self._turns[tenant, lane]:
             return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], tokenise)
 

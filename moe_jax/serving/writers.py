@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import ClassVar, NamedTuple
 
 from moe_jax.files import Json
-from moe_jax.serving.answer_parser import Part
+from moe_jax.inference.answer_parser import Part
 from moe_jax.serving.logprobs import Aligned
 
 

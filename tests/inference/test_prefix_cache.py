@@ -39,6 +39,17 @@ def test_a_hit_at_any_length_gives_the_full_pass(backend):
         assert_close(sequence.logits, model(padded).logits[0, len(tokens) - 1], 1e-4)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_sequences_that_run_together_on_shared_pages_each_give_the_full_pass(backend):
+    model = random_model({"moe.backend": backend})
+    engine = Engine(model, max_batch=3, cache_tokens=768, chunk=64, prefix_cache=True)
+    sequences = [Sequence([*LONG, last], Sampling(max_tokens=4)) for last in (1, 1, 2)]
+    list(engine.run(sequences))
+    assert engine.scheduler.preemptions == 0
+    for sequence in sequences:
+        assert_close(sequence.logits, model([sequence.tokens]).logits[0, -2], 1e-4)
+
+
 def test_nothing_is_shared_across_k_tenants_or_scopes_or_with_those_who_need_every_token():
     model = random_model()
     engine = Engine(model, cache_tokens=2048, chunk=64, prefix_cache=True, records=True)

@@ -77,7 +77,7 @@ def test_all_finish_on_their_own_pages_without_thrashing(requests, pages, max_ba
                 simulation.step()
     simulation.finish()
     assert [len(s.generated) for s in sequences] == [request[1] for request in requests]
-    assert simulation.blocks.free_pages == pages
+    assert simulation.blocks.available_pages == pages
     assert simulation.computed < 3 * sum(len(sequence.tokens) for sequence in sequences)
 
 
@@ -102,7 +102,7 @@ def test_shared_and_copied_pages_hold_what_a_sequence_would_compute(requests, pa
             if simulation.scheduler.running or simulation.scheduler.waiting:
                 simulation.step()
     simulation.finish()
-    assert simulation.blocks.free_pages == pages
+    assert simulation.blocks.available_pages == pages
 
 
 def test_choices_of_one_prompt_prefill_it_once_and_hold_it_once():
@@ -134,7 +134,7 @@ def test_a_large_max_tokens_reserves_nothing():
     simulation.step()
     short = simulation.add(10, 1, "short")
     simulation.step()
-    assert (len(short.generated), simulation.blocks.free_pages) == (1, 255)
+    assert (len(short.generated), simulation.blocks.available_pages) == (1, 255)
 
 
 def test_a_batch_full_of_endless_requests_gives_a_newcomer_a_turn():

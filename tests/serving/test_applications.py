@@ -75,6 +75,9 @@ def test_openais_helpers(server):
     assert chat.create(max_tokens=2, **options).usage.prompt_tokens_details.cached_tokens > 50
     (cut,) = chat.create(max_tokens=30, **options | {"tool_choice": "required"}).choices
     assert cut.finish_reason == "length"
+    broken = {"id": "1", "type": "function", "function": {"name": "Order", "arguments": '{"di'}}
+    options["messages"] = [*CHAT, {"role": "assistant", "tool_calls": [broken]}, *CHAT]
+    assert chat.create(max_tokens=1, **options).choices
 
 
 def test_reasoning(server):
@@ -212,6 +215,9 @@ def test_quick_refusals(server):
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "schema cannot be used"),
         (schema({"$ref": "#/$defs/0", "$defs": chain}), "nested too deeply"),
         (schema({"$ref": "#/$defs/0", "$defs": doubling | {"30": {}}}), "within 2 seconds"),
+        (schema({"enum": [2**53 + 1]}), "make it a string"),
+        ({"logit_bias": {"9" * 5000: 1}}, "logit_bias"),
+        (schema({}) | {"continue_final_message": True}, "cannot go with a schema"),
         (schema(nested), "nested over 64 deep"),
         (schema({"const": "a" * 500_000}), "500,000 characters"),
         ({"response_format": {"type": "json_schema"}}, "needs a json_schema"),

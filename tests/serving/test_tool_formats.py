@@ -10,10 +10,10 @@ from chat_models import KINDS, save_tokenizer
 
 from moe_jax.data import load_tokenizer
 from moe_jax.errors import InputError
+from moe_jax.inference.answer_grammar import answer_grammar
+from moe_jax.inference.answer_parser import AnswerParser
 from moe_jax.inference.grammar import Grammars
 from moe_jax.inference.text import TextStream
-from moe_jax.serving.answer_grammar import answer_grammar
-from moe_jax.serving.answer_parser import AnswerParser
 from moe_jax.serving.chat import ChatRequest
 
 WEATHER = {
@@ -98,8 +98,7 @@ class Case:
         return tokens[:-1]
 
     def parsed(self, tokens):
-        names = self.tokenizer.special_names
-        shown = {token for token, name in names.items() if name in self.shape.markers}
+        shown = self.shape.shown_tokens(self.tokenizer)
         stream = TextStream(self.tokenizer, self.prompt, shown=shown)
         parser = AnswerParser(self.shape)
         parts = [part for token in tokens for part in parser.add(stream.add([token]), False)]
@@ -178,6 +177,50 @@ def test_only_a_forced_or_strict_call_refuses_what_a_grammar_cannot_enforce(toke
     assert Case(tokenizers("qwen3"), tools=tools).allows("No.")
     with pytest.raises(InputError, match="uniqueItems"):
         Case(tokenizers("qwen3"), tools=tools, tool_choice="required")
+
+
+def test_json_may_be_indented_but_not_for_ever(tokenizers):
+    case = Case(tokenizers("granite"), tools=TOOLS, response_format={"type": "json_object"})
+    assert case.allows(json.dumps({"a": [{"b": 1}]}, indent=4))
+    assert not case.allows("{" + " " * 41 + "}")
+    assert case.allows(f"<tool_call>[{SECOND}]")
+
+
+def test_tagged_arguments_are_written_as_python_writes_them(tokenizers):
+    text_or_none = {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None}
+    properties = {"a": text_or_none, "b": text_or_none, "c": {"type": "boolean"}}
+    parameters = {"properties": properties, "required": ["c"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    case = Case(tokenizers("qwen3 coder"), tools=tools, tool_choice="required")
+    values = {"c": True, "a": "True", "b": None}
+    arguments = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    answer = f"<tool_call>\n<function=f>\n{arguments}</function>\n</tool_call>"
+    assert case.allows(answer)
+    assert case.parsed(case.tokens(answer)) == ("", "", [("f", values)])
+
+
+def test_a_continued_message_may_be_in_its_reasoning(tokenizers):
+    messages = [{"role": "assistant", "content": "<think>\nLet me"}]
+    case = Case(tokenizers("qwen3"), messages=messages, continue_final_message=True)
+    assert case.parsed(case.tokens(" see.</think>\nNo.")) == (" see.", "No.", [])
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"additionalProperties": {"type": "string"}},
+        {"properties": {"kids": {"items": {"$ref": "#"}}}},
+        {"properties": [], "additionalProperties": False},
+        {"properties": {"a": {}}, "required": 5, "additionalProperties": False},
+        {"properties": {"a": {}}, "required": ["b"], "additionalProperties": True},
+        {"properties": {"a": {}}, "not": {"required": ["a"]}},
+    ],
+    ids=str,
+)
+def test_tagged_arguments_refuse_what_is_no_plain_list_of_properties(parameters, tokenizers):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    with pytest.raises(InputError, match="for this model, "):
+        Case(tokenizers("qwen3 coder"), tools=tools, tool_choice="required")
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,41 +1,50 @@
-"""A quick check on the device that each Hopper kernel agrees with XLA."""
+"""A quick check on the device that each Hopper kernel agrees with XLA.
+
+The inputs are just large enough that every processor reuses its buffers, where a race would show.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.kernels.gpu import hopper, paged
+from moe_jax.kernels.gpu.device import processor_count
 
-_WIDTH = 640  # Deep enough for the ring of buffers to wrap around.
+_WIDTH = 384
+_HIDDEN = 128
 _PAGE_SIZE = 128
-_LENGTH = 200
+_PAGES = 18
 
-Pairs = dict[str, tuple[jax.Array, jax.Array]]
+type Pairs = dict[str, tuple[jax.Array, jax.Array]]
 
 
 def _products(rows: jax.Array, weights: jax.Array) -> Pairs:
-    """Of two groups, with one tile each."""
-    tiles = hopper.RowTiles(jnp.arange(3), jnp.arange(2))
+    """Of three groups, of which the last is empty."""
+    per_group = rows.shape[1] // hopper.ROW_TILE
+    starts = per_group * jnp.array([0, 1, 2, 2])
+    tiles = hopper.RowTiles(starts, jnp.arange(2 * per_group) // per_group)
     flat = rows.reshape(-1, _WIDTH)
-    (y,) = hopper.products(flat, [weights], tiles, lambda y: [y])
-    by_group = y.reshape(2, hopper.ROW_TILE, -1)
-    transposed = hopper.transposed_products([y], [weights], tiles).reshape(rows.shape)
-    outer = hopper.outer_product(y, flat, tiles)
+    (y,) = hopper.products(flat, list(weights), tiles, lambda first, second: [first + second])
+    by_group = y.reshape(2, -1, _HIDDEN)
+    transposed = hopper.transposed_products([y, y], list(weights), tiles).reshape(rows.shape)
+    outer = jnp.pad(jnp.einsum("ero,eri->eoi", by_group, rows), ((0, 1), (0, 0), (0, 0)))
+    summed = weights.sum(0)[:2]
     return {
-        "product": (by_group, jnp.einsum("eri,eoi->ero", rows, weights)),
-        "transposed product": (transposed, jnp.einsum("ero,eoi->eri", by_group, weights)),
-        "outer product": (outer, jnp.einsum("ero,eri->eoi", by_group, rows)),
+        "product": (by_group, jnp.einsum("eri,eoi->ero", rows, summed)),
+        "transposed product": (transposed, jnp.einsum("ero,eoi->eri", by_group, summed)),
+        "outer product": (hopper.outer_product(y, flat, tiles), outer),
     }
 
 
 def _attention(keys: jax.Array, values: jax.Array) -> Pairs:
-    """Of one token with two query heads, after a page and a part of another."""
-    q = values[:1, :, :2] / 8
-    places = (jnp.array([0]), jnp.array([_LENGTH - 1]), jnp.array([[0, 1]]))
-    own_keys, own_values = (array.reshape(-1, 64)[:_LENGTH] for array in (keys, values))
+    """Of one token with two query heads, whose last page is not full."""
+    length = _PAGES * _PAGE_SIZE - 50
+    q = values[:1, :, :2] / 4
+    places = (jnp.array([0]), jnp.array([length - 1]), jnp.arange(_PAGES)[None])
+    own_keys, own_values = (array.reshape(-1, 64)[:length] for array in (keys, values))
     weights = jax.nn.softmax(jnp.inner(q, own_keys, preferred_element_type=jnp.float32))
     expected = jnp.dot(weights, own_values)
-    return {"attention": (paged.attend(q, keys, values, places, _LENGTH), expected)}
+    return {"attention": (paged.attend(q, keys, values, places, length), expected)}
 
 
 @jax.jit
@@ -45,8 +54,12 @@ def _both_ways(rows: jax.Array, weights: jax.Array, pages: jax.Array) -> Pairs:
 
 def check_kernels() -> None:
     rng = np.random.default_rng(0)
-    shapes = (2, hopper.ROW_TILE, _WIDTH), (2, 256, _WIDTH), (2, 2, 1, _PAGE_SIZE, 64)
-    inputs = (rng.standard_normal(shape).astype(jnp.bfloat16) for shape in shapes)
+    shapes = (
+        (2, processor_count() * hopper.ROW_TILE, _WIDTH),
+        (2, 3, _HIDDEN, _WIDTH),
+        (2, _PAGES, 1, _PAGE_SIZE, 64),
+    )
+    inputs = (rng.standard_normal(shape, np.float32).astype(jnp.bfloat16) for shape in shapes)
     for name, pair in _both_ways(*inputs).items():
         found, expected = (np.asarray(array, np.float32) for array in pair)
         if not np.abs(found - expected).max() < 0.03 * np.abs(expected).max():

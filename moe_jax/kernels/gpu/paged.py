@@ -113,7 +113,8 @@ def _kernel(
     *scratch: Ref,
 ) -> None:
     buffers = _Buffers(*scratch)
-    place = number, head, share = tuple(map(lax.axis_index, ("segment", "head", "share")))
+    place = tuple(map(lax.axis_index, ("segment", "head", "share")))
+    number, head, share = place
     segment = _Segments(*(table[field, number] for field in range(len(_Segments._fields))))
     page_size, head_size = buffers.keys.shape
     shares = outputs.shape[2]

@@ -69,7 +69,7 @@ class _Ring(NamedTuple):
         return lax.rem(step, jnp.int32(self.left.shape[0]))
 
 
-def _copy_tile(ring: _Ring, layout: Layout, tile: Tile, done: jax.Array) -> jax.Array:
+def _copy_tile(ring: _Ring, tile: Tile, done: jax.Array) -> jax.Array:
     """`done` counts this processor's steps so far."""
 
     def copy(term: Term, step: jax.Array, done: jax.Array) -> jax.Array:
@@ -171,7 +171,7 @@ def run_tiles(
 
         def copier() -> None:
             plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
-            done = each_tile(functools.partial(_copy_tile, ring, layout))
+            done = each_tile(functools.partial(_copy_tile, ring))
 
             @pl.loop(jnp.maximum(done - depth, 0), done)  # Every arrival must be waited for.
             def _(step: jax.Array) -> None:

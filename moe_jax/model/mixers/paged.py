@@ -20,7 +20,8 @@ def _attend_in_xla(q: jax.Array, state: State, places: Places, window: int) -> j
     table = places.pages
     rows, columns = jnp.indices(table.shape)
     page = jnp.where(table < 0, count, table)
-    owners = jnp.full(count, -2).at[page].set(rows, mode="drop")
+    # Several sequences may hold a page, which then has the same positions in all of them.
+    holds = jnp.zeros((len(table), count), bool).at[rows, page].set(True, mode="drop")
     starts = jnp.zeros(count, int).at[page].set(columns * PAGE_SIZE, mode="drop")
 
     def step(index: jax.Array, sums: _Sums) -> _Sums:
@@ -28,7 +29,8 @@ def _attend_in_xla(q: jax.Array, state: State, places: Places, window: int) -> j
         ids = index * _PAGES_PER_STEP + jnp.arange(_PAGES_PER_STEP)
         key_positions = starts[ids][:, None] + jnp.arange(PAGE_SIZE)[None]
         age = places.positions[:, None, None] - key_positions[None]
-        is_own = places.sequences[:, None] == owners.at[ids].get(mode="fill", fill_value=-2)[None]
+        is_held = holds.at[:, ids].get(mode="fill", fill_value=False)
+        is_own = is_held[places.sequences] & (places.sequences[:, None] >= 0)
         seen = (is_own[..., None] & (age >= 0) & (age < window))[None, :, None]
         scores = jnp.einsum("htgd,phsd->htgps", q, all_keys[ids], preferred_element_type="f")
         # A weight of 0 must hide what is unwritten or another sequence's, so values are made

@@ -8,11 +8,13 @@ from typing import Literal, NamedTuple
 from transformers.utils.chat_parsing.response_parser import ResponseParser
 
 from moe_jax.files import Json
-from moe_jax.serving.answer_grammar import (
+from moe_jax.inference.answer_grammar import (
     ARGUMENT_END,
     ARGUMENT_START,
+    PYTHON_WORDS,
     AnswerShape,
-    is_plain_text,
+    allows_every,
+    plain_text,
 )
 
 _SPACE = r"[ \n]{0,4}"
@@ -50,13 +52,14 @@ class _Calls:
 
     def __init__(self, shape: AnswerShape) -> None:
         self._format = shape.calls
-        self._schemas = {function.name: function.parameters for function in shape.functions}
+        self._functions = {function.name: function for function in shape.functions}
         before = re.escape(self._format.before_name.removeprefix("{"))
         self._head = re.compile(rf"{before}([\w.:/-]+){re.escape(self._format.before_arguments)}")
         self._text = ""  # That is not yet read.
         self._name: str | None = None  # Of the call whose arguments are being read.
         self._depth = 0
         self._is_in_string = False
+        self._has_argument = False  # Of a call whose arguments are tagged.
         self.are_whole = False  # Whether there is a call, and none is unfinished.
 
     def _take(self, length: int) -> str:
@@ -81,7 +84,8 @@ class _Calls:
 
     def _tagged_arguments(self, name: str) -> Iterator[str]:
         """As JSON, each argument once it is complete."""
-        properties = self._schemas[name].get("properties", {})
+        function = self._functions[name]
+        properties = function.parameters.get("properties", {})
         while not self._text.startswith("</"):
             starts = {key: ARGUMENT_START.format(key) for key in properties}
             key = next((key for key in starts if self._text.startswith(starts[key])), None)
@@ -89,12 +93,16 @@ class _Calls:
             if key is None or end < 0:
                 return
             value = self._take(end + len(ARGUMENT_END))[len(starts[key]) : end]
-            if is_plain_text(properties[key]):
+            is_null = value in ("None", "null") and allows_every(properties[key], "null")
+            if plain_text(properties[key], function.is_strict) and not is_null:
                 value = json.dumps(value, ensure_ascii=False)
-            yield f"{', ' if self._depth else '{'}{json.dumps(key, ensure_ascii=False)}: {value}"
-            self._depth = 1
-        yield "}" if self._depth else "{}"
-        self._depth = 0
+            else:
+                value = PYTHON_WORDS.get(value, value)
+            before = ", " if self._has_argument else "{"
+            yield f"{before}{json.dumps(key, ensure_ascii=False)}: {value}"
+            self._has_argument = True
+        yield "}" if self._has_argument else "{}"
+        self._has_argument = False
         self._name = None
 
     def add(self, text: str) -> Iterator[Part]:
@@ -134,8 +142,9 @@ class AnswerParser:
         self._reasoning = None
         if shape.reasoning:
             opener, closer = shape.reasoning
+            after = "" if shape.is_reasoning else _SPACE  # The prompt may end in mid-sentence.
             patterns = {
-                "open_pattern": rf"\A{_SPACE}{re.escape(opener)}{_SPACE}",
+                "open_pattern": rf"\A{_SPACE}{re.escape(opener)}{after}",
                 "close_pattern": rf"{_SPACE}{re.escape(closer)}{_SPACE}",
             }
             self._reasoning = _Splitter(patterns, opener if shape.is_reasoning else "")
