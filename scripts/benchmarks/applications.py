@@ -189,8 +189,8 @@ def sampling():
         row(name, *(f"{1000 * seconds:.2f}" for seconds in interleaved(draws).values()))
 
 
-def soak():
-    """The KV cache holds 24 pages, so sequences are preempted and prefixes are evicted."""
+def soak(dtype="bfloat16", kv_memory="180MB"):
+    """The KV cache is so small that sequences are preempted and prefixes are evicted."""
     systems = [system_prompt(length) for length in (60, 140, 200, 300)]
     chats = [(systems[number % 4], question) for number, question in enumerate(questions(40))]
 
@@ -198,17 +198,17 @@ def soak():
         system, question = chats[number % len(chats)]
         return number % len(chats), take_turn(client, [system], question, 64).text
 
-    with Server(GRANITE, "", "--dtype=int8", "--prefix_cache=false") as server:
+    with Server(GRANITE, "", f"--dtype={dtype}", "--prefix_cache=false") as server:
         client = client_of(server.url)
         alone = dict(answer(client, number) for number in range(len(chats)))
     memory = []
-    with Server(GRANITE, "", "--dtype=int8", "--kv_memory=305MB") as server:
+    with Server(GRANITE, "", f"--dtype={dtype}", f"--kv_memory={kv_memory}") as server:
         client = client_of(server.url)
         with load(lambda number: answer(client, number), SOAK_CLIENTS) as results:
             for _ in range(10):
                 time.sleep(SOAK_SECONDS / 10)
                 memory.append(server.metric("process_resident_memory_bytes") / 1e9)
-        row = table(f"{SOAK_CLIENTS} clients for {SOAK_SECONDS} s", "Measure", "Value")
+        row = table(f"{SOAK_CLIENTS} clients for {SOAK_SECONDS} s, in {dtype}", "Measure", "Value")
         row("Requests, none of which failed", len(results))
         row("Answers that were the same as alone", sum(alone[i] == t for _, (i, t) in results))
         row("Preemptions", f"{server.metric('preemptions_total'):.0f}")
@@ -217,6 +217,10 @@ def soak():
         row("Programs compiled after ready", len(server.recompiled))
 
 
+def soak_in_int8():
+    soak("int8", "305MB")
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("sampling", "beside_llama", "structured", "soak"):
+    for part in sys.argv[1:] or ("sampling", "beside_llama", "structured", "soak", "soak_in_int8"):
         globals()[part]()
