@@ -74,6 +74,7 @@ def server_url(arguments):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 @pytest.mark.usefixtures("own_registries")
+@pytest.mark.long
 def test_commands_run(page, command, model_folder, corpus_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "experiments", "experiments")

@@ -2,6 +2,7 @@ import json
 import os
 import sys
 
+import pytest
 from helpers import ROOT, TINY, run
 
 from moe_jax.workflows.grid import make_cells
@@ -10,6 +11,7 @@ from moe_jax.workflows.sweep import run_sweep
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
+@pytest.mark.long
 def test_the_notebooks_run_at_a_small_size(model_folder, corpus_folder, tmp_path):
     grid = {"moe.balance_weight": [0, 0.1], "seed": [0, 1]}
     run_sweep(make_cells(TINY | {"data.path": str(corpus_folder)}, grid), tmp_path)

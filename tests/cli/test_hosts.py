@@ -62,6 +62,7 @@ def pair(commands, slurm=False):
         yield processes
 
 
+@pytest.mark.long
 def test_two_processes_match_one_through_kills_and_a_signal(settings, tmp_path):
     workdir = tmp_path / "two"
     commands = [train_command(workdir, settings | MESH)] * 2

@@ -23,6 +23,7 @@ def settings(corpus_folder):
     }
 
 
+@pytest.mark.long
 def test_kills_signals_and_a_full_disk_change_no_logged_loss(settings, tmp_path):
     unbroken, workdir = tmp_path / "unbroken", tmp_path / "broken"
     result = run(train_command(unbroken, settings), cwd=tmp_path)

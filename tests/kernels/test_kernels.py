@@ -86,6 +86,7 @@ def test_callers_on_many_threads_share_the_helpers():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for another x86 processor")
+@pytest.mark.long
 def test_five_cores_with_avx2_and_no_bfloat16():
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     program = """

@@ -131,6 +131,7 @@ def test_experts_and_their_moments_survive_a_change_of_mesh(tmp_path):
         assert moment.addressable_shards[0].data.size == moment.size // np.prod(shape)
 
 
+@pytest.mark.long
 def test_a_run_goes_on_from_one_mesh_to_another(corpus_folder, tmp_path, caplog):
     settings = NOISY | {"data.path": str(corpus_folder), "checkpoint_every": 3}
     train(tiny_config(settings | on((2, 2, 2))), tmp_path / "a")

@@ -7,6 +7,7 @@ from helpers import ROOT, run
 
 
 @pytest.mark.parametrize("name", ["health", "qos", "tenants", "rollout", "compress"])
+@pytest.mark.long
 def test_drill(name, model_folder):
     flags = [f"--only={name}", f"--model={model_folder}", "--scale=0.03", "--max_batch=4"]
     flags += ["--kv_memory=8MB", *["--expert_memory=150kB"] * (name == "compress")]

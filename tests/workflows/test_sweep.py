@@ -109,6 +109,7 @@ def test_knobs_share_one_compile_and_act_as_constants_would():
     assert shared == pytest.approx(list(own), 1e-5)
 
 
+@pytest.mark.long
 def test_a_killed_cell_resumes(base, tmp_path, command):
     base |= {"steps": 60, "checkpoint_every": 5}
     flags = [
