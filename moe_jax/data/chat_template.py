@@ -12,7 +12,7 @@ from moe_jax.errors import require
 from moe_jax.sandbox import Sandbox, serve
 from moe_jax.schema import Value
 
-if TYPE_CHECKING or __name__ != "__main__":  # The sandbox must not wait for this package to load.
+if TYPE_CHECKING:
     from moe_jax.data.chat_formats import ChatFormat
 
 MAX_CHARS = 16_000_000
@@ -35,6 +35,9 @@ class ChatTemplate:
         self._sandbox = Sandbox(__file__, subject, f"{subject} refused the messages")
 
     def format(self, has_tools: bool) -> ChatFormat:
+        # The sandbox runs this file, and must not wait for all of `moe_jax.data` to load.
+        from moe_jax.data.chat_formats import ChatFormat
+
         return ChatFormat.of(self._source(has_tools))
 
     def _source(self, has_tools: bool) -> str:

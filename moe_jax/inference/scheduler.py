@@ -16,10 +16,8 @@ from moe_jax.inference.block_manager import BlockManager, pages_for
 from moe_jax.inference.sequence import Sequence
 
 TURN_TOKENS = 256  # A sequence may generate this many before it is preempted for a smaller group.
-
-_WORTH_WAITING = (
-    16  # A sequence waits for another that is about to compute this many of its tokens.
-)
+# A sequence waits for another that is about to compute this many of its tokens.
+_WORTH_WAITING = 16
 
 Parts = dict[Sequence, slice]  # A step's sequences, and where in its batch their tokens are.
 
@@ -245,9 +243,8 @@ class Scheduler:
                 count = min(len(sequence.tokens) - sequence.cached, budget - used)
                 parts[sequence] = slice(used, used + count)
                 used += count
-        if (
-            prefilling
-        ):  # The groups take turns at prefill, so the one just served moves to the back.
+        if prefilling:
+            # The groups take turns at prefill, so the one just served moves to the back.
             served = prefilling[0].group
             self.running = dict(sorted(self.running.items(), key=lambda i: i[0].group == served))
         return parts

@@ -128,12 +128,15 @@ class ChatRequest(Request):
         names = [tool.function.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise ValueError("two tools have the same name")
-        if self.tool_choice not in ("none", "auto") and not self._callable():
+        if self._must_call and not self._callable():
             raise ValueError("tool_choice asks for a function that is not among the tools")
-        is_forced = self.response_format.definition is not None
-        if self._continues and (is_forced or self.tool_choice not in ("none", "auto")):
+        if self._continues and (self.response_format.definition is not None or self._must_call):
             raise ValueError("continue_final_message cannot go with a schema or a forced call")
         return self
+
+    @property
+    def _must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
 
     @property
     def _continues(self) -> bool:
@@ -181,7 +184,7 @@ class ChatRequest(Request):
 
     def shape(self, tokenizer: Tokenizer, prompt: list[int]) -> AnswerShape:
         functions = self._callable()
-        must_call = self.tool_choice not in ("none", "auto")
+        must_call = self._must_call
         shape = AnswerShape.of_chat(tokenizer, prompt, bool(functions))
         if self._continues and shape.reasoning:
             opener, closer = shape.reasoning
