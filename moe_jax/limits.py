@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+GPU_SHARE = "XLA_CLIENT_MEM_FRACTION"
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -81,3 +82,14 @@ def memory_left_in_container() -> float:
         page_cache = sum(int(statistics.get(key, 0)) for key in files.page_cache)
         left = min(left, limit - sum(_numbers(group / files.usage)) + page_cache)
     return left
+
+
+def has_gpu_share() -> bool:
+    """Whether JAX has been told how much of each GPU's memory to take, by either name."""
+    return GPU_SHARE in os.environ or "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ
+
+
+def take_most_of_each_gpu() -> None:
+    """Raises JAX's share from 75%. This holds for the whole process, so only programs call it."""
+    if not has_gpu_share():
+        os.environ[GPU_SHARE] = "0.9"  # NCCL, cuDNN and compiled code need the rest.

@@ -23,11 +23,13 @@ class ParamInfo:
         role: the part of the model that it belongs to.
         axes: the logical name of each axis, or None for an axis that has none.
         training_only: whether inference never reads it.
+        is_spread: whether its experts are split over all devices of a mesh, each whole on one.
     """
 
     role: Role
     axes: tuple[Axis, ...]
     training_only: bool = False
+    is_spread: bool = False
 
     @property
     def is_matrix(self) -> bool:

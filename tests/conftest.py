@@ -49,6 +49,14 @@ def nan_in_new_memory():
 
 
 @pytest.fixture
+def as_on_gpu(monkeypatch):
+    """Takes the paths of a GPU that is no Hopper. Programs are cached by shape, so a test that uses
+    this needs shapes of its own."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("moe_jax.kernels.backends._mesh_device", lambda: None)
+
+
+@pytest.fixture
 def mosaic_on_cpu(monkeypatch):
     """Lets the `mosaic` backend run here, with only its products replaced."""
     import grouped_products

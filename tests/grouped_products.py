@@ -22,6 +22,8 @@ def _product(spec, rows, weights, tiles):
 
 
 def products(rows, matrices, tiles, finish):
+    if len(rows) == ROW_TILE:
+        rows = jnp.tile(rows, (len(tiles.groups), 1))
     results = finish(*(_product("rk,enk->ern", rows, matrix, tiles) for matrix in matrices))
     return [result.astype(rows.dtype) for result in results]
 

@@ -15,20 +15,21 @@ from moe_jax.operations.candidates import copy_changed_experts
 from moe_jax.operations.policies import Policies
 from moe_jax.operations.settings import Settings
 from moe_jax.operations.tenants import Tenants
+from moe_jax.quantization.int8 import converted
 
 TEXT = np.random.default_rng(0).integers(0, 256, 40).tolist()
 ADMIN = {"admin": {"token": "t"}, "rollout": {"min_tokens": 3, "trial_every": 1, "max_kl": 9}}
 
 
 class Rig:
-    def __init__(self, folder, budget=None, dtype=None, **settings):
+    def __init__(self, folder, budget=None, dtype=None, mesh=None, profile=None, **settings):
         self.now = 0.0
         self.readings = {}
         self.routed = []
         settings = Settings(**settings)
         checkpoint = open_checkpoint(folder)
         tenants = Tenants(settings, [], checkpoint.model, checkpoint.moe, lambda: self.now)
-        loaded = load_for_engine(checkpoint, dtype, budget, reserved=tenants.reserved)
+        loaded = load_for_engine(checkpoint, dtype, budget, profile, tenants.reserved, mesh)
         self.store = ExpertStore(loaded, Pieces(checkpoint, dtype))
         self.ops = Policies(self.store, settings, tenants, lambda: self.readings, lambda: self.now)
         options = {"experts": loaded.cache, "tables": self.ops.tables(), "observer": self._observe}
@@ -53,7 +54,8 @@ class Rig:
 
     def damage(self, key, factor):
         weights = self.store.read(key)
-        self.store.put(key, weights.replace(down=weights.down * np.float32(factor)))
+        down = converted(weights.down, np.float32) * np.float32(factor)
+        self.store.put(key, weights.replace(down=converted(down, weights.down.dtype)))
 
     def lose(self, *keys):
         """Damages experts for good."""

@@ -1,6 +1,7 @@
 """What a model costs to train and to serve, from its config alone. Sizes are bytes."""
 
 import math
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,15 +13,17 @@ from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder
 from moe_jax.config import Config
 from moe_jax.errors import require
 from moe_jax.experts.forms import expert_form
-from moe_jax.model import count_parameters
+from moe_jax.model import Transformer, count_parameters
 from moe_jax.model.counts import expert_bytes, flops_per_token, kv_values
 from moe_jax.offload.residency import assign_tiers, count_slots
 from moe_jax.parallel.exchange import rooms
 from moe_jax.parallel.memory import bytes_per_device
 from moe_jax.parallel.mesh import AXES, check_model_fits
-from moe_jax.parallel.sharding import as_used, placed
+from moe_jax.parallel.placement import device_loads, place_layers
+from moe_jax.parallel.sharding import NO_MESH, as_used, placed
 from moe_jax.parameters import named_infos
 from moe_jax.schema import Fields, flatten
+from moe_jax.training.loss import LOGITS_AT_ONCE
 from moe_jax.training.program import gradient_shapes, state_shapes
 from moe_jax.training.start import model_fields, settle
 from moe_jax.trees import PyTree, count_bytes, named_leaves
@@ -58,7 +61,9 @@ def _activation_bytes(config: Config) -> int:
         for layer in range(model.num_layers)
     ]
     kept = size * model.d_model * len(layers) + max(layers) if model.remat else sum(layers)
-    return round(_device_tokens(config) * (kept + 3 * scores + 8 * model.vocab_size / split))
+    tokens = _device_tokens(config)
+    logits = min(tokens * model.vocab_size / split, LOGITS_AT_ONCE)
+    return round(tokens * (kept + 3 * scores) + 8 * logits)
 
 
 def _ring(devices: int) -> float:
@@ -100,10 +105,12 @@ def _traffic(config: Config, gradients: PyTree, gathers: int) -> dict[str, int]:
     return {name: round(value * config.optimizer.microbatches) for name, value in parts.items()}
 
 
-def _tiers(config: Config, load: np.ndarray, budget: int, one_expert: int) -> Fields:
+def _tiers(config: Config, load: np.ndarray, budget: int, one_expert: int, devices: int) -> Fields:
     layers = config.model.moe_layers
     moe = config.moe
-    tiers = assign_tiers(load, count_slots(budget, one_expert, *load.shape))
+    tiers = assign_tiers(
+        load, count_slots(budget, one_expert, len(layers), moe.num_experts, devices)
+    )
     return {
         name: {
             "bytes": len(keys) * one_expert,
@@ -114,6 +121,26 @@ def _tiers(config: Config, load: np.ndarray, budget: int, one_expert: int) -> Fi
             ],
         }
         for name, keys in tiers._asdict().items()
+    }
+
+
+def _on_serving_mesh(served: Transformer, mesh: AbstractMesh, load: np.ndarray | None) -> Fields:
+    """Where `--mesh` puts each expert, and what each device then holds."""
+    layers = served.config.moe_layers
+    placements = place_layers(len(layers), served.moe.num_experts, mesh.size, load)
+    infos = named_infos(served)
+    leaves = named_leaves(as_used(served, mesh))
+    dense = [leaf for name, leaf in leaves.items() if infos[name].role != "expert"]
+    slots = sum(holds.shape[1] for holds in placements)
+    by_layer = []
+    for number, holds in enumerate(placements):
+        own: Fields = {"layer": layers[number], "experts": [r[r >= 0].tolist() for r in holds]}
+        if load is not None and load[number].any():
+            own["share_of_use"] = (device_loads(holds, load[number]) / load[number].sum()).tolist()
+        by_layer.append(own)
+    return {
+        "serving_bytes_per_device": bytes_per_device(dense) + slots * expert_bytes(served),
+        "placement": by_layer,
     }
 
 
@@ -155,6 +182,7 @@ def plan(
     disk_speed: int = 3 * 10**9,
     load: np.ndarray | None = None,
     expert_memory: int | None = None,
+    serving_mesh: Mapping[str, int] | None = None,
 ) -> Fields:
     """The figures of `moe-jax plan --json`.
 
@@ -165,6 +193,7 @@ def plan(
         disk_speed: bytes a second.
         load: [L, E] from a usage profile.
         expert_memory: a budget to divide the experts by, with that load.
+        serving_mesh: the sizes of `expert` and `model` in inference.
     """
     check_model_fits(config)
     mesh = AbstractMesh(config.mesh.shape, AXES)
@@ -172,7 +201,7 @@ def plan(
     moe = config.moe
     state = state_shapes(config, mesh)
     gradients = gradient_shapes(config, state.model, mesh)
-    served = held_in(state.model, dtype, mesh)
+    served = held_in(state.model, dtype, NO_MESH)
     total, active = count_parameters(state.model)
     flops = flops_per_token(state.model, config.data.seq_len)
     training = {
@@ -210,6 +239,9 @@ def plan(
         "expert_bytes": one_expert,
         "expert_load_seconds": one_expert / disk_speed,
     }
+    served_on = AbstractMesh(tuple((serving_mesh or {}).get(axis, 1) for axis in AXES), AXES)
     if load is not None and expert_memory is not None:
-        figures["tiers"] = _tiers(config, load, expert_memory, one_expert)
+        figures["tiers"] = _tiers(config, load, expert_memory, one_expert, served_on.size)
+    elif serving_mesh:
+        figures |= _on_serving_mesh(served, served_on, load)
     return figures

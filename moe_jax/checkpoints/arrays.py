@@ -2,7 +2,8 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,9 @@ from moe_jax.parallel import hosts
 from moe_jax.trees import PyTree, named_leaves, with_leaves
 
 if TYPE_CHECKING:
-    from orbax.checkpoint import Checkpointer
+    from orbax.checkpoint import AsyncCheckpointer, PyTreeCheckpointHandler
+
+_SAVE_SECONDS = 24 * 3600  # Orbax's own limit is too short for a large model on a slow disk.
 
 # Parts of our parameters' names, and what they were in checkpoints of format 1.
 _FORMAT_1_NAMES = {".mixer.": ".attention.", ".mixer_norm.": ".attention_norm."}
@@ -26,11 +29,11 @@ def _renamed(name: str, parts: Iterable[tuple[str, str]]) -> str:
     return name
 
 
-def _checkpointer() -> contextlib.closing[Checkpointer]:
+def _handler() -> PyTreeCheckpointHandler:
     import orbax.checkpoint as ocp  # Slow, and a published model does not need it.
 
     # With OCDBT, Orbax writes an unreadable checkpoint, in silence, under a path like `lr[3]/`.
-    return contextlib.closing(ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)))
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=False)
 
 
 def _cause(error: Exception) -> str:
@@ -66,27 +69,13 @@ class Checkpoints:
         stored = (path.name for path in (self.folder / str(step)).iterdir() if path.is_dir())
         return [_renamed(name, ((old, new) for new, old in parts)) for name in stored]
 
+    def begin_save(self, step: int, tree: PyTree, keep: int) -> Saving:
+        """Returns once the arrays have been copied, so that they may then be consumed."""
+        return Saving(self, step, tree, keep)
+
     def save(self, step: int, tree: PyTree, keep: int) -> None:
         """Writes a checkpoint, and only then deletes all but the newest `keep`."""
-        with hosts.together():
-            self._remove_unfinished()
-        unfinished = self.folder / f"{step}.unfinished"
-        try:
-            with _checkpointer() as writer:
-                writer.save(unfinished, named_leaves(tree))
-            hosts.meet()
-            with hosts.together():
-                write_checksums(unfinished)
-            with hosts.together():
-                if hosts.is_leader():
-                    unfinished.rename(self.folder / str(step))
-        except Exception as error:  # TensorStore reports system errors under several types.
-            self._remove_unfinished()
-            raise RunError(f"cannot save step {step} in {self.folder}: {_cause(error)}") from None
-        if hosts.is_leader():
-            for old in self.steps()[:-keep]:
-                (self.folder / str(old)).rename(self.folder / f"{old}.deleted")
-        self._remove_unfinished()
+        self.begin_save(step, tree, keep).finish()
 
     def restore[Tree](self, step: int, like: Tree) -> Tree:
         """Reads the leaves that `like` has, with its shapes, dtypes and shardings."""
@@ -101,7 +90,7 @@ class Checkpoints:
         try:
             with hosts.together():
                 verify_checksums(path, wanted)
-            with _checkpointer() as reader:
+            with contextlib.closing(ocp.Checkpointer(_handler())) as reader:
                 found = reader.restore(path, request)
             missing = [name for name in wanted if not isinstance(found.get(name), jax.Array)]
             if missing:
@@ -114,9 +103,69 @@ class Checkpoints:
             ) from None
         return with_leaves(like, [found[name] for name in wanted])
 
-    def _remove_unfinished(self) -> None:
+    def remove_unfinished(self) -> None:
         if not hosts.is_leader():
             return
         for pattern in ("*.orbax-checkpoint-tmp*", "*.unfinished", "*.deleted"):
             for path in self.folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)
+
+
+class Saving:
+    """A checkpoint that is being written in the background. It counts once `finish` has returned.
+
+    All processes must make it together, and finish it together.
+    """
+
+    def __init__(self, checkpoints: Checkpoints, step: int, tree: PyTree, keep: int) -> None:
+        import orbax.checkpoint as ocp
+
+        self._checkpoints = checkpoints
+        self._step = step
+        self._keep = keep
+        self._unfinished = checkpoints.folder / f"{step}.unfinished"
+        with hosts.together():
+            checkpoints.remove_unfinished()
+        with self._naming_the_cause():
+            writer = ocp.AsyncCheckpointer(_handler(), timeout_secs=_SAVE_SECONDS)
+            writer.save(self._unfinished, named_leaves(tree))
+        thread = ThreadPoolExecutor(1)
+        self._written = thread.submit(self._complete, writer)
+        thread.shutdown(wait=False)
+
+    def _complete(self, writer: AsyncCheckpointer) -> None:
+        with contextlib.closing(writer):
+            writer.wait_until_finished()
+        write_checksums(self._unfinished)
+
+    @contextlib.contextmanager
+    def _naming_the_cause(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # TensorStore reports system errors under several types.
+            self._checkpoints.remove_unfinished()
+            folder = self._checkpoints.folder
+            raise RunError(f"cannot save step {self._step} in {folder}: {_cause(error)}") from None
+
+    @property
+    def is_writing(self) -> bool:
+        return not self._written.done()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._written.done() and self._written.exception() is not None
+
+    def finish(self) -> None:
+        """Waits for the files, gives the folder its name, and then deletes the oldest ones."""
+        folder = self._checkpoints.folder
+        with self._naming_the_cause():
+            # If this one has failed, the others may be waiting for it inside Orbax.
+            self._written.result()
+            hosts.meet()
+            with hosts.together():
+                if hosts.is_leader():
+                    self._unfinished.rename(folder / str(self._step))
+        if hosts.is_leader():
+            for old in self._checkpoints.steps()[: -self._keep]:
+                (folder / str(old)).rename(folder / f"{old}.deleted")
+        self._checkpoints.remove_unfinished()

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 from moe_jax.config import ModelConfig, MoEConfig
+from moe_jax.errors import require
 from moe_jax.model import Transformer
 from moe_jax.model.changes import require_alike_layers
 from moe_jax.quantization.int8 import converted
@@ -56,6 +57,11 @@ class InMemory(Checkpoint):
     """A model that is already loaded, where a checkpoint is expected."""
 
     def __init__(self, model: Transformer) -> None:
+        stacks = (layer.experts for layer in model.moe_layers.values())
+        require(
+            all(own.slots is None and own.params.shape[0] for own in stacks),
+            "this model's experts are in a cache or spread over a mesh; give its folder or name",
+        )
         dtype = model.embedding.dtype.name
         super().__init__(name="the model in memory", model=model.config, moe=model.moe, dtype=dtype)
         self.fill_like(model)

@@ -18,7 +18,7 @@ from moe_jax.config import Backend
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
 from moe_jax.errors import InputError, require
 from moe_jax.files import read_json
-from moe_jax.kernels.backends import check_device
+from moe_jax.kernels.backends import check_device, target_platform
 from moe_jax.model import Transformer, model_shapes
 from moe_jax.model.surgery import with_moe_settings
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device, check_fits
@@ -131,7 +131,7 @@ def generation_settings(checkpoint: Checkpoint, tokenizer: str | None) -> Fields
 def held_in(shapes: Transformer, dtype: str, mesh: AnyMesh) -> Transformer:
     """The shapes of a model whose weights are in `dtype`, but for routers, norms and biases."""
     require(dtype in _DTYPES, f"dtype must be one of {', '.join(_DTYPES)}, got {dtype!r}")
-    require(dtype != "int8" or mesh.size <= 1, "int8 works on one device, not a mesh")
+    require(dtype != "int8" or mesh.size <= 1, "int8 needs one device, or the mesh= of inference")
 
     def held(leaf: Leaf, info: ParamInfo) -> Leaf:
         return held_as(leaf, dtype) if info.allows_low_precision else leaf
@@ -159,7 +159,7 @@ def planned(
     name = _dtype_name(checkpoint, dtype)
     trained_so = dtype is None and checkpoint.model.dtype == "bfloat16"
     # A CPU gains little from 16-bit activations, and they change which experts are chosen.
-    in_bfloat16 = (name in LOW_PRECISION_DTYPES or trained_so) and jax.default_backend() != "cpu"
+    in_bfloat16 = (name in LOW_PRECISION_DTYPES or trained_so) and target_platform() != "cpu"
     config = dataclasses.replace(checkpoint.model, dtype="bfloat16" if in_bfloat16 else "float32")
     if checkpoint.like is None:
         shapes = model_shapes(config, checkpoint.moe)

@@ -12,6 +12,7 @@ from moe_jax.checkpoints.loading import planned
 from moe_jax.checkpoints.published import Published
 from moe_jax.checkpoints.tensors import Stored, read_into
 from moe_jax.experts import ExpertParams
+from moe_jax.parallel.sharding import NO_MESH
 from moe_jax.parameters import named_infos
 from moe_jax.trees import named_leaves, with_leaves
 
@@ -43,7 +44,7 @@ class Pieces:
 
     def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> None:
         self.checkpoint = checkpoint
-        self.model = planned(checkpoint, dtype, jax.sharding.get_mesh())
+        self.model = planned(checkpoint, dtype, NO_MESH)
         self.shapes = named_leaves(self.model)
         self.infos = named_infos(self.model)
         self.dtype = self.model.embedding.dtype
@@ -68,7 +69,8 @@ class Pieces:
         return [f"blocks.{layer}.ffn.experts.{name}" for name in names]
 
     def weights(self, names: Iterable[str]) -> dict[str, jax.Array]:
-        return self.checkpoint.read({name: self.shapes[name] for name in names})
+        with jax.set_mesh(None):
+            return self.checkpoint.read({name: self.shapes[name] for name in names})
 
     def places(self, layer: int) -> list[tuple[Stored, ...]]:
         """Of each expert's arrays in a published checkpoint. A run has none that can be read so."""

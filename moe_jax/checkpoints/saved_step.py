@@ -3,6 +3,8 @@
 import itertools
 from pathlib import Path
 
+import jax
+
 from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.hf_config import read_generation_settings
 from moe_jax.checkpoints.run_folder import RunFolder
@@ -60,7 +62,9 @@ class SavedStep(Checkpoint):
         for _, names in itertools.groupby(wanted, lambda name: name.split(".")[:2]):
             floats = self._restore({name: held_as(wanted[name], "float32") for name in names})
             leaves += [
-                converted(floats[name], wanted[name].dtype) for name in wanted if name in floats
+                jax.device_put(converted(floats[name], leaf.dtype), leaf.sharding)
+                for name, leaf in wanted.items()
+                if name in floats
             ]
         return with_leaves(like, leaves)
 

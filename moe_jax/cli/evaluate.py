@@ -7,6 +7,8 @@ from moe_jax.cli.flags import (
     CACHE_HELP,
     DATA_FLAGS,
     DATA_HELP,
+    MESH_FLAGS,
+    MESH_HELP,
     MODEL_FLAGS,
     MODEL_HELP,
     read_flags,
@@ -20,6 +22,7 @@ Prints a model's loss (nats a token) and perplexity on text, overall and by doma
 
 {MODEL_HELP}
 {CACHE_HELP}
+{MESH_HELP}
 {DATA_HELP}
   --k             Experts for each token. Default: the model's own number.
   --json          Print one JSON object instead of a table."""
@@ -27,7 +30,10 @@ Prints a model's loss (nats a token) and perplexity on text, overall and by doma
 
 def main(argv: list[str]) -> int:
     given = read_flags(
-        argv, MODEL_FLAGS | CACHE_FLAGS | DATA_FLAGS | {"k": int, "json": bool}, "model", "data"
+        argv,
+        MODEL_FLAGS | CACHE_FLAGS | MESH_FLAGS | DATA_FLAGS | {"k": int, "json": bool},
+        "model",
+        "data",
     )
     as_json = given.pop("json", False)
 

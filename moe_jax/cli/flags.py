@@ -22,8 +22,12 @@ MODEL_HELP = f"""\
 
 CACHE_FLAGS = {"expert_memory": str, "profile": str}
 CACHE_HELP = """\
-  --expert_memory A budget such as 600MB. Experts beyond it are read from disk when needed.
+  --expert_memory A budget for each device, such as 600MB. Other experts are read when needed.
   --profile       A folder from `moe-jax profile`, to pin the most used experts in that budget."""
+MESH_FLAGS = {"mesh": str}
+MESH_HELP = """\
+  --mesh          The devices to run on, as in expert=4,model=2. With --profile, and without
+                  --expert_memory, the most used experts get replicas."""
 DATA_FLAGS = {
     "data": str,
     "text_field": str,

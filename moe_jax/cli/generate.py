@@ -2,7 +2,16 @@
 
 import json
 
-from moe_jax.cli.flags import CACHE_FLAGS, CACHE_HELP, MODEL_FLAGS, MODEL_HELP, read_flags, take
+from moe_jax.cli.flags import (
+    CACHE_FLAGS,
+    CACHE_HELP,
+    MESH_FLAGS,
+    MESH_HELP,
+    MODEL_FLAGS,
+    MODEL_HELP,
+    read_flags,
+    take,
+)
 from moe_jax.cli.sampling import SAMPLING_FLAGS, SAMPLING_HELP, take_sampling
 from moe_jax.errors import require
 
@@ -16,6 +25,7 @@ Continues a text, and prints the continuation as it comes.
 
 {MODEL_HELP}
 {CACHE_HELP}
+{MESH_HELP}
   --prompt        The text. Repeat the flag to continue several at once.
   --chat          Send the prompt as a user's message, through the model's chat template.
   --system        A system message. Implies --chat.
@@ -25,7 +35,9 @@ Continues a text, and prints the continuation as it comes.
 
 
 def main(argv: list[str]) -> int:
-    given = read_flags(argv, MODEL_FLAGS | CACHE_FLAGS | SAMPLING_FLAGS | _FLAGS, "model", "prompt")
+    given = read_flags(
+        argv, MODEL_FLAGS | CACHE_FLAGS | MESH_FLAGS | SAMPLING_FLAGS | _FLAGS, "model", "prompt"
+    )
     sampling = take_sampling(given)
     prompts = given["prompt"]
     if given.get("chat") or "system" in given:
@@ -35,7 +47,7 @@ def main(argv: list[str]) -> int:
 
     from moe_jax.inference.generator import Generator  # Slow, so only once the flags are good.
 
-    generator = Generator(given.pop("model"), **take(given, MODEL_FLAGS | CACHE_FLAGS))
+    generator = Generator(given.pop("model"), **take(given, MODEL_FLAGS | CACHE_FLAGS | MESH_FLAGS))
     if len(prompts) == 1 and not given.get("json"):
         for text in generator.stream(prompts[0], **sampling):
             print(text, end="", flush=True)

@@ -15,7 +15,7 @@ from moe_jax.cli.flags import read_some
 from moe_jax.cli.report import exit_at_once, report, set_up_logging
 from moe_jax.cli.user_files import import_plugin
 from moe_jax.errors import InputError, RunError
-from moe_jax.limits import cpu_quota
+from moe_jax.limits import cpu_quota, take_most_of_each_gpu
 
 COMMANDS = {
     "train": "Train or fine-tune a model, or resume its run",
@@ -77,6 +77,7 @@ def set_up_process() -> None:
     os.environ.setdefault("USE_TORCH", "0")  # It would take seconds to import, and is not used.
     # Imports and tracing make millions of objects that live on, which the collector would rescan.
     gc.set_threshold(100_000, 20, 10)
+    take_most_of_each_gpu()
     quota = cpu_quota()
     if quota and quota < (os.cpu_count() or 1):  # These libraries count the machine's cores.
         for name in ("PJRT_NPROC", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"):

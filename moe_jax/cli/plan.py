@@ -10,7 +10,8 @@ from moe_jax.schema import Fields
 from moe_jax.units import parse_size, size_text
 
 _SIZES = {"device_memory": "80GB", "disk_speed": "3GB", "expert_memory": None}
-_FLAGS = {"model": str, "dtype": str, "profile": str, "json": bool} | dict.fromkeys(_SIZES, str)
+_FLAGS = {"model": str, "dtype": str, "profile": str, "mesh": str, "json": bool}
+_FLAGS |= dict.fromkeys(_SIZES, str)
 
 
 def usage() -> str:
@@ -23,7 +24,8 @@ Counts what a model costs to train and to serve. It reads no weights.
   --dtype           Of the weights in serving. Default: the checkpoint's, or else model.dtype.
   --device_memory   Of one device. Default: 80GB.
   --disk_speed      Bytes read in a second. Default: 3GB.
-  --profile         A folder from `moe-jax profile`.
+  --mesh            The devices to serve on, as in expert=4,model=2: which experts each one holds.
+  --profile         A folder from `moe-jax profile`. With --mesh, hot experts get replicas.
   --expert_memory   With --profile, a budget such as 600MB: which experts are kept in it.
   --json            Print one JSON object instead."""
 
@@ -57,6 +59,16 @@ def _serving_rows(config: Config, sizes: dict[str, int], figures: Fields) -> dic
     return {name: text.format(**texts, **others) for name, text in rows.items()}
 
 
+def _placement_rows(placement: list[Fields]) -> dict[str, str]:
+    rows = {}
+    for own in placement:
+        text = " | ".join(" ".join(map(str, sorted(experts))) for experts in own["experts"])
+        if shares := own.get("share_of_use"):
+            text += f"  (busiest: {max(shares) * len(shares):.2f} × the mean)"
+        rows[f"layer {own['layer']}"] = text
+    return rows
+
+
 def _as_text(config: Config, sizes: dict[str, int], figures: Fields) -> str:
     def in_bytes(key: str) -> dict[str, str]:
         return {name.replace("_", " "): size_text(size) for name, size in figures[key].items()}
@@ -70,6 +82,8 @@ def _as_text(config: Config, sizes: dict[str, int], figures: Fields) -> str:
     if config.mesh.shape != (1, 1, 1):
         sections["Sent by each device in a step"] = in_bytes("traffic_bytes_per_step")
     sections[f"Serving in {figures['dtype']}"] = _serving_rows(config, sizes, figures)
+    if figures.get("placement"):
+        sections["The experts on each device"] = _placement_rows(figures["placement"])
     for name, tier in figures.get("tiers", {}).items():
         title = f"{name.replace('_', ' ').capitalize()}: {len(tier['experts'])} experts"
         sections[f"{title}, {size_text(tier['bytes'])}, {tier['share_of_use']:.0%} of use"] = {
@@ -88,9 +102,10 @@ def main(argv: list[str]) -> int:
         fields or given.keys() & {"model", "config"},
         "--model or --config is required; see moe-jax plan --help",
     )
+    require("profile" in given or "expert_memory" not in given, "--expert_memory needs --profile")
     require(
-        ("profile" in given) == ("expert_memory" in given),
-        "--profile and --expert_memory go together",
+        "profile" not in given or given.keys() & {"expert_memory", "mesh"},
+        "--profile needs --expert_memory or --mesh",
     )
     texts = {name: given.get(name, default) for name, default in _SIZES.items()}
     sizes = {
@@ -103,11 +118,13 @@ def main(argv: list[str]) -> int:
 
     from moe_jax.analysis.plan import describe, plan  # Slow, so only once the flags are good.
     from moe_jax.offload.usage import read_usage
+    from moe_jax.parallel.mesh import parse_mesh
 
     config, dtype = describe(given.get("model"), fields)
     load = None
     if "profile" in given:
         load = read_usage(given["profile"], config.model.moe_layers, config.moe.num_experts)
-    figures = plan(config, given.get("dtype", dtype), load=load, **sizes)
+    mesh = parse_mesh(given["mesh"]) if "mesh" in given else None
+    figures = plan(config, given.get("dtype", dtype), load=load, serving_mesh=mesh, **sizes)
     print(json.dumps(figures) if given.get("json") else _as_text(config, sizes, figures))
     return 0

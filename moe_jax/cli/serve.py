@@ -2,7 +2,15 @@
 
 from pathlib import Path
 
-from moe_jax.cli.flags import CACHE_FLAGS, CACHE_HELP, MODEL_FLAGS, MODEL_HELP, read_flags
+from moe_jax.cli.flags import (
+    CACHE_FLAGS,
+    CACHE_HELP,
+    MESH_FLAGS,
+    MESH_HELP,
+    MODEL_FLAGS,
+    MODEL_HELP,
+    read_flags,
+)
 from moe_jax.cli.report import exit_at_once
 from moe_jax.errors import InputError, import_extra, require
 
@@ -27,6 +35,7 @@ Serves a model through OpenAI's API for completions, chats and responses.
 
 {MODEL_HELP}
 {CACHE_HELP}
+{MESH_HELP}
   --config        A TOML file for health, QoS, tenants, rollouts and prefetching.
   --host          Default: 127.0.0.1. Any address but loopback needs --api_keys or tenants.
   --port          Default: 8000. 0 takes a free one.
@@ -56,7 +65,7 @@ def read_keys(path: str) -> list[str]:
 
 
 def main(argv: list[str]) -> int:
-    given = read_flags(argv, MODEL_FLAGS | CACHE_FLAGS | _FLAGS, "model")
+    given = read_flags(argv, MODEL_FLAGS | CACHE_FLAGS | MESH_FLAGS | _FLAGS, "model")
     keys = read_keys(given.pop("api_keys")) if "api_keys" in given else []
     server = import_extra("moe_jax.serving.server", "serve")
     if not server.serve(given.pop("model"), keys=keys, **given):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -84,13 +85,22 @@ def run_layer(
     return run_passes(passes, *vary_like(operands, operands))
 
 
+def backend_module(backend: str) -> ModuleType:
+    """It is imported on first use, since Numba and Pallas are slow to load.
+
+    Each has a `forward` and a `backward`. Those that run on a device also have `slot_outputs`,
+    which gives each slot's output [T, K, D] before its gate. Their `distinct` is the most experts
+    that one call can name, which is far fewer than a cache's pool holds.
+    """
+    return importlib.import_module(f"moe_jax.experts.{backend}")
+
+
 def backend_passes(backend: str, rows: int) -> Passes:
     """A backend's passes, for calls in which at most `rows` slots are not skipped.
 
     Every backend saves the same for its backward pass: the pre-activations, in expert order.
     """
-    # Imported on first use, since Numba and Pallas are slow to load.
-    module = importlib.import_module(f"moe_jax.experts.{backend}")
+    module = backend_module(backend)
     return Passes(
         functools.partial(module.forward, rows),
         functools.partial(module.backward, rows),

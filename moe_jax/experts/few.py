@@ -1,7 +1,6 @@
-"""The forward pass for a few tokens on an accelerator, as in decode.
+"""The forward pass in plain JAX for a few tokens on a GPU, as in decode.
 
-Each slot reads its expert's weights where they lie. XLA fuses that lookup with a product that is
-written as a sum, so there is no sorting, no loop and no copy of any weight.
+Weights are read where they lie, so there is no sorting, no loop and no copy of any weight.
 """
 
 import jax
@@ -9,16 +8,20 @@ import jax.numpy as jnp
 
 from moe_jax.experts import grouped
 from moe_jax.experts.params import ExpertParams, Inputs
-from moe_jax.quantization.int8 import converted
+from moe_jax.kernels.products import einsum, sum_of_products
+
+_MAX_TOKENS = 64  # Up to here, reading an expert takes longer than multiplying all tokens by it.
+_MAX_READS = 4  # For each expert that can be needed.
 
 
-def suits(inputs: Inputs, experts: jax.Array) -> bool:
-    """With more slots than experts, reading an expert once for each of its tokens costs more."""
-    return experts.size <= inputs.params.shape[0]
+def suits(params: ExpertParams, experts: jax.Array, distinct: int) -> bool:
+    """`distinct` is the most experts that the slots can name between them."""
+    reads = min(experts.size, params.shape[0])
+    return len(experts) <= _MAX_TOKENS and reads <= _MAX_READS * distinct
 
 
 class _Slots:
-    """Each row is a group of its own."""
+    """Rows [slots, width], each of which looks up its own expert."""
 
     def __init__(self, params: ExpertParams, experts: jax.Array) -> None:
         self._params = params
@@ -28,16 +31,40 @@ class _Slots:
         return self._params.arrays[name].at[self._experts].get(mode="promise_in_bounds")
 
     def product(self, rows: jax.Array, matrix: str) -> jax.Array:
-        dtype = jnp.promote_types(rows.dtype, jnp.float32)
-        weights = self._params.arrays[matrix].at[self._experts].get(mode="promise_in_bounds")
-        return jnp.sum(converted(weights, dtype) * rows[:, None].astype(dtype), axis=-1)
+        return sum_of_products(rows, self._params.arrays[matrix], self._experts)
+
+
+class _AllExperts:
+    """Rows [E, T, width]: every expert meets every token."""
+
+    def __init__(self, params: ExpertParams) -> None:
+        self._params = params
+
+    def bias(self, name: str) -> jax.Array:
+        return self._params.arrays[name][:, None]
+
+    def product(self, rows: jax.Array, matrix: str) -> jax.Array:
+        return einsum("eti,eoi->eto", rows, self._params.arrays[matrix])
+
+
+def slot_outputs(params: ExpertParams, x: jax.Array, experts: jax.Array) -> jax.Array:
+    """[T, K, D] before the gates, with zeros in the skipped slots."""
+    count = params.shape[0]
+    is_real = (experts >= 0) & (experts < count)
+    # Skipped slots all read one expert, which the device's cache then has.
+    chosen = jnp.where(is_real, experts, 0)
+    if experts.size <= count:
+        rows = jnp.repeat(x, experts.shape[1], axis=0)
+        outputs, _ = grouped.forward(params.form, _Slots(params, chosen.ravel()), rows, 1)
+        outputs = outputs.reshape(*experts.shape, -1)
+    else:
+        rows = jnp.broadcast_to(x, (count, *x.shape))
+        outputs, _ = grouped.forward(params.form, _AllExperts(params), rows, 1)
+        outputs = outputs[chosen, jnp.arange(len(x))[:, None]]
+    return jnp.where(is_real[..., None], outputs, 0)
 
 
 def forward(inputs: Inputs, experts: jax.Array) -> jax.Array:
     is_real = (experts >= 0) & (experts < inputs.params.shape[0])
-    # All skipped slots read the same expert, which the device's cache then has.
-    slots = _Slots(inputs.params, jnp.where(is_real, experts, 0).ravel())
-    rows = jnp.repeat(inputs.x, experts.shape[1], axis=0)
-    outputs, _ = grouped.forward(inputs.params.form, slots, rows, inputs.gates.reshape(-1, 1))
-    kept = jnp.where(is_real[..., None], outputs.reshape(*experts.shape, -1), 0)
-    return kept.sum(1).astype(inputs.x.dtype)
+    gates = jnp.where(is_real, inputs.gates, 0)[..., None]
+    return (gates * slot_outputs(inputs.params, inputs.x, experts)).sum(1).astype(inputs.x.dtype)

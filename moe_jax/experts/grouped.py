@@ -41,7 +41,7 @@ class Gradients(NamedTuple):
 
 
 def forward(
-    form: Expert, groups: ForwardGroups, rows: jax.Array, gates: jax.Array
+    form: Expert, groups: ForwardGroups, rows: jax.Array, gates: jax.Array | int
 ) -> tuple[jax.Array, list[jax.Array]]:
     """gates [..., 1] · expert(rows [..., D]), and the products that the backward pass needs."""
     products = [groups.product(rows, name) for name in form.inputs]

@@ -8,45 +8,39 @@ import jax.numpy as jnp
 
 from moe_jax.experts import few, grouped
 from moe_jax.experts.forms import OUTPUT, fused_gate
-from moe_jax.experts.params import Inputs
-from moe_jax.experts.rows import sort_by_expert, take_rows
+from moe_jax.experts.params import ExpertParams, Inputs
+from moe_jax.experts.rows import count_by_expert, sort_by_expert, take_rows
 from moe_jax.kernels.gpu import hopper
+
+
+def _padding(width: int) -> int:
+    return max(hopper.MIN_WIDTH - width, -width % hopper.WIDTH_TILE)
 
 
 def _padded(array: jax.Array) -> jax.Array:
     """Pads every axis but the first to a width that the kernels take."""
-    missing = (max(hopper.MIN_WIDTH - size, -size % hopper.WIDTH_TILE) for size in array.shape[1:])
-    return jnp.pad(array, [(0, 0), *((0, count) for count in missing)])
+    return jnp.pad(array, [(0, 0), *((0, _padding(size)) for size in array.shape[1:])])
 
 
-class _SortedGroups:
-    """R rows in expert order. An index past the end of what it indexes means "none".
+class _Groups:
+    """R rows in tiles, of which each expert has its own. An index past the end means "none".
 
     Attributes:
-        tokens: [R] the token in each row.
-        gates: [R, 1]
         row_of_slot: [T, K]
     """
 
-    def __init__(self, rows: int, inputs: Inputs, experts: jax.Array) -> None:
-        self._params = inputs.params
-        self._count = inputs.params.shape[0]
-        order, sizes = sort_by_expert(experts, self._count, rows)
-        tile_ends = jnp.cumsum(-(-sizes // hopper.ROW_TILE))
-        busy = min(self._count, rows)
-        numbers = jnp.arange(busy + (rows - busy) // hopper.ROW_TILE)  # Enough for any load.
-        owners = jnp.searchsorted(tile_ends, numbers, side="right", method="compare_all")
-        self._tiles = hopper.RowTiles(jnp.pad(tile_ends, (1, 0)), owners)
-        self._experts = jnp.repeat(owners, hopper.ROW_TILE)
+    row_of_slot: jax.Array
 
-        row_numbers = jnp.arange(len(self._experts))
-        ranks = row_numbers - self._tiles.starts[self._experts] * hopper.ROW_TILE
-        places = (jnp.cumsum(sizes) - sizes)[self._experts] + ranks
-        slots = jnp.where(ranks < take_rows(sizes, self._experts), order[places], experts.size)
-        self.tokens = slots // experts.shape[1]
-        self.gates = take_rows(inputs.gates.ravel(), slots)[:, None]
-        row_of_slot = jnp.full(experts.size, len(slots)).at[slots].set(row_numbers, mode="drop")
-        self.row_of_slot = row_of_slot.reshape(experts.shape)
+    def __init__(self, params: ExpertParams, tile_counts: jax.Array, most_tiles: int) -> None:
+        self._params = params
+        self._count = params.shape[0]
+        numbers = jnp.arange(self._count + 1)
+        starts = jnp.where(numbers[None, :-1] < numbers[:, None], tile_counts[None], 0).sum(1)
+        owners = jnp.searchsorted(
+            starts[1:], jnp.arange(most_tiles), side="right", method="compare_all"
+        )
+        self._tiles = hopper.RowTiles(starts, owners)
+        self._experts = jnp.repeat(owners, hopper.ROW_TILE)
 
     def finished_products(
         self, rows: jax.Array, names: tuple[str, ...], finish: hopper.Finish
@@ -84,30 +78,93 @@ class _SortedGroups:
         return sum(terms[1:], terms[0])
 
 
-def forward(
-    rows: int, inputs: Inputs, experts: jax.Array, save: bool
-) -> tuple[jax.Array, list[jax.Array]]:
-    if not save and few.suits(inputs, experts):
-        return few.forward(inputs, experts), []
+class _SortedGroups(_Groups):
+    """Each expert's rows are its own tokens.
+
+    Attributes:
+        tokens: [R] the token in each row.
+        gates: [R, 1]
+    """
+
+    def __init__(self, rows: int, inputs: Inputs, experts: jax.Array, distinct: int) -> None:
+        order, sizes = sort_by_expert(experts, inputs.params.shape[0], rows)
+        busy = min(distinct, rows)
+        most_tiles = busy + (rows - busy) // hopper.ROW_TILE  # Enough for any load.
+        super().__init__(inputs.params, -(-sizes // hopper.ROW_TILE), most_tiles)
+
+        row_numbers = jnp.arange(len(self._experts))
+        ranks = row_numbers - self._tiles.starts[self._experts] * hopper.ROW_TILE
+        places = (jnp.cumsum(sizes) - sizes)[self._experts] + ranks
+        slots = jnp.where(ranks < take_rows(sizes, self._experts), order[places], experts.size)
+        self.tokens = slots // experts.shape[1]
+        self.gates = take_rows(inputs.gates.ravel(), slots)[:, None]
+        row_of_slot = jnp.full(experts.size, len(slots)).at[slots].set(row_numbers, mode="drop")
+        self.row_of_slot = row_of_slot.reshape(experts.shape)
+
+
+class _ChosenGroups(_Groups):
+    """All tokens fit in one tile, as in decode. Each chosen expert takes them all, unsorted."""
+
+    def __init__(self, params: ExpertParams, experts: jax.Array, distinct: int) -> None:
+        is_chosen = count_by_expert(experts, params.shape[0]) > 0
+        super().__init__(params, is_chosen.astype(jnp.int32), min(distinct, experts.size))
+        rows = self._tiles.starts[experts] * hopper.ROW_TILE + jnp.arange(len(experts))[:, None]
+        is_real = (experts >= 0) & (experts < self._count)
+        self.row_of_slot = jnp.where(is_real, rows, len(self._experts))
+
+
+def _outputs(
+    rows: int, inputs: Inputs, experts: jax.Array, save: bool, distinct: int
+) -> tuple[_Groups, jax.Array, list[jax.Array]]:
+    """The groups, their rows' outputs before the gates, and what the backward pass needs."""
+    groups: _Groups
+    if len(experts) <= hopper.ROW_TILE and not save:
+        groups = _ChosenGroups(inputs.params, experts, distinct)
+        tokens = jnp.pad(inputs.x, ((0, hopper.ROW_TILE - len(experts)), (0, 0)))
+    else:
+        groups = _SortedGroups(rows, inputs, experts, distinct)
+        tokens = take_rows(inputs.x, groups.tokens)
     form = inputs.params.form
-    groups = _SortedGroups(rows, inputs, experts)
-    tokens = take_rows(inputs.x, groups.tokens)
     if not fused_gate(form):  # Mosaic cannot compile every activation that a user may write.
-        outputs, saved = grouped.forward(form, groups, tokens, groups.gates)
-        return groups.sum_by_token(outputs).astype(inputs.x.dtype), saved
+        return groups, *grouped.forward(form, groups, tokens, 1)
 
     def finish(*products: jax.Array) -> list[jax.Array]:
         return [form.activation(*products), *(products if save else ())]
 
     hidden, *saved = groups.finished_products(tokens, form.inputs, finish)
-    y = groups.sum_by_token(groups.product(hidden, OUTPUT), inputs.gates)
-    return y.astype(inputs.x.dtype), saved
+    return groups, groups.product(hidden, OUTPUT), saved
+
+
+def _is_better_in_xla(params: ExpertParams, experts: jax.Array, distinct: int) -> bool:
+    """For a few tokens, padding all weights would cost far more than the products."""
+    needs_padding = any(_padding(size) for size in params.shape[1:])
+    return needs_padding and few.suits(params, experts, distinct)
+
+
+def slot_outputs(
+    params: ExpertParams, x: jax.Array, experts: jax.Array, distinct: int
+) -> jax.Array:
+    if _is_better_in_xla(params, experts, distinct):
+        return few.slot_outputs(params, x, experts)
+    inputs = Inputs(params, x, jnp.ones(experts.shape))
+    groups, outputs, _ = _outputs(experts.size, inputs, experts, False, distinct)
+    return take_rows(outputs, groups.row_of_slot)
+
+
+def forward(
+    rows: int, inputs: Inputs, experts: jax.Array, save: bool, distinct: int | None = None
+) -> tuple[jax.Array, list[jax.Array]]:
+    distinct = distinct or inputs.params.shape[0]
+    if not save and _is_better_in_xla(inputs.params, experts, distinct):
+        return few.forward(inputs, experts), []
+    groups, outputs, saved = _outputs(rows, inputs, experts, save, distinct)
+    return groups.sum_by_token(outputs, inputs.gates).astype(inputs.x.dtype), saved
 
 
 def backward(
     rows: int, inputs: Inputs, experts: jax.Array, saved: list[jax.Array], dy: jax.Array
 ) -> Inputs:
-    groups = _SortedGroups(rows, inputs, experts)
+    groups = _SortedGroups(rows, inputs, experts, inputs.params.shape[0])
     tokens = take_rows(inputs.x, groups.tokens)
     d_outputs = take_rows(dy, groups.tokens)
     own = grouped.backward(inputs.params.form, groups, tokens, groups.gates, saved, d_outputs)

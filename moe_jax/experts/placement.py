@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax.experts.params import ExpertParams
-from moe_jax.experts.provider import Provider, apply_guarded, apply_provided
+from moe_jax.experts.provider import Provider, apply_provided
+from moe_jax.experts.replicas import choose_slots
 from moe_jax.routing.record import Computed
 from moe_jax.trees import Array
 
@@ -27,7 +28,8 @@ class Placement:
         rows: [T] each token's row.
         candidate: a rollout's new version of an expert, as a layer of one. With it, the table's
             last column is the candidate's, and names it as expert E.
-        slots: [E] where the provider has each expert, if that is a cache's pool.
+        slots: [E, replicas] where the provider has each expert, or -1, if that is a cache's pool
+            or a mesh.
         guard: whether to measure each output's norm, and to leave out those that are not finite.
     """
 
@@ -62,15 +64,14 @@ class Placement:
         own = slice(None) if self.candidate is None else slice(-1)
         places = computed.experts[:, own]
         if self.slots is not None:
-            places = jnp.where(places >= 0, self.slots[places], -1)
-        if self.guard:
-            y, norms = apply_guarded(provider, x, places, computed.gates[:, own], backend)
-        else:
-            y = apply_provided(provider, x, places, computed.gates[:, own], backend)
-            norms = jnp.zeros(places.shape, jnp.float32)
+            places = choose_slots(self.slots, places)
+        distinct = None if self.slots is None else len(self.slots)
+        gates = computed.gates[:, own]
+        y, norms = apply_provided(provider, x, places, gates, backend, distinct, self.guard)
         if self.candidate is not None:  # It is always guarded, since it has not proved itself.
             place = jnp.where(computed.experts[:, -1:] >= 0, 0, -1)
-            more, norm = apply_guarded(self.candidate, x, place, computed.gates[:, -1:], backend)
+            gates = computed.gates[:, -1:]
+            more, norm = apply_provided(self.candidate, x, place, gates, backend, guard=True)
             y += more
             norms = jnp.hstack([norms, norm])
         return y, computed._replace(norms=norms)

@@ -1,12 +1,14 @@
-"""Where a layer's experts come from in inference: arrays, or memory that a cache is filling."""
+"""Where a layer's experts come from in inference: arrays, a mesh, or a cache's memory."""
 
 import dataclasses
+import functools
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
-from moe_jax.experts import xla
-from moe_jax.experts.apply import apply_experts, expert_backend, for_inputs
+from moe_jax.experts.apply import backend_module, expert_backend, for_inputs
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.quantization.int8 import is_int8
 from moe_jax.trees import Array
@@ -24,7 +26,18 @@ class InPlace:
     addresses: Array  # [E, 8] uint32: the 64-bit addresses of gate, up, down and an int64 state
 
 
-Provider = ExpertParams | InPlace
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """Experts that are split evenly over all devices of the mesh, each whole on one device.
+
+    Every device has all tokens, computes the slots whose experts it holds, and adds to one sum.
+    """
+
+    params: ExpertParams
+
+
+Provider = ExpertParams | InPlace | Spread
 
 
 def _in_cpu_kernel(
@@ -37,6 +50,7 @@ def _in_cpu_kernel(
         form = provider.like.form
         weights = (provider.like.matrices[0], provider.addresses)
     else:
+        assert isinstance(provider, ExpertParams)
         form = provider.form
         weights = tuple(provider)
     tokens = x.astype(jnp.float32)
@@ -47,39 +61,85 @@ def _in_cpu_kernel(
 
 
 def _uses_cpu_kernel(provider: Provider, backend: str, x: jax.Array) -> bool:
-    return isinstance(provider, InPlace) or expert_backend(backend, provider.form, x.dtype) == "cpu"
+    if isinstance(provider, ExpertParams):
+        return expert_backend(backend, provider.form, x.dtype) == "cpu"
+    return True
 
 
 def is_for_inference(provider: Provider) -> bool:
     """Whether only `apply_provided` can run it."""
-    return isinstance(provider, InPlace) or is_int8(provider.matrices[0])
+    return not isinstance(provider, ExpertParams) or is_int8(provider.matrices[0])
 
 
-def apply_provided(
-    provider: Provider, x: jax.Array, experts: jax.Array, gates: jax.Array, backend: str
-) -> jax.Array:
-    """As `apply_experts`, for any provider, in the dtype of x. It has no gradient."""
-    if _uses_cpu_kernel(provider, backend, x):
-        return _in_cpu_kernel(provider, x, experts, gates, guard=False)[0]
+def _device_backend(
+    provider: Provider, x: jax.Array, backend: str
+) -> tuple[ModuleType, ExpertParams]:
+    """The backend that serves it outside the CPU kernel, and the weights as that takes them."""
     assert isinstance(provider, ExpertParams)
-    if is_for_inference(provider):
-        return xla.forward(experts.size, Inputs(provider, x, gates), experts, save=False)[0]
-    return apply_experts(for_inputs(provider, x.dtype), x, experts, gates, backend)
+    if is_int8(provider.matrices[0]):
+        return backend_module("xla"), provider
+    chosen = expert_backend(backend, provider.form, x.dtype)
+    return backend_module(chosen), for_inputs(provider, x.dtype)
 
 
-def apply_guarded(
-    provider: Provider, x: jax.Array, experts: jax.Array, gates: jax.Array, backend: str
+def _on_one_device(
+    provider: Provider,
+    x: jax.Array,
+    experts: jax.Array,
+    gates: jax.Array,
+    backend: str,
+    distinct: int | None,
+    guard: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """As `apply_provided`, but an output whose norm is not finite is left out of its token's sum.
-
-    Also returns those norms [T, K], before the gates.
-    """
     if _uses_cpu_kernel(provider, backend, x):
-        return _in_cpu_kernel(provider, x, experts, gates, guard=True)
-    rows = jnp.repeat(x, experts.shape[1], 0)
-    slots = experts.reshape(-1, 1)
-    each = apply_provided(provider, rows, slots, jnp.ones(slots.shape), backend)
-    each = each.reshape(*experts.shape, -1).astype(jnp.float32)
+        return _in_cpu_kernel(provider, x, experts, gates, guard)
+    module, params = _device_backend(provider, x, backend)
+    count = params.shape[0]
+    distinct = min(distinct or count, count)
+    if not guard:
+        y, _ = module.forward(experts.size, Inputs(params, x, gates), experts, False, distinct)
+        return y, jnp.zeros(experts.shape, jnp.float32)
+    each = module.slot_outputs(params, x, experts, distinct).astype(jnp.float32)
     norms = jnp.linalg.norm(each, axis=-1)
     kept = jnp.where(jnp.isfinite(norms)[..., None], each * gates[..., None], 0)
     return kept.sum(1).astype(x.dtype), norms
+
+
+def apply_provided(
+    provider: Provider,
+    x: jax.Array,
+    experts: jax.Array,
+    gates: jax.Array,
+    backend: str,
+    distinct: int | None = None,
+    guard: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """As `apply_experts`, for any provider, in the dtype of x. It has no gradient.
+
+    `distinct` is the most experts that can be named, if the provider holds more.
+
+    With `guard`, an output whose norm is not finite is left out of its token's sum. The second
+    result is then those norms [T, K], before the gates.
+    """
+    run = functools.partial(_on_one_device, backend=backend, distinct=distinct, guard=guard)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1 or mesh.manual_axes:
+        return run(provider, x, experts, gates)
+    whole = PartitionSpec()
+    if not isinstance(provider, Spread):  # The compiler cannot place a kernel by itself.
+        return jax.shard_map(run, in_specs=whole, out_specs=whole, check_vma=False)(
+            provider, x, experts, gates
+        )
+
+    def on_each_device(
+        params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        count = params.shape[0]
+        local = experts - count * jax.lax.axis_index(mesh.axis_names)
+        y, norms = run(params, x, jnp.where((local >= 0) & (local < count), local, -1), gates)
+        y, norms = jax.lax.psum((y.astype(jnp.float32), norms), mesh.axis_names)
+        return y.astype(x.dtype), norms
+
+    specs = (PartitionSpec(mesh.axis_names), whole, whole, whole)
+    layer = jax.shard_map(on_each_device, in_specs=specs, out_specs=whole, check_vma=False)
+    return layer(provider.params, x, experts, gates)

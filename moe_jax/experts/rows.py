@@ -14,6 +14,12 @@ def as_bits(array: jax.Array) -> jax.Array:
     return array.view(jnp.uint16) if array.itemsize == 2 else array
 
 
+def count_by_expert(experts: jax.Array, num_experts: int) -> jax.Array:
+    # Not a scatter, whose additions to a few counters would queue up on a GPU.
+    is_own = jnp.arange(num_experts)[:, None] == experts.ravel()[None]
+    return jnp.sum(is_own, axis=1, dtype=jnp.int32)
+
+
 def sort_by_expert(experts: jax.Array, num_experts: int, rows: int) -> tuple[jax.Array, jax.Array]:
     """Returns the slot (token · K + choice) of each of the first `rows` rows, and counts [E].
 
@@ -21,6 +27,5 @@ def sort_by_expert(experts: jax.Array, num_experts: int, rows: int) -> tuple[jax
     """
     keys = experts.ravel()
     keys = jnp.where((keys >= 0) & (keys < num_experts), keys, num_experts)
-    # Not a scatter, whose additions to a few counters would queue up on a GPU.
-    counts = jnp.sum(jnp.arange(num_experts)[:, None] == keys[None], axis=1, dtype=jnp.int32)
-    return jnp.argsort(keys, stable=True)[:rows].astype(jnp.int32), counts
+    order = jnp.argsort(keys, stable=True)[:rows].astype(jnp.int32)
+    return order, count_by_expert(experts, num_experts)

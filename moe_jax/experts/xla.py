@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax.experts import few, grouped
+from moe_jax.experts import few, grouped, ragged
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.experts.rows import as_bits, sort_by_expert, take_rows
-from moe_jax.kernels.precision import precision_for
+from moe_jax.kernels.backends import target_platform
+from moe_jax.kernels.products import einsum
 from moe_jax.kernels.varying import vary_like
-from moe_jax.quantization.int8 import converted
 
 _MAX_TILE = 1024
 
@@ -41,13 +41,13 @@ def _tiling(rows: int, num_experts: int, width: int, d_model: int) -> tuple[int,
     size = min(_MAX_TILE, max(8, 1 << (rows // (2 * num_experts)).bit_length() >> 1))
     busy = min(num_experts, rows)
     count = busy + (rows - busy) // size
-    budget = _STEP_VALUES_CPU if jax.default_backend() == "cpu" else _STEP_VALUES_ACCELERATOR
+    budget = _STEP_VALUES_CPU if target_platform() == "cpu" else _STEP_VALUES_ACCELERATOR
     steps = -(-count // max(1, budget // (3 * d_model * width + size * (d_model + 2 * width))))
     return steps, -(-count // steps), size
 
 
-def _tiles(rows: int, inputs: Inputs, experts: jax.Array) -> _Tiles:
-    steps, per_step, size = _tiling(rows, *inputs.params.shape)
+def _tiles(rows: int, inputs: Inputs, experts: jax.Array, distinct: int) -> _Tiles:
+    steps, per_step, size = _tiling(rows, distinct, *inputs.params.shape[1:])
     order, counts = sort_by_expert(experts, inputs.params.shape[0], rows)
     tile_counts = -(-counts // size)
     ends = jnp.cumsum(counts)
@@ -62,33 +62,26 @@ def _tiles(rows: int, inputs: Inputs, experts: jax.Array) -> _Tiles:
     return _Tiles(expert, slots, slots // experts.shape[1], gates)
 
 
-def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    wide = jnp.promote_types(a.dtype, jnp.float32)
-    return jnp.einsum(spec, a, b, precision=precision_for(a.dtype), preferred_element_type=wide)
-
-
 class _TileGroups:
     """The grouped products of one step's tiles, whose rows are [G, size, width]."""
 
     def __init__(self, inputs: Inputs, bits: ExpertParams, experts: jax.Array) -> None:
-        self._dtype = inputs.x.dtype
         self._weights = {
             name: bits.arrays[name][experts].view(array.dtype)
             for name, array in inputs.params.arrays.items()
         }
 
     def product(self, rows: jax.Array, matrix: str) -> jax.Array:
-        return _dot("gti,goi->gto", rows, converted(self._weights[matrix], self._dtype))
+        return einsum("gti,goi->gto", rows, self._weights[matrix])
 
     def transposed_products(self, rows: dict[str, jax.Array]) -> jax.Array:
         first, *others = (
-            _dot("gto,goi->gti", own, converted(self._weights[matrix], self._dtype))
-            for matrix, own in rows.items()
+            einsum("gto,goi->gti", own, self._weights[matrix]) for matrix, own in rows.items()
         )
         return sum(others, first)
 
     def outer_product(self, left: jax.Array, right: jax.Array) -> jax.Array:
-        return _dot("gto,gti->goi", left, right)
+        return einsum("gto,gti->goi", left, right)
 
     def bias(self, name: str) -> jax.Array:
         return self._weights[name][:, None]
@@ -97,9 +90,34 @@ class _TileGroups:
         return rows.sum(1)
 
 
-def forward(rows: int, inputs: Inputs, experts: jax.Array, save: bool) -> tuple[jax.Array, Saved]:
-    if not save and jax.default_backend() == "gpu" and few.suits(inputs, experts):
+def _is_few(params: ExpertParams, experts: jax.Array, distinct: int) -> bool:
+    return target_platform() == "gpu" and few.suits(params, experts, distinct)
+
+
+def slot_outputs(
+    params: ExpertParams, x: jax.Array, experts: jax.Array, distinct: int
+) -> jax.Array:
+    if _is_few(params, experts, distinct):
+        return few.slot_outputs(params, x, experts)
+    slots = experts.reshape(-1, 1)
+    inputs = Inputs(params, jnp.repeat(x, experts.shape[1], 0), jnp.ones(slots.shape))
+    return forward(len(slots), inputs, slots, False, distinct)[0].reshape(*experts.shape, -1)
+
+
+def forward(
+    rows: int, inputs: Inputs, experts: jax.Array, save: bool, distinct: int | None = None
+) -> tuple[jax.Array, Saved]:
+    distinct = distinct or inputs.params.shape[0]
+    if target_platform() == "tpu":
+        return ragged.forward(rows, inputs, experts, save)
+    if not save and _is_few(inputs.params, experts, distinct):
         return few.forward(inputs, experts), None
+    return _forward_by_tile(rows, inputs, experts, save, distinct)
+
+
+def _forward_by_tile(
+    rows: int, inputs: Inputs, experts: jax.Array, save: bool, distinct: int
+) -> tuple[jax.Array, Saved]:
     dtype = inputs.x.dtype
     bits = jax.tree.map(as_bits, inputs)
 
@@ -111,19 +129,22 @@ def forward(rows: int, inputs: Inputs, experts: jax.Array, save: bool) -> tuple[
         return y, list(map(as_bits, products)) if save else None
 
     zeros = vary_like(jnp.zeros(inputs.x.shape, inputs.gates.dtype), inputs.x)
-    y, saved = lax.scan(step, zeros, _tiles(rows, inputs, experts))
+    y, saved = lax.scan(step, zeros, _tiles(rows, inputs, experts, distinct))
     return y.astype(dtype), saved
 
 
 def plain(rows: int, inputs: Inputs, experts: jax.Array) -> jax.Array:
     """The forward pass in a form that JAX can differentiate by itself: no floats as integers."""
     wide = jax.tree.map(lambda array: array.astype(inputs.gates.dtype), inputs)
-    return forward(rows, wide, experts, save=False)[0].astype(inputs.x.dtype)
+    y, _ = _forward_by_tile(rows, wide, experts, False, inputs.params.shape[0])
+    return y.astype(inputs.x.dtype)
 
 
 def backward(
     rows: int, inputs: Inputs, experts: jax.Array, saved: list[jax.Array], dy: jax.Array
 ) -> Inputs:
+    if target_platform() == "tpu":
+        return ragged.backward(rows, inputs, experts, saved, dy)
     dtype = dy.dtype
     bits = jax.tree.map(as_bits, inputs)
     dy_bits = as_bits(dy)
@@ -146,7 +167,7 @@ def backward(
         return Inputs(sums.params.replace(**d_weights), dx, sums.gates), own.gates
 
     zeros = jax.tree.map(lambda array: jnp.zeros(array.shape, inputs.gates.dtype), inputs)
-    tiles = _tiles(rows, inputs, experts)
+    tiles = _tiles(rows, inputs, experts, inputs.params.shape[0])
     sums, by_slot = lax.scan(step, vary_like(zeros, inputs.x), (tiles, saved))
     d_gates = sums.gates.ravel().at[tiles.slots].set(by_slot, mode="drop").reshape(experts.shape)
     gradients = sums._replace(gates=d_gates)

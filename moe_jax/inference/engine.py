@@ -1,21 +1,25 @@
 """Continuous batching: each step decodes one token of every running sequence, and fills up with
-prefill. There are few shapes, and none depends on a length."""
+prefill."""
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 import jax
 import numpy as np
 
 from moe_jax.config import Sampling
 from moe_jax.errors import RunError, TooLong, require
+from moe_jax.inference import device_sampler
 from moe_jax.inference.block_manager import BlockManager, pages_for
 from moe_jax.inference.runner import Batch, Runner
+from moe_jax.inference.sampler import draw_on_host
 from moe_jax.inference.scheduler import Parts, Scheduler
 from moe_jax.inference.sequence import Sequence
+from moe_jax.inference.shapes import Shapes, padded_count
 from moe_jax.inference.steering import Steering, Tables
+from moe_jax.kernels.backends import needs_static_attention
 from moe_jax.model import Transformer
 from moe_jax.model.causality import require_tokenwise_routers
 from moe_jax.model.mixers import PAGE_SIZE, Places
@@ -25,22 +29,6 @@ from moe_jax.trees import Array
 
 Trial = Callable[[Runner, Batch], None]
 Observer = Callable[[Parts, list[Routing]], None]
-
-
-class Budget(NamedTuple):
-    """How many tokens a step may take."""
-
-    chunk: int
-    shared_chunk: int  # Of prefill, while clients are waiting for the tokens of other sequences.
-
-
-def device_budget() -> Budget:
-    """A CPU's step takes longer with every token. An accelerator's hardly does, up to hundreds."""
-    return Budget(256, 32) if jax.default_backend() == "cpu" else Budget(2048, 512)
-
-
-def _padded_count(count: int) -> int:
-    return 1 if count == 1 else max(4, 1 << (count - 1).bit_length())
 
 
 class Engine:
@@ -87,11 +75,9 @@ class Engine:
         self.max_length = min(wanted_length, self.cache_tokens)
         self.eos_tokens = frozenset(i for i in eos_tokens if i < model.config.vocab_size)
         self.records = records or observer is not None
-        self._chunk = max(chunk or device_budget().chunk, 2 * max_batch)
-        # Padding costs time too, so a short prefill has a smaller shape.
-        self._prefill_sizes = [size for size in (16, 64, 256) if size < self._chunk] + [self._chunk]
+        is_static = needs_static_attention(model.moe.backend, model.config.dtype)
+        self._shapes = Shapes(max_batch, chunk, pages_for(self.max_length), is_static)
         self._observer = observer
-        self._tables = jax.device_put(tables)
         self.runner = Runner(
             model,
             pages,
@@ -100,6 +86,7 @@ class Engine:
             steers=tables is not None,
             experts=experts,
         )
+        self._tables = self.runner.put(tables)
         is_recurrent = any(block.mixer.state_spec.per_sequence for block in model.blocks)
         self._has_prefix_cache = prefix_cache and not is_recurrent  # That state is not in pages.
         self.blocks = BlockManager(pages, self.runner.copy_page if self._has_prefix_cache else None)
@@ -107,15 +94,15 @@ class Engine:
             self.blocks,
             max_batch,
             self.max_length,
-            self._chunk,
-            shared_chunk or self._chunk,
+            self._shapes.chunk,
+            shared_chunk or self._shapes.chunk,
             state_goes_with_row=is_recurrent,
         )
         self._current_copy = np.zeros(max_batch, np.int32)  # Of each row's recurrent state.
 
     def steer(self, tables: Tables) -> None:
         """Changes the values in the tables that it began with."""
-        self._tables = jax.device_put(tables)
+        self._tables = self.runner.put(tables)
         self.blocks.forget_prefixes()
 
     @property
@@ -134,20 +121,33 @@ class Engine:
     def warm_up(self, trial: Trial | None = None) -> None:
         """Compiles every shape."""
         sampling = Sampling(max_tokens=2, temperature=1.0, seed=0, ignore_eos=True)
-        counts = sorted({min(self.max_batch, _padded_count(n + 1)) for n in range(self.max_batch)})
-        for count in counts:
+        shapes = self._shapes
+        for count in shapes.counts:
             sequences: Iterable[Sequence[None]] = (
                 Sequence([0, 0], sampling, True, top_logprobs=1) for _ in range(count)
             )
             collections.deque(self.run(sequences, trial), 0)
-        for size in self._prefill_sizes[:-1]:
-            batch = self._batch({}, size)
+        for size, width in itertools.product(shapes.sizes, shapes.widths):
+            batch = self._batch({}, size, width)
             if trial:
                 trial(self.runner, batch)
-            self.runner.run(batch)
+            x, records = self.runner.run(batch)
+            if not self.runner.is_on_host:
+                self._warm_up_after_blocks(x, records)
         if self._has_prefix_cache:
             self.runner.copy_page(0, 0)
         self.blocks.forget_prefixes()
+
+    def _warm_up_after_blocks(self, x: jax.Array, records: list[Routing]) -> None:
+        """What a step of this size may compile on an accelerator, once its blocks have run."""
+        size = x.shape[1]
+        self.runner.fetch(records)
+        for count in self._shapes.counts:
+            last = self.runner.take_tokens(x, np.zeros(padded_count(count), int))
+            device_sampler.warm_up(self.runner.logits(last))
+        if size in self._shapes.scoring_sizes:
+            self.runner.log_probs(x, np.zeros(size, np.int32))
+            self.runner.top_logprobs(x)
 
     def check_prompt(self, tokens: list[int], grows: bool) -> None:
         """Refuses a prompt that could never run."""
@@ -182,15 +182,7 @@ class Engine:
         sequence.finish_reason = sequence.finish_reason or reason
         self.scheduler.remove(sequence)
 
-    def _batch_size(self, parts: Parts) -> int:
-        if not any(sequence.is_prefilling for sequence in parts):
-            return _padded_count(len(parts))
-        if any(sequence.scores_prompt for sequence in parts):  # Scoring is compiled for one shape.
-            return self._chunk
-        count = max(part.stop for part in parts.values())
-        return next(size for size in self._prefill_sizes if size >= count)
-
-    def _batch(self, parts: Parts, size: int) -> Batch:
+    def _batch(self, parts: Parts, size: int, width: int) -> Batch:
         tokens, positions, top_k, tenants = np.zeros((4, size), np.int32)
         rows = np.full(size, -1, np.int32)
         in_rollout = np.zeros(size, bool)
@@ -203,7 +195,8 @@ class Engine:
             tenants[part] = sequence.tenant
             in_rollout[part] = sequence.in_rollout
             sequence.has_begun = True
-        places = Places(rows, positions, self.scheduler.page_table(), self._current_copy.copy())
+        pages = self.scheduler.page_table()[:, :width]
+        places = Places(rows, positions, pages, self._current_copy.copy())
         steering = Steering(self._tables, tenants, in_rollout) if self._tables else None
         return Batch(tokens, places, top_k, steering)
 
@@ -252,22 +245,45 @@ class Engine:
                 known = len(sequence.experts) - sequence.cached  # After an eviction, some are.
                 sequence.experts.extend(experts[parts[sequence]][known:].copy())
 
-    def _extend(self, sequence: Sequence, logits: np.ndarray) -> None:
-        if not np.isfinite(logits.max()):
-            self._fail(sequence)
-            return
+    def _stop_tokens(self, sequence: Sequence) -> set[int]:
         sampling = sequence.sampling
-        stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_tokens)}
-        sequence.logits = logits
+        return {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_tokens)}
+
+    @contextlib.contextmanager
+    def _ending_on_error(self, sequence: Sequence) -> Iterator[None]:
         try:
-            token = sequence.sampler.next_token(logits, stop_tokens, self.model.moe.backend)
+            yield
         except RunError as error:  # Its constraint has reached a limit.
             sequence.failure = str(error)
             self.finish(sequence, "error")
+
+    def _sample(self, logits: jax.Array, sequences: dict[int, Sequence]) -> None:
+        """Gives each sequence a token, from its row of the logits."""
+        rows = {}
+        for row, sequence in sequences.items():
+            with self._ending_on_error(sequence):
+                stop_tokens = self._stop_tokens(sequence)
+                adjustments = sequence.sampler.adjustments(stop_tokens, logits.shape[1])
+                rows[row] = sequence.sampler, adjustments
+        if self.runner.is_on_host:
+            tokens = draw_on_host(np.asarray(logits), rows, self.model.moe.backend)
+        else:
+            tokens = device_sampler.draw_on_device(logits, rows)
+        for row in rows:
+            sequence = sequences[row]
+            sequence.drawn_from = logits, row
+            with self._ending_on_error(sequence):
+                self._extend(sequence, tokens[row])
+
+    def _extend(self, sequence: Sequence, token: int) -> None:
+        if token < 0:
+            self._fail(sequence)
             return
+        sampling = sequence.sampling
+        sequence.sampler.accept(token)
         sequence.tokens.append(token)
         longest = min(self.max_length, sequence.prompt_length + sampling.max_tokens)
-        if token in stop_tokens:
+        if token in self._stop_tokens(sequence):
             self.finish(sequence, "stop")
         elif len(sequence.tokens) >= longest:
             self.finish(sequence, "length")
@@ -280,11 +296,12 @@ class Engine:
         parts = self.scheduler.schedule()
         if not parts:
             return []
-        batch = self._batch(parts, self._batch_size(parts))
+        batch = self._batch(parts, self._shapes.size_for(parts), self._shapes.width_for(parts))
         has_prefill = any(sequence.is_prefilling for sequence in parts)
         if trial:
             trial(self.runner, batch)
         x, records = self.runner.run(batch)
+        records = self.runner.fetch(records)
         failed = self._with_unread_experts(parts, records)  # Before anything reads them again.
         self._score_prompts(x, parts)
         self._record_experts(parts, records)
@@ -305,11 +322,9 @@ class Engine:
             places = [parts[sequence].stop - 1 for sequence in growing]
             last: Array = x
             if has_prefill:  # Only the last token of each needs logits.
-                last = np.asarray(x)[:, np.resize(places, _padded_count(len(places)))]
+                last = self.runner.take_tokens(x, np.resize(places, padded_count(len(places))))
                 places = list(range(len(places)))
-            logits = np.asarray(self.runner.logits(last))
-            for sequence, place in zip(growing, places, strict=True):
-                self._extend(sequence, logits[place])
+            self._sample(self.runner.logits(last), dict(zip(places, growing, strict=True)))
         return caught_up
 
     def run(self, sequences: Iterable[Sequence], trial: Trial | None = None) -> Generator[Sequence]:

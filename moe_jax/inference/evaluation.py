@@ -18,15 +18,17 @@ from moe_jax.config import Backend, Sampling
 from moe_jax.data.windows import TextOptions, Window, read_windows, text_config
 from moe_jax.errors import require
 from moe_jax.inference.engine import Engine, Observer
+from moe_jax.inference.programs import SCORED_AT_ONCE
 from moe_jax.inference.sequence import Sequence
+from moe_jax.inference.shapes import device_budget
 from moe_jax.inference.steering import Tables
 from moe_jax.model import with_top_k
 from moe_jax.model.mixers import PAGE_SIZE
 from moe_jax.offload.loading import Loaded, load_for_engine
+from moe_jax.parallel.mesh import MeshOption
 
 log = logging.getLogger(__name__)
 
-_CHUNK = 512
 _MAX_BATCH = 64
 _REPORT_SECONDS = 10
 _DEFAULT_LENGTH = 1024
@@ -64,7 +66,8 @@ def window_length(checkpoint: Checkpoint, seq_len: int | None) -> int:
 def scoring_engine(
     loaded: Loaded, length: int, observer: Observer | None = None, tables: Tables | None = None
 ) -> Engine:
-    cache_tokens = 2 * length + _CHUNK + _MAX_BATCH * PAGE_SIZE
+    chunk = max(SCORED_AT_ONCE, device_budget().chunk)
+    cache_tokens = 2 * length + chunk + _MAX_BATCH * PAGE_SIZE
     return Engine(
         loaded.model,
         experts=loaded.cache,
@@ -72,7 +75,7 @@ def scoring_engine(
         cache_tokens=cache_tokens,
         # A window's last token is only predicted, so it may lie just past the context.
         max_length=length + 1,
-        chunk=_CHUNK,
+        chunk=chunk,
         tables=tables,
         observer=observer,
     )
@@ -124,6 +127,7 @@ def evaluate(
     backend: Backend | None = None,
     expert_memory: int | str | None = None,
     profile: str | Path | None = None,
+    mesh: MeshOption | None = None,
     **text: Unpack[TextOptions],
 ) -> Evaluation:
     """A model's loss and perplexity on text, overall and by domain.
@@ -138,13 +142,17 @@ def evaluate(
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default, the model's own.
         backend: "auto", "cpu", "xla" or "mosaic".
-        expert_memory: a budget such as "600MB". Experts beyond it are read when they are needed.
-        profile: a folder from `moe-jax profile`, to decide which experts that budget starts with.
+        expert_memory: a budget for each device, such as "600MB". Experts beyond it are read when
+            they are needed.
+        profile: a folder from `moe-jax profile`. It decides which experts that budget starts with,
+            or else which of them a mesh replicates.
+        mesh: the devices to run on, such as "expert=4,model=2". By default, those of
+            `jax.set_mesh`, or else the first.
         **text: `text_field`, `exclude`, `splits` and `special_tokens`, as training's `data` fields.
     """
     checkpoint = open_checkpoint(source, step, backend)
     length = window_length(checkpoint, seq_len)
     own_tokenizer = tokenizer_of(checkpoint, tokenizer)
     windows = read_windows(text_config(data, **text), own_tokenizer, length, max_tokens)
-    model, cache = load_for_engine(checkpoint, dtype, expert_memory, profile)
+    model, cache = load_for_engine(checkpoint, dtype, expert_memory, profile, mesh=mesh)
     return summarise(scored(scoring_engine(Loaded(with_top_k(model, k), cache), length), windows))

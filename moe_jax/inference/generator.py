@@ -21,6 +21,7 @@ from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.text import TextStream
 from moe_jax.offload.loading import load_for_engine
+from moe_jax.parallel.mesh import MeshOption
 from moe_jax.schema import Fields, Value
 
 log = logging.getLogger(__name__)
@@ -107,8 +108,12 @@ class Generator:
         backend: "auto", "cpu", "xla" or "mosaic".
         max_batch: how many prompts are continued at once.
         prefix_cache: whether a prompt that begins as an earlier one did skips that part's prefill.
-        expert_memory: a budget such as "600MB". Experts beyond it are read when they are needed.
-        profile: a folder from `moe-jax profile`, to decide which experts that budget starts with.
+        expert_memory: a budget for each device, such as "600MB". Experts beyond it are read when
+            they are needed.
+        profile: a folder from `moe-jax profile`. It decides which experts that budget starts with,
+            or else which of them a mesh replicates.
+        mesh: the devices to run on, such as "expert=4,model=2". By default, those of
+            `jax.set_mesh`, or else the first.
     """
 
     def __init__(
@@ -123,13 +128,16 @@ class Generator:
         prefix_cache: bool = True,
         expert_memory: int | str | None = None,
         profile: str | Path | None = None,
+        mesh: MeshOption | None = None,
     ) -> None:
         require(1 <= max_batch <= 1024, f"max_batch must be from 1 to 1024, got {max_batch}")
         self.checkpoint = open_checkpoint(source, step, backend)
         self.tokenizer = tokenizer_of(self.checkpoint, tokenizer)
         self._defaults = sampling_defaults(generation_settings(self.checkpoint, tokenizer))
         self._prefix_cache = prefix_cache
-        self.model, self.experts = load_for_engine(self.checkpoint, dtype, expert_memory, profile)
+        self.model, self.experts = load_for_engine(
+            self.checkpoint, dtype, expert_memory, profile, mesh=mesh
+        )
         self._max_batch = max_batch
         self._idle: Engine | None = None
 
@@ -145,7 +153,7 @@ class Generator:
         texts: dict[Sequence, list[str]] = {sequence: [] for sequence in sequences}
         for sequence, text in self._run(sequences):
             texts[sequence].append(text)
-            sequence.logits = None  # It would keep its whole batch's alive.
+            sequence.drawn_from = None  # It would keep its whole batch's logits alive.
         return [Completion("".join(texts[s]), s.generated, str(s.finish_reason)) for s in sequences]
 
     def stream(self, prompt: Prompt, **sampling: Unpack[SamplingOptions]) -> Iterator[str]:

@@ -4,6 +4,7 @@ They only call the model's own steps.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,11 +16,14 @@ from moe_jax.inference.steering import Steering
 from moe_jax.model import Block, Router, Transformer
 from moe_jax.model.layers import RMSNorm
 from moe_jax.model.mixers import Places, State
+from moe_jax.model.mixers.mixer import placed_state
+from moe_jax.parallel.sharding import replicated
 from moe_jax.routing import Controls, Routing
 from moe_jax.routing.record import Computed
 from moe_jax.trees import Array, PyTree
 
 MAX_TOP_LOGPROBS = 20
+SCORED_AT_ONCE = 512  # Tokens whose logits are held together.
 
 # What sums up a whole step, and would cost the engine time to compute.
 _STATISTICS: dict[str, PyTree] = dict.fromkeys(("load", "dropped", "balance_loss", "z_loss"))
@@ -70,7 +74,7 @@ def begin(
     mask = jnp.asarray(places.sequences)[None] >= 0
     x = ends.embed(jnp.asarray(tokens)[None])
     x = jnp.where(mask[..., None], x, 0)  # The CPU kernels skip zeros.
-    return x, mask, places, others
+    return replicated((x, mask, places, others))
 
 
 def stage(
@@ -87,7 +91,8 @@ def stage(
             mask=context.mask,
             controls=context.controls(number),
         )
-        new_states.append(new_state)
+        assert new_state is not None
+        new_states.append(placed_state(new_state))
         if routing is not None:
             records.append(_for_observers(routing))
     return x, new_states, records
@@ -104,7 +109,7 @@ class Routed(NamedTuple):
     """An MoE block that has stopped between its two steps, for the host to find its experts."""
 
     x: jax.Array
-    state: State | None
+    state: State
     routing: Routing
     needed: jax.Array  # [T, slots] the experts that will compute
     ahead: jax.Array  # [T, E] the next router's logits for this hidden state
@@ -119,13 +124,14 @@ def until_routed(
         x, (state, context.places), mask=context.mask, controls=controls
     )
     assert record is not None
+    assert new_state is not None
     routing = _for_observers(record)
     placement = context.placement(number) or Placement()
     needed = placement.assign(routing.experts, routing.gates).experts
     if placement.candidate is not None:
         needed = needed[:, :-1]
     ahead = following.router.logits(following.norm(x).astype(jnp.float32))[0]
-    return Routed(x, new_state, routing, needed, ahead)
+    return Routed(x, placed_state(new_state), routing, needed, ahead)
 
 
 def after_routed(
@@ -144,25 +150,53 @@ def after_routed(
 
 
 def copy_page(states: list[list[State]], source: Array, target: Array) -> list[list[State]]:
-    return [[state.copy_page(source, target) for state in own] for own in states]
+    return [[placed_state(state.copy_page(source, target)) for state in own] for own in states]
+
+
+def stack_layers(records: list[Routing]) -> Routing:
+    return jax.tree.map(lambda *layers: jnp.stack(layers), *records)
+
+
+def take_tokens(x: jax.Array, places: Array) -> jax.Array:
+    return replicated(x[:, places])
 
 
 def logits(ends: Transformer, x: Array) -> jax.Array:
-    return ends.unembed(jnp.asarray(x))[0]
+    return replicated(ends.unembed(jnp.asarray(x))[0])
+
+
+def _in_parts[Result](function: Callable[..., Result], *by_token: Array) -> Result:
+    """`function` of arrays [1, T, ...], a few tokens at a time. Its results are [T, ...]."""
+    tokens = by_token[0].shape[1]
+    if tokens <= SCORED_AT_ONCE or tokens % SCORED_AT_ONCE:
+        return function(*by_token)
+    parts = [array.reshape(-1, 1, SCORED_AT_ONCE, *array.shape[2:]) for array in by_token]
+    results = jax.lax.map(lambda part: function(*part), parts)
+    return jax.tree.map(lambda result: result.reshape(tokens, *result.shape[2:]), results)
 
 
 def log_probs(ends: Transformer, x: jax.Array, targets: Array) -> jax.Array:
-    values = logits(ends, x)
-    return jnp.take_along_axis(values, targets[:, None], 1)[:, 0] - jax.nn.logsumexp(values, 1)
+    def score(x: jax.Array, targets: jax.Array) -> jax.Array:
+        values = logits(ends, x)
+        return jnp.take_along_axis(values, targets.T, 1)[:, 0] - jax.nn.logsumexp(values, 1)
+
+    return _in_parts(score, x, targets[None])
 
 
 def top_logprobs(ends: Transformer, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    values = jax.nn.log_softmax(logits(ends, x))
-    return jax.lax.top_k(values, min(MAX_TOP_LOGPROBS, values.shape[1]))
+    def best(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        values = jax.nn.log_softmax(logits(ends, x))
+        return jax.lax.top_k(values, min(MAX_TOP_LOGPROBS, values.shape[1]))
+
+    return _in_parts(best, x)
 
 
 def divergence(ends: Transformer, old: jax.Array, new: jax.Array) -> jax.Array:
     """[T] KL(old ‖ new) of the next token's distribution, from two outputs of the last block."""
-    p = jax.nn.log_softmax(logits(ends, old))
-    q = jax.nn.log_softmax(logits(ends, new))
-    return jnp.sum(jnp.exp(p) * (p - q), 1)
+
+    def kl(old: jax.Array, new: jax.Array) -> jax.Array:
+        p = jax.nn.log_softmax(logits(ends, old))
+        q = jax.nn.log_softmax(logits(ends, new))
+        return jnp.sum(jnp.exp(p) * (p - q), 1)
+
+    return _in_parts(kl, old, new)

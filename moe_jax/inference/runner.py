@@ -5,32 +5,37 @@ program, so compiling takes no longer for a deep model than for a shallow one.
 """
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable
 from typing import Concatenate, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.errors import require
 from moe_jax.inference import programs
 from moe_jax.inference.programs import Context, Following, Layer
 from moe_jax.inference.steering import Steering
+from moe_jax.kernels.backends import target_platform
 from moe_jax.model import Transformer
 from moe_jax.model.mixers import Places, State, StateSpec
 from moe_jax.offload.cache import ExpertCache
 from moe_jax.offload.prefetch import Step
+from moe_jax.parallel.memory import check_room
+from moe_jax.parallel.mesh import devices_of, mesh_of
 from moe_jax.routing import Routing
-from moe_jax.trees import PyTree
+from moe_jax.trees import Array, PyTree, with_leaves
 
-_STAGE_BLOCKS = 4  # More would compile longer, and fewer would spend more time between calls.
+STAGE_BLOCKS = 4  # More would compile longer, and fewer would spend more time between calls.
 
 Stage = Callable[[list[State], jax.Array, Context], tuple[jax.Array, list[State], list[Routing]]]
 
 _allocate = jax.jit(StateSpec.allocate, static_argnums=range(5))
 _copy_page = jax.jit(programs.copy_page, donate_argnums=0)
+_stack_layers = jax.jit(programs.stack_layers)
+_take_tokens = jax.jit(programs.take_tokens)
 
 
 class Batch(NamedTuple):
@@ -50,6 +55,18 @@ def _compiled(function: Callable, structure: PyTree, donate: tuple[int, ...]) ->
     return jax.jit(traced, donate_argnums=donate)
 
 
+def _on_mesh[**Arguments, Result](
+    mesh: Mesh | None, function: Callable[Arguments, Result]
+) -> Callable[Arguments, Result]:
+    """Runs it on that mesh or on none, whatever the caller has set."""
+
+    def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        with jax.set_mesh(mesh):
+            return function(*arguments, **named)
+
+    return call
+
+
 def _bind[Tree, **Arguments, Result](
     function: Callable[Concatenate[Tree, Arguments], Result], module: Tree, *donate: int
 ) -> Callable[Arguments, Result]:
@@ -62,7 +79,7 @@ class Runner:
     """Runs batches through a model.
 
     Args:
-        model: what to run.
+        model: what to run, on the device or the mesh that it lies on.
         pages: of the KV cache.
         sequences: how many may run at once.
         records: whether to return each MoE layer's routing.
@@ -85,34 +102,46 @@ class Runner:
             f"{type(model).__name__} overrides __call__, which inference never calls; "
             "override embed or unembed",
         )
-        ends = copy.copy(model)
-        ends.blocks = nnx.List()
+        ends = model.without_blocks()
+        self._mesh = mesh = mesh_of(model.embedding)
         self._begin = _bind(programs.begin, ends)
-        self.logits = _bind(programs.logits, ends)
-        self.log_probs = _bind(programs.log_probs, ends)
-        self.top_logprobs = _bind(programs.top_logprobs, ends)
-        self.divergence = _bind(programs.divergence, ends)
+        self.logits = _on_mesh(mesh, _bind(programs.logits, ends))
+        self.log_probs = _on_mesh(mesh, _bind(programs.log_probs, ends))
+        self.top_logprobs = _on_mesh(mesh, _bind(programs.top_logprobs, ends))
+        self.divergence = _on_mesh(mesh, _bind(programs.divergence, ends))
+        self.is_on_host = target_platform() == "cpu"
         self._model = model
         self._moe_layers = list(model.moe_layers)
         self._experts = experts
         self._steers = steers
         self._records = records
-        self._stage_size = 1 if experts else _STAGE_BLOCKS
+        self._stage_size = 1 if experts else STAGE_BLOCKS
         firsts = range(0, len(model.blocks), self._stage_size)
         self._stages = [self._stage(first) for first in firsts]
-        states = [
-            _allocate(
-                block.mixer.state_spec, pages, sequences, model.config.dtype, model.moe.backend
-            )
-            for block in model.blocks
-        ]
+        states = self._allocate_states(pages, sequences)
         self._states = [states[first : first + self._stage_size] for first in firsts]
+
+    def _allocate_states(self, pages: int, sequences: int) -> list[State]:
+        model = self._model
+        specs = [block.mixer.state_spec for block in model.blocks]
+        sizes = (pages, sequences, model.config.dtype, model.moe.backend)
+        with jax.set_mesh(self._mesh):
+            if not self.is_on_host:  # There, a page costs no memory until it is used.
+                needed = sum(spec.bytes_per_device(*sizes[:3]) for spec in specs)
+                device = devices_of(self._mesh)[0]
+                check_room(device, needed, "the KV cache", "; a server's is set by --kv_memory")
+            return [_allocate(spec, *sizes) for spec in specs]
+
+    def put[Tree](self, tree: Tree) -> Tree:
+        """Copies arrays to each of the model's devices."""
+        with jax.set_mesh(self._mesh):
+            return jax.device_put(tree, self._mesh and NamedSharding(self._mesh, PartitionSpec()))
 
     def _layer(self, index: int) -> Layer:
         block = self._model.blocks[index]
         if not (self._steers and index in self._moe_layers):
             return Layer(block)
-        return Layer(block, jax.device_put(np.int32(self._moe_layers.index(index))))
+        return Layer(block, self.put(jnp.int32(self._moe_layers.index(index))))
 
     def _stage(self, first: int) -> Stage:
         if self._experts and first in self._moe_layers:
@@ -136,10 +165,10 @@ class Runner:
             states: list[State], x: jax.Array, context: Context
         ) -> tuple[jax.Array, list[State], list[Routing]]:
             routed = until_routed(states[0], x, context)
+            routed.ahead.copy_to_host_async()
             provider, slots = experts.provide(number, np.asarray(routed.needed))
             experts.prefetch(number + 1, np.asarray(routed.ahead))
             x, computed = after_routed(routed.x, routed.routing, provider, slots, context)
-            assert routed.state is not None
             return x, [routed.state], [routed.routing._replace(computed=computed)]
 
         return run
@@ -150,7 +179,28 @@ class Runner:
         self._stages[index] = self._stage(index * self._stage_size)
 
     def copy_page(self, source: int, target: int) -> None:
-        self._states = _copy_page(self._states, np.int32(source), np.int32(target))
+        with jax.set_mesh(self._mesh):
+            self._states = _copy_page(self._states, np.int32(source), np.int32(target))
+
+    def take_tokens(self, x: jax.Array, places: np.ndarray) -> Array:
+        """x[:, places]"""
+        if self.is_on_host:  # This compiles nothing.
+            return np.asarray(x)[:, places]
+        with jax.set_mesh(self._mesh):
+            return _take_tokens(x, places)
+
+    def fetch(self, records: list[Routing]) -> list[Routing]:
+        """Brings all layers' experts, gates and norms to the host at once. The rest stays."""
+        if self.is_on_host or not records:
+            return records
+        small = [record._replace(inputs=None, losses={}, metrics={}) for record in records]
+        with jax.set_mesh(self._mesh):
+            stacked = jax.device_get(_stack_layers(small))
+        layers = (with_leaves(stacked, own) for own in zip(*jax.tree.leaves(stacked), strict=True))
+        return [
+            record._replace(experts=own.experts, gates=own.gates, computed=own.computed)
+            for record, own in zip(records, layers, strict=True)
+        ]
 
     def _context(self, batch: Batch) -> tuple[jax.Array, Context]:
         steering = batch.steering
@@ -164,9 +214,9 @@ class Runner:
 
     def run(self, batch: Batch) -> tuple[jax.Array, list[Routing]]:
         """The last block's output [1, T, D], and each MoE layer's routing if it is recorded."""
-        x, context = self._context(batch)
         records = []
-        with contextlib.ExitStack() as stack:
+        with jax.set_mesh(self._mesh), contextlib.ExitStack() as stack:
+            x, context = self._context(batch)
             if self._experts:
                 rows = np.asarray(batch.places.sequences)
                 positions = np.asarray(batch.places.positions)

@@ -5,9 +5,10 @@ The steps come in transformers' order: biases and penalties, temperature, top-k,
 
 import collections
 import math
-from collections.abc import Collection
-from typing import Protocol
+from collections.abc import Collection, Iterable
+from typing import NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from moe_jax.config import Sampling
@@ -25,6 +26,17 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None: ...
 
 
+def inverse_temperature(temperature: float) -> float:
+    return float(np.clip(1 / temperature, 1e-30, 1e30))
+
+
+def min_p_gap(sampling: Sampling) -> float:
+    """The least logit that min-p keeps, less the largest one."""
+    if not sampling.min_p:
+        return -math.inf
+    return max(sampling.temperature * math.log(sampling.min_p), -1e30)
+
+
 def _pick(weights: np.ndarray, rng: np.random.Generator) -> int:
     totals = weights.cumsum(dtype=np.float64)
     return int(totals.searchsorted(rng.random() * totals[-1], side="right"))
@@ -39,7 +51,7 @@ class _Distribution:
 
     def __init__(self, logits: np.ndarray, temperature: float, backend: str) -> None:
         self._logits = logits
-        self._scale = float(np.clip(1 / temperature, 1e-30, 1e30))
+        self._scale = inverse_temperature(temperature)
         self._uses_kernel = uses_cpu_inference_kernels(backend, np.float32)
         self.largest = logits.max()
 
@@ -77,8 +89,7 @@ def sample(
     masses = distribution.masses(least)
     wanted_mass = sampling.top_p * masses.sum()
     if sampling.min_p:
-        gap = max(sampling.temperature * math.log(sampling.min_p), -1e30)
-        least = max(least, distribution.largest + gap)
+        least = max(least, distribution.largest + min_p_gap(sampling))
         masses = distribution.masses(least)
     token = distribution.draw(least, masses, rng)
     # Top-p by rejection, which needs no sorting. A token is outside if the likelier ones already
@@ -92,8 +103,26 @@ def sample(
     return token
 
 
+class Adjustments(NamedTuple):
+    """How a sequence changes its next logits: the arguments of `penalised` for some tokens."""
+
+    ids: np.ndarray  # Distinct tokens.
+    bias: np.ndarray
+    factor: np.ndarray
+    penalty: np.ndarray
+    allowed: np.ndarray | None  # [V] booleans, unless all tokens are.
+
+
+def penalised[Values: (np.ndarray, jax.Array)](
+    logits: Values, bias: Values, factor: Values, penalty: Values
+) -> Values:
+    """`factor` is that of the repetition penalty, which lowers logits of either sign."""
+    biased = logits + bias
+    return biased.clip(min=0) / factor + biased.clip(max=0) * factor - penalty
+
+
 class Sampler:
-    """Draws one sequence's tokens, and remembers what its penalties and constraint need."""
+    """One sequence's random stream, and what its penalties and constraint need to remember."""
 
     def __init__(
         self,
@@ -102,43 +131,70 @@ class Sampler:
         rng: np.random.Generator,
         constraint: Constraint | None,
     ) -> None:
-        self._sampling = sampling
-        self._rng = rng
+        self.sampling = sampling
+        self.rng = rng
         self._constraint = constraint
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self._generated = 0
+        self._has_penalties = bool(
+            sampling.repetition_penalty != 1
+            or sampling.frequency_penalty
+            or sampling.presence_penalty
+        )
+        self._places: dict[int, int] = {}  # By token, its column in `_changes`.
+        self._changes = np.empty((3, 0), np.float32)  # Biases, factors and penalties.
         self._counts = collections.Counter[int]()  # Of generated tokens.
-
-    def _penalised(self, logits: np.ndarray) -> np.ndarray:
-        sampling = self._sampling
-        has_counts = bool(sampling.frequency_penalty or sampling.presence_penalty)
-        if not (sampling.logit_bias or sampling.repetition_penalty != 1 or has_counts):
-            return logits
-        logits = logits.copy()
-        logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        places = self._places_of(sampling.logit_bias)
+        self._changes[0, places] = list(sampling.logit_bias.values())
         if sampling.repetition_penalty != 1:
-            seen = np.fromiter(self._seen, int)
-            factor = sampling.repetition_penalty
-            logits[seen] *= np.where(logits[seen] > 0, 1 / factor, factor)
-        if has_counts:
-            counts = np.fromiter(self._counts.values(), int)
-            penalties = sampling.frequency_penalty * counts + sampling.presence_penalty
-            logits[np.fromiter(self._counts, int)] -= penalties
-        return logits
+            places = self._places_of(prompt)
+            self._changes[1, places] = sampling.repetition_penalty
 
-    def next_token(
-        self, logits: np.ndarray, stop_tokens: Collection[int], backend: str = "auto"
-    ) -> int:
-        logits = self._penalised(logits)
-        if self._constraint:
-            logits = np.where(self._constraint.allowed(), logits, -np.inf)
-        if self._counts.total() < self._sampling.min_tokens:
-            going_on = logits.copy()
-            going_on[list(stop_tokens)] = -np.inf
-            if going_on.max() > -np.inf:  # A grammar that has ended allows nothing else.
-                logits = going_on
-        token = sample(logits, self._sampling, self._rng, backend)
+    def _places_of(self, tokens: Iterable[int]) -> list[int]:
+        """A token that has no place yet gets one that changes nothing."""
+        known = len(self._places)
+        places = [self._places.setdefault(token, len(self._places)) for token in tokens]
+        neutral = np.tile(np.array([[0], [1], [0]], np.float32), len(self._places) - known)
+        self._changes = np.hstack([self._changes, neutral])
+        return places
+
+    def adjustments(self, stop_tokens: Collection[int], vocab_size: int) -> Adjustments:
+        allowed = self._constraint.allowed() if self._constraint else None
+        if self._generated < self.sampling.min_tokens:
+            going_on = np.ones(vocab_size, bool) if allowed is None else allowed.astype(bool)
+            going_on[list(stop_tokens)] = False
+            if going_on.any():  # A grammar that has ended allows nothing else.
+                allowed = going_on
+        bias, factor, penalty = self._changes
+        return Adjustments(np.fromiter(self._places, np.int32), bias, factor, penalty, allowed)
+
+    def accept(self, token: int) -> None:
+        sampling = self.sampling
         if self._constraint:
             self._constraint.accept(token)
-        self._seen.add(token)
-        self._counts[token] += 1
-        return token
+        self._generated += 1
+        if self._has_penalties:
+            self._counts[token] += 1
+            penalty = sampling.frequency_penalty * self._counts[token] + sampling.presence_penalty
+            (place,) = self._places_of([token])
+            self._changes[1:, place] = sampling.repetition_penalty, penalty
+
+
+Rows = dict[int, tuple[Sampler, Adjustments]]
+
+
+def _adjusted(logits: np.ndarray, adjustments: Adjustments) -> np.ndarray:
+    ids, bias, factor, penalty, allowed = adjustments
+    if len(ids):
+        logits = logits.copy()
+        logits[ids] = penalised(logits[ids], bias, factor, penalty)
+    return logits if allowed is None else np.where(allowed, logits, -np.inf)
+
+
+def draw_on_host(logits: np.ndarray, rows: Rows, backend: str = "auto") -> dict[int, int]:
+    """A token for each of those rows of logits [N, V], or -1 where they are not finite."""
+    tokens = dict.fromkeys(rows, -1)
+    for row, (sampler, adjustments) in rows.items():
+        if np.isfinite(logits[row].max()):
+            adjusted = _adjusted(logits[row], adjustments)
+            tokens[row] = sample(adjusted, sampler.sampling, sampler.rng, backend)
+    return tokens

@@ -9,6 +9,7 @@ import numpy as np
 from moe_jax.config import Sampling
 from moe_jax.inference.prefix_cache import Chain
 from moe_jax.inference.sampler import Constraint, Sampler
+from moe_jax.trees import Array
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,7 +39,8 @@ class Sequence[Owner]:
         self.experts: list[np.ndarray] = []  # For each token so far, [L, K], if they are recorded.
         self.prompt_log_probs: list[float] = []  # Of each token but the first, if it is scored.
         self.prompt_top_logprobs: list[dict[int, float]] = []
-        self.logits: np.ndarray | None = None  # That the last token was drawn from.
+        # The logits [N, V] of the step that gave its last token, and its own row of them.
+        self.drawn_from: tuple[Array, int] | None = None
         self.finish_reason: str | None = None  # "stop", "length" or "error"
         self.failure = ""  # What the error was.
         seed = self.sampling.seed  # With the prompt, so that other prompts' draws are independent.
@@ -49,6 +51,13 @@ class Sequence[Owner]:
     @property
     def generated(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    @property
+    def logits(self) -> np.ndarray:
+        """Those that its last token was drawn from. They reach the host only if this is read."""
+        assert self.drawn_from
+        logits, row = self.drawn_from
+        return np.asarray(logits)[row]
 
     @property
     def is_prefilling(self) -> bool:

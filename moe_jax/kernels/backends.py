@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -17,8 +18,25 @@ log = logging.getLogger(__name__)
 _HOPPER = 9.0  # Its compute capability.
 
 
+def _mesh_device() -> jax.sharding.AbstractDevice | None:
+    return jax.sharding.get_abstract_mesh().abstract_device
+
+
+def target_platform() -> str:
+    """What is being traced for: the mesh's devices, or else the default one. Such as "gpu"."""
+    device = _mesh_device()
+    return device.platform if device else jax.default_backend()
+
+
+def _is_elsewhere() -> bool:
+    """Whether a program is being compiled for an accelerator that this machine lacks."""
+    return target_platform() not in ("cpu", jax.default_backend())
+
+
 def compute_capability() -> float:
-    """That of the default device if it is an NVIDIA GPU, such as 9.0 for Hopper. Otherwise 0."""
+    """That of the target if it is an NVIDIA GPU, such as 9.0 for Hopper. Otherwise 0."""
+    if (elsewhere := _mesh_device()) and _is_elsewhere():
+        return _HOPPER if re.search(r"H[12]00", elsewhere.device_kind) else 0.0
     device = jax.local_devices()[0]
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return float(device.compute_capability) if is_cuda else 0.0
@@ -58,10 +76,10 @@ def kernels_failure(backend: str) -> str | None:
 
 
 def _fastest_backend(dtype: str) -> str:
-    if jax.default_backend() == "cpu" and dtype != "float64":
+    if target_platform() == jax.default_backend() == "cpu" and dtype != "float64":
         return "xla" if kernels_failure("cpu") else "cpu"
-    if compute_capability() == _HOPPER and dtype == "bfloat16":
-        return "xla" if kernels_failure("mosaic") else "mosaic"
+    if target_platform() == "gpu" and compute_capability() == _HOPPER and dtype == "bfloat16":
+        return "mosaic" if _is_elsewhere() or not kernels_failure("mosaic") else "xla"
     return "xla"
 
 
@@ -75,7 +93,8 @@ def choose_backend(backend: str, dtype: DTypeLike) -> str:
         raise InputError("the cpu backend cannot compute in float64; use backend='xla'")
     if backend == "mosaic" and name != "bfloat16":
         raise InputError(f"the mosaic backend needs dtype bfloat16; for {name}, use backend='xla'")
-    if backend == "cpu" or compute_capability():  # Otherwise it may be being lowered for a GPU.
+    # Without a GPU here, `mosaic` may be being compiled for one.
+    if backend == "cpu" or (compute_capability() and not _is_elsewhere()):
         check_device(backend)
     return backend
 
@@ -109,9 +128,16 @@ def uses_hopper_attention(backend: str, dtype: DTypeLike, head_size: int, group:
     return _is_one_device() and fits and choose_backend(backend, dtype) == "mosaic"
 
 
+def needs_static_attention(backend: str, dtype: DTypeLike) -> bool:
+    """Whether attention over the KV cache runs in XLA on a GPU, where a loop of unknown length
+    would wait for the host. Its work then follows the width of the page table."""
+    return target_platform() == "gpu" and choose_backend(backend, dtype) != "mosaic"
+
+
 def uses_cudnn_attention(backend: str, dtype: DTypeLike, head_size: int) -> bool:
     """cuDNN's fused attention takes 16-bit floats, from Ampere on, in heads of certain sizes."""
     capability = compute_capability()
     largest = 256 if capability >= 9 else 128
     fits = jnp.dtype(dtype).itemsize == 2 and head_size % 8 == 0 and head_size <= largest
-    return backend != "xla" and capability >= 8 and fits
+    # cuDNN compiles only beside a device.
+    return backend != "xla" and capability >= 8 and fits and not _is_elsewhere()

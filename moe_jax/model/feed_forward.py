@@ -1,5 +1,6 @@
 """The weights of feed-forward blocks of any expert form: one dense block, or a layer's experts."""
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 import jax
@@ -7,8 +8,10 @@ from flax import nnx
 
 from moe_jax.experts import Expert, ExpertParams
 from moe_jax.experts.forms import OUTPUT, bias_name
+from moe_jax.experts.provider import Provider, Spread
 from moe_jax.model.layers import add_bias, linear, random_param, zero_param
 from moe_jax.parameters import Role
+from moe_jax.trees import Leaf
 
 
 class _Weights(nnx.Module):
@@ -55,7 +58,25 @@ class FeedForward(_Weights):
 
 
 class Experts(_Weights):
-    """A layer's routed experts, stacked on the first axis."""
+    """A layer's routed experts, stacked on the first axis.
+
+    Attributes:
+        slots: if they are spread over a mesh for inference, each one's place in the stacks on each
+            device, [E, devices], or -1.
+    """
+
+    slots: nnx.Variable | None = None
+
+    @property
+    def provider(self) -> Provider:
+        return self.params if self.slots is None else Spread(self.params)
+
+    def spread(self, stacks: ExpertParams, slots: Leaf) -> None:
+        """Takes stacks whose first axis is split over all devices of a mesh."""
+        for name, stack in stacks.arrays.items():
+            info = dataclasses.replace(getattr(self, name).info, is_spread=True)
+            setattr(self, name, nnx.Param(stack, info=info))
+        self.slots = nnx.data(nnx.Variable(slots))
 
     @property
     def params(self) -> ExpertParams:

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe_jax.kernels.backends import uses_cpu_inference_kernels
-from moe_jax.kernels.precision import precision_for
+from moe_jax.kernels.products import einsum
 from moe_jax.parameters import Axis, ParamInfo, Role
-from moe_jax.quantization.int8 import converted
 
 _FEW_ROWS = 64  # Up to here a product is bound by memory, which XLA's CPU product reads slowly.
 
@@ -34,8 +33,9 @@ def zero_param(shape: tuple[int, ...], role: Role, axes: tuple[Axis, ...]) -> nn
 
 
 def _products(x: jax.Array, weights: Arrays) -> Arrays:
-    precision = precision_for(x.dtype)
-    return tuple(jnp.inner(x, converted(w, x.dtype), precision=precision) for w in weights)
+    rows = x.reshape(-1, x.shape[-1])
+    results = (einsum("ti,oi->to", rows, weight) for weight in weights)
+    return tuple(y.astype(x.dtype).reshape(*x.shape[:-1], y.shape[-1]) for y in results)
 
 
 @jax.custom_jvp

@@ -1,5 +1,6 @@
 """The Mixture-of-Experts feed-forward block."""
 
+import dataclasses
 from typing import TypedDict, Unpack
 
 import jax
@@ -114,12 +115,14 @@ class MoE(nnx.Module):
         rows = x.reshape(-1, config.d_model)
         experts = routing.experts.reshape(len(rows), routing.experts.shape[-1])
         gates = routing.gates.reshape(experts.shape)
-        weights = self.experts.params if provider is None else provider
+        weights = self.experts.provider if provider is None else provider
+        if provider is None and self.experts.slots is not None:
+            placement = dataclasses.replace(placement or Placement(), slots=self.experts.slots[...])
         if placement is not None:
             y, computed = placement.apply(weights, rows, experts, gates, config.backend)
             routing = routing._replace(computed=computed)
         elif is_for_inference(weights):
-            y = apply_provided(weights, rows, experts, gates, config.backend)
+            y, _ = apply_provided(weights, rows, experts, gates, config.backend)
         else:
             assert isinstance(weights, ExpertParams)
             weights = for_inputs(weights, x.dtype)

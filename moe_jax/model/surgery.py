@@ -26,6 +26,10 @@ def with_moe_settings(model: Transformer, **changes: PyTree) -> Transformer:
     return copy
 
 
+def _has_replaced_routers(model: Transformer) -> bool:
+    return any(".router" in change for change in changes_from_config(model))
+
+
 def with_top_k(model: Transformer, k: int | None) -> Transformer:
     """The same weights, with the k best experts for each token, under the model's own rules."""
     if k is None or k == model.moe.top_k:
@@ -37,7 +41,7 @@ def with_top_k(model: Transformer, k: int | None) -> Transformer:
     changed = with_moe_settings(
         model, top_k=k, normalize_gates=moe.normalize_gates, group_top_k=moe.group_top_k
     )
-    if model.moe.router in ("linear", "mlp") or changes_from_config(model):
+    if model.moe.router in ("linear", "mlp") or _has_replaced_routers(model):
         return changed
     # A user's router may have derived values from k when it was built.
     built = model_shapes(changed.config, changed.moe)

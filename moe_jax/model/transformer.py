@@ -1,8 +1,9 @@
 """A decoder-only transformer whose feed-forward blocks are dense or MoE, layer by layer."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,15 @@ from jax.typing import ArrayLike
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import require
 from moe_jax.experts.rows import as_bits
-from moe_jax.kernels.precision import precision_for
-from moe_jax.model.block import BlockOutput, LayerSpec, layer_specs
+from moe_jax.kernels.products import einsum
+from moe_jax.model.block import LayerSpec, layer_specs
+from moe_jax.model.depth import run_blocks
 from moe_jax.model.layers import RMSNorm, linear, random_param, reads_in_place
 from moe_jax.model.moe import MoE, RoutingOptions
-from moe_jax.parallel.sharding import gathered, split_by_token, with_auto_axes
+from moe_jax.parallel.sharding import NO_MESH, gathered, split_by_token, with_auto_axes
 from moe_jax.quantization.int8 import converted
-from moe_jax.routing import KEEP_ROUTING, Controls, Routing
-from moe_jax.routing.record import routing_specs, stack_layers
+from moe_jax.routing import Controls, Routing
+from moe_jax.routing.record import routing_specs
 from moe_jax.trees import Array
 
 
@@ -87,6 +89,12 @@ class Transformer(nnx.Module):
         """The MoE blocks by layer number, in the order of the routing record."""
         return {i: block.ffn for i, block in enumerate(self.blocks) if isinstance(block.ffn, MoE)}
 
+    def without_blocks(self) -> Self:
+        """Just what `embed` and `unembed` need. It shares those weights."""
+        ends = copy.copy(self)
+        ends.blocks = nnx.List()
+        return ends
+
     def __call__(
         self,
         tokens: ArrayLike,
@@ -112,26 +120,16 @@ class Transformer(nnx.Module):
         mask = None
         if lengths is not None:
             mask = jnp.arange(ids.shape[1])[None] < jnp.asarray(lengths)[:, None]
+        options = RoutingOptions(mask=mask, key=key, step=step, noise=noise, controls=controls)
         rows = jax.typeof(ids).sharding.spec[0]
         records = routing_specs(PartitionSpec(None, rows)) if self.moe_layers else None
         specs = Output._make((PartitionSpec(rows), records))
-        options = RoutingOptions(mask=mask, key=key, step=step, noise=noise, controls=controls)
         return with_auto_axes(Transformer._forward, specs)(self, ids.astype(np.int32), options)
 
     @jax.jit
     def _forward(self, tokens: jax.Array, options: RoutingOptions) -> Output:
-        key = options["key"]
-        x = self.embed(tokens)
-        records = []
-        for layer, block in enumerate(self.blocks):
-            run: Callable[..., BlockOutput] = type(block).__call__
-            if self.config.remat:
-                run = jax.checkpoint(run, policy=KEEP_ROUTING)
-            layer_key = None if key is None else jax.random.fold_in(key, layer)
-            x, _, routing = run(block, x, **options | {"key": layer_key})
-            if routing is not None:
-                records.append(routing)
-        return Output(self.unembed(x), stack_layers(records) if records else None)
+        x, routing = run_blocks(self.config, options, self.embed(tokens), list(self.blocks))
+        return Output(self.unembed(x), routing)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[B, S] -> [B, S, D], the first block's input."""
@@ -145,15 +143,13 @@ class Transformer(nnx.Module):
         if reads_in_place(x, head[...], self.moe.backend):
             (logits,) = linear(x, head, backend=self.moe.backend)
         else:
-            weight = converted(head[...], x.dtype)
-            precision = precision_for(x.dtype)
-            logits = jnp.inner(x, weight, precision=precision, preferred_element_type=jnp.float32)
+            logits = einsum("...td,vd->...tv", x, head[...])
         return logits / self.config.logit_divisor
 
 
 def model_shapes(config: ModelConfig, moe: MoEConfig) -> Transformer:
     """A model whose leaves are only shapes and dtypes."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(NO_MESH):
         return jax.eval_shape(lambda: Transformer(config, moe, rngs=nnx.Rngs(0)))
 
 

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 
 import numpy as np
+from jax.sharding import Mesh
 
 from moe_jax.checkpoints.tensors import Stored
 from moe_jax.errors import RunError, first_line
@@ -16,11 +17,13 @@ from moe_jax.experts import ExpertParams
 from moe_jax.experts.apply import expert_backend
 from moe_jax.experts.provider import Provider
 from moe_jax.kernels.cpu import FAILED, LOADING, READY
+from moe_jax.offload.direct import reads_directly
 from moe_jax.offload.disk import Disk, Job
 from moe_jax.offload.expert_files import ExpertFiles
 from moe_jax.offload.pools import DevicePool, HostPool, Layout
 from moe_jax.offload.prefetch import Lookahead, Predictor, Step, best_first
 from moe_jax.offload.residency import Residency, assign_tiers
+from moe_jax.parallel.mesh import devices_of
 
 _WARM_BATCH = 16
 
@@ -47,6 +50,7 @@ class ExpertCache:
         slots: how many experts the pool holds.
         load: [L, E] from a usage profile, or zeros. The pool starts with the most used.
         backend: that will run them.
+        mesh: over which the pool is spread, if any.
 
     Attributes:
         predictor: what to prefetch by, if anything.
@@ -55,7 +59,13 @@ class ExpertCache:
     """
 
     def __init__(
-        self, files: ExpertFiles, like: ExpertParams, slots: int, load: np.ndarray, backend: str
+        self,
+        files: ExpertFiles,
+        like: ExpertParams,
+        slots: int,
+        load: np.ndarray,
+        backend: str,
+        mesh: Mesh | None = None,
     ) -> None:
         self.files = files
         self._num_experts = load.shape[1]
@@ -63,23 +73,24 @@ class ExpertCache:
         self.predictor: Predictor | None = Lookahead()
         self.barred = np.zeros(load.shape, bool)
         self.unreadable = set[int]()
+        self._disk = Disk([span for layout in layouts for span in layout.spans])
+        weakref.finalize(self, self._disk.close).atexit = False
         self._pool: HostPool | DevicePool
-        if backend in ("auto", "cpu") and expert_backend(backend, like.form, np.float32) == "cpu":
+        may_be_in_place = mesh is None and backend in ("auto", "cpu")
+        if may_be_in_place and expert_backend(backend, like.form, np.float32) == "cpu":
             room = max(layout.room for layout in layouts)
             self._pool = HostPool(slots, room, like, self._num_experts)
         else:
-            self._pool = DevicePool(slots, like)
-        self._disk = Disk([span for layout in layouts for span in layout.spans])
-        weakref.finalize(self, self._disk.close).atexit = False
+            direct = reads_directly(self._disk, layouts[0].spans, devices_of(mesh)[0])
+            self._pool = DevicePool(slots, like, mesh, direct)
         self._stepping = threading.Lock()
         self._counting = threading.Lock()
         self._residency = Residency(assign_tiers(load, slots))
         self.counts = Counts()
         self._prefetches: dict[Job, int] = {}
         self._arrivals = np.zeros(slots)  # When each slot's last read ended.
-        self._asked_at = (
-            0.0  # When the latest layer asked for its experts, which are in `_awaited`.
-        )
+        # When the latest layer asked for its experts, which are in `_awaited`.
+        self._asked_at = 0.0
         self._awaited = np.zeros(0, int)
         self.last_error = ""
         self._last_tokens: np.ndarray | None = None
@@ -175,7 +186,7 @@ class ExpertCache:
                 self.predictor.end(self._chosen)
 
     def provide(self, layer: int, experts: np.ndarray) -> tuple[Provider, np.ndarray]:
-        """A provider of those experts [T, K] of an MoE layer, and the slot [E] of each expert."""
+        """A provider of those experts [T, K] of an MoE layer, and each expert's slot [E, 1]."""
         now = time.perf_counter()
         first = layer * self._num_experts
         self._count_stall()
@@ -196,7 +207,7 @@ class ExpertCache:
         self._awaited = slots
         places = np.full(self._num_experts, -1, np.int32)
         provider, places[wanted] = self._pool.provide(slots)
-        return provider, places
+        return provider, places[:, None]
 
     def prefetch(self, layer: int, ahead: np.ndarray | None) -> None:
         """Reads a coming layer's likely experts while the disk is idle."""

@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -44,19 +44,49 @@ class Span(NamedTuple):
         return -(-self.needed // BLOCK) * BLOCK
 
 
+class Target(Protocol):
+    """Memory that spans are read into."""
+
+    def fill(self, start: int, span: Span, descriptor: int) -> None:
+        """Reads a span of an open file to the place `start`."""
+
+    def read_back(self, start: int, size: int) -> np.ndarray: ...
+
+
+class HostBuffer(NamedTuple):
+    """A `Target` in this process's memory, which is aligned to BLOCK."""
+
+    memory: np.ndarray
+
+    @classmethod
+    def new(cls, size: int) -> HostBuffer:
+        return cls(aligned_empty((size,), np.uint8, BLOCK))
+
+    def fill(self, start: int, span: Span, descriptor: int) -> None:
+        memory = self.memory[start : start + span.room]
+        done = 0
+        while done < span.needed:
+            count = os.preadv(descriptor, [memory[done:].data], span.start + done)
+            done += count
+            if done < span.needed and (not count or count % BLOCK):
+                raise OSError(errno.EIO, "it is shorter than it was", str(span.file))
+
+    def read_back(self, start: int, size: int) -> np.ndarray:
+        return self.memory[start : start + size]
+
+    def as_array(self) -> np.ndarray:
+        return self.memory
+
+
 @dataclasses.dataclass(eq=False)
 class Job:
-    """Spans to read one after another into `memory`. `finished` gets it and its error."""
+    """Spans to read one after another into `target`. `finished` gets it and its error."""
 
     spans: list[Span]
-    memory: np.ndarray
+    target: Target
     finished: Callable[[Job, Exception | None], None]
     made: float = dataclasses.field(default_factory=time.perf_counter)
     begun: float = 0
-
-
-def _checksum(memory: np.ndarray, span: Span) -> int:
-    return hash(memory[: min(span.needed, _CHECKED_BYTES)].tobytes())
 
 
 def _open(path: Path) -> int:
@@ -69,24 +99,20 @@ def _open(path: Path) -> int:
         return os.open(path, os.O_RDONLY)
 
 
-def _fill(memory: np.ndarray, span: Span, held: int | None) -> None:
+def _fill(target: Target, start: int, span: Span, held: int | None) -> int:
+    """Returns a checksum of the span's first bytes."""
     descriptor = _open(span.file) if held is None else held
-    done = 0
     try:
-        while done < span.needed:
-            count = os.preadv(descriptor, [memory[done : span.room].data], span.start + done)
-            done += count
-            if done < span.needed and (not count or count % BLOCK):
-                raise OSError(errno.EIO, "it is shorter than it was", str(span.file))
+        target.fill(start, span, descriptor)
     finally:
         if held is None:
             os.close(descriptor)
+    return hash(target.read_back(start, min(span.needed, _CHECKED_BYTES)).tobytes())
 
 
 def _first_checksum(span: Span, held: int | None) -> int:
-    memory = aligned_empty((_CHECKED_BYTES,), np.uint8, BLOCK)
-    _fill(memory, span._replace(needed=min(span.needed, _CHECKED_BYTES)), held)
-    return _checksum(memory, span)
+    first_bytes = span._replace(needed=min(span.needed, _CHECKED_BYTES))
+    return _fill(HostBuffer.new(_CHECKED_BYTES), 0, first_bytes, held)
 
 
 def _hurry_this_thread() -> None:
@@ -139,21 +165,20 @@ class Disk:
             self._urgent.extend([None] * _THREADS)
             self._changed.notify_all()
 
-    def _read_span(self, memory: np.ndarray, span: Span, held: int | None) -> None:
-        _fill(memory, span, held)
-        if _checksum(memory, span) != self._checksums[span]:
+    def _read_span(self, target: Target, start: int, span: Span, held: int | None) -> None:
+        if _fill(target, start, span, held) != self._checksums[span]:
             raise OSError(errno.EIO, "it has been overwritten", str(span.file))
 
-    def _read(self, job: Job) -> None:
-        memory = job.memory
-        for span in job.spans:
+    def read_now(self, spans: list[Span], target: Target) -> None:
+        """On the caller's thread."""
+        start = 0
+        for span in spans:
+            held = None if span in self._by_name else self._files[span.file]
             try:
-                self._read_span(
-                    memory, span, None if span in self._by_name else self._files[span.file]
-                )
+                self._read_span(target, start, span, held)
             except OSError:  # A damaged file may have been restored under its name.
-                self._read_span(memory, span, None)
-            memory = memory[span.room :]
+                self._read_span(target, start, span, None)
+            start += span.room
 
     def _serve(self) -> None:
         _hurry_this_thread()
@@ -168,7 +193,7 @@ class Disk:
                 return
             job.begun = time.perf_counter()
             try:
-                self._read(job)
+                self.read_now(job.spans, job.target)
             except Exception as error:  # Whatever it is, a kernel may be waiting for the outcome.
                 job.finished(job, error)
             else:

@@ -1,30 +1,113 @@
-"""Loads a model for the engine: whole, or with its experts behind a cache."""
+"""Loads a model for the engine: whole or with its experts behind a cache, on a device or a mesh."""
 
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.loading import read_model
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.errors import require
+from moe_jax.experts import ExpertParams
+from moe_jax.kernels.backends import target_platform
 from moe_jax.model import Transformer
 from moe_jax.offload.cache import ExpertCache
 from moe_jax.offload.expert_files import ExpertFiles
 from moe_jax.offload.pools import Layout
 from moe_jax.offload.residency import count_slots
+from moe_jax.offload.slots import spread_stacks
 from moe_jax.offload.usage import read_usage
-from moe_jax.parallel.memory import check_fits
-from moe_jax.trees import with_leaves
-from moe_jax.units import parse_size
+from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device, check_fits
+from moe_jax.parallel.mesh import MeshOption, inference_mesh
+from moe_jax.parallel.placement import place_layers, slots_of
+from moe_jax.parallel.sharding import as_used
+from moe_jax.trees import count_bytes, named_leaves, with_leaves
+from moe_jax.units import parse_size, size_text
+
+log = logging.getLogger(__name__)
+
+_READERS = 4
+
+Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
 class Loaded(NamedTuple):
     model: Transformer  # With a cache, its experts' arrays have no rows.
     cache: ExpertCache | None = None
+
+
+def _engine_dtype(checkpoint: Checkpoint, dtype: DTypeLike | None) -> DTypeLike | None:
+    """A run saves float32 weights. If it computes in bfloat16, each step would convert them all."""
+    computes_in_bfloat16 = checkpoint.model.dtype == "bfloat16" and target_platform() != "cpu"
+    if dtype is None and checkpoint.dtype == "float32" and computes_in_bfloat16:
+        return "bfloat16"
+    return dtype
+
+
+def _dense_shapes(pieces: Pieces, mesh: Mesh | None) -> Shapes:
+    """Of all but the routed experts."""
+    shapes = pieces.shapes if mesh is None else named_leaves(as_used(pieces.model, mesh))
+    return {name: leaf for name, leaf in shapes.items() if pieces.infos[name].role != "expert"}
+
+
+def _without_experts(pieces: Pieces, dense: Shapes, mesh: Mesh | None) -> Transformer:
+    weights = pieces.checkpoint.read(dense)
+    place = mesh and NamedSharding(mesh, PartitionSpec())
+    for name, stack in pieces.shapes.items():
+        if name not in dense:
+            weights[name] = jax.device_put(np.empty((0, *stack.shape[1:]), stack.dtype), place)
+    return with_leaves(pieces.model, (weights[name] for name in pieces.shapes))
+
+
+def _read_stacks(pieces: Pieces, layer: int, holds: np.ndarray, mesh: Mesh) -> ExpertParams:
+    """A layer's experts in their slots [devices, slots]. An empty slot gets expert 0."""
+    experts = pieces.experts(layer, np.maximum(holds, 0).ravel().tolist())
+    parts = []
+    for device in mesh.devices.flat:
+        own = (next(experts) for _ in range(holds.shape[1]))
+        parts.append(jax.device_put(jax.tree.map(lambda *rows: np.stack(rows), *own), device))
+    return spread_stacks(parts, mesh)
+
+
+def _spread_over(mesh: Mesh, pieces: Pieces, load: np.ndarray | None) -> Transformer:
+    layers = pieces.checkpoint.model.moe_layers
+    count = pieces.checkpoint.moe.num_experts
+    placements = place_layers(len(layers), count, mesh.size, load)
+    dense = _dense_shapes(pieces, mesh)
+    expert_bytes = sum(holds.shape[1] * count_bytes(pieces.expert_like) for holds in placements)
+    advice = "; use more devices, or --expert_memory"
+    check_fits(dense, "for its weights", advice, expert_bytes)
+    if (size := bytes_per_device(dense) + expert_bytes) > NOTICEABLE_BYTES:
+        log.info("Loading %s of weights onto each device", size_text(size))
+    model = _without_experts(pieces, dense, mesh)
+
+    def fill(layer: int, holds: np.ndarray) -> None:
+        slots = jax.device_put(slots_of(holds, count), NamedSharding(mesh, PartitionSpec()))
+        model.moe_layers[layer].experts.spread(_read_stacks(pieces, layer, holds, mesh), slots)
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(fill, layers, placements))
+    return model
+
+
+def _behind_a_cache(pieces: Pieces, budget: int, load: np.ndarray, mesh: Mesh | None) -> Loaded:
+    files = ExpertFiles(pieces)
+    room = max(Layout.of(matrices).room for matrices in files.places)
+    devices = mesh.size if mesh else 1
+    slots = count_slots(budget, room, len(load), load.shape[1], devices)
+    dense = _dense_shapes(pieces, mesh)
+    pool_bytes = -(-slots // devices) * room
+    check_fits(dense, "for its dense weights and --expert_memory", more_bytes=pool_bytes)
+    files.fill()
+    model = _without_experts(pieces, dense, mesh)
+    params = next(iter(model.moe_layers.values())).experts.params
+    return Loaded(model, ExpertCache(files, params, slots, load, model.moe.backend, mesh))
 
 
 def load_for_engine(
@@ -33,37 +116,25 @@ def load_for_engine(
     expert_memory: int | str | None = None,
     profile: str | Path | None = None,
     reserved: np.ndarray | None = None,
+    mesh: MeshOption | None = None,
 ) -> Loaded:
-    """`expert_memory` is the cache's budget, such as "600MB", and `profile` decides its start.
-    The experts that are True in `reserved` [L, E] stay in it."""
-    if expert_memory is None:
-        require(profile is None, "--profile needs --expert_memory")
-        return Loaded(read_model(checkpoint, dtype))
-    budget = parse_size(str(expert_memory), "--expert_memory")
+    """The arguments are those of `Generator`. Experts that are True in `reserved` [L, E] stay in
+    the cache."""
+    mesh = inference_mesh(mesh)
+    dtype = _engine_dtype(checkpoint, dtype)
     layers = checkpoint.model.moe_layers
-    require(layers, f"{checkpoint.name} is a dense model, so --expert_memory does not apply")
-    require(checkpoint.folder, "expert_memory needs a model's folder or name")
-    require(jax.sharding.get_mesh().size <= 1, "--expert_memory works on one device, not a mesh")
-
-    pieces = Pieces(checkpoint, dtype)
     count = checkpoint.moe.num_experts
-    load = read_usage(profile, layers, count) if profile else np.zeros((len(layers), count))
-    load = load if reserved is None else np.where(reserved, np.inf, load)
-    files = ExpertFiles(pieces)
-    room = max(Layout.of(matrices).room for matrices in files.places)
-    slots = count_slots(budget, room, len(layers), count)
-
-    dense = {
-        name: leaf for name, leaf in pieces.shapes.items() if pieces.infos[name].role != "expert"
-    }
-    pool = dense["embedding"].update(shape=(slots, room), dtype=np.dtype(np.uint8))
-    check_fits((dense, pool), "for its dense weights and --expert_memory")
-    files.fill()
-    weights = pieces.weights(dense)
-    leaves = (
-        weights[name] if name in dense else jax.device_put(np.empty((0, *w.shape[1:]), w.dtype))
-        for name, w in pieces.shapes.items()
-    )
-    model = with_leaves(pieces.model, leaves)
-    params = model.moe_layers[layers[0]].experts.params
-    return Loaded(model, ExpertCache(files, params, slots, load, model.moe.backend))
+    has_use = expert_memory is not None or mesh is not None
+    require(has_use or profile is None, "--profile needs --expert_memory or --mesh")
+    load = read_usage(profile, layers, count) if profile else None
+    with jax.set_mesh(None):
+        if expert_memory is None and mesh is None:
+            return Loaded(read_model(checkpoint, dtype))
+        if expert_memory is None and mesh is not None:
+            return Loaded(_spread_over(mesh, Pieces(checkpoint, dtype), load))
+        budget = parse_size(str(expert_memory), "--expert_memory")
+        require(layers, f"{checkpoint.name} is a dense model, so --expert_memory does not apply")
+        require(checkpoint.folder, "expert_memory needs a model's folder or name")
+        load = np.zeros((len(layers), count)) if load is None else load
+        load = load if reserved is None else np.where(reserved, np.inf, load)
+        return _behind_a_cache(Pieces(checkpoint, dtype), budget, load, mesh)

@@ -7,13 +7,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from moe_jax.checkpoints.tensors import Stored, aligned_empty
 from moe_jax.experts import ExpertParams
-from moe_jax.experts.provider import InPlace, Provider
-from moe_jax.experts.rows import as_bits
+from moe_jax.experts.provider import InPlace, Provider, Spread
 from moe_jax.kernels.cpu import FAILED, LOADING
-from moe_jax.offload.disk import BLOCK, Span
+from moe_jax.offload.direct import DeviceBuffer
+from moe_jax.offload.disk import BLOCK, HostBuffer, Span, Target
+from moe_jax.offload.slots import put_expert, spread_stacks, update_slot, with_expert
+from moe_jax.parallel.mesh import devices_of
 from moe_jax.trees import with_leaves
 
 
@@ -58,11 +61,11 @@ class HostPool:
         self.states = np.full(slots, LOADING, np.int64)
         self._addresses[:, 3] = self.states.ctypes.data + 8 * np.arange(slots)
 
-    def target(self, slot: int, layout: Layout) -> np.ndarray:
+    def target(self, slot: int, layout: Layout) -> Target:
         """Where to read the expert that is to have a slot."""
         memory = self._memory[slot]
         self._addresses[slot, :3] = [memory.ctypes.data + start for start in layout.starts]
-        return memory
+        return HostBuffer(memory)
 
     def provide(self, slots: np.ndarray) -> tuple[Provider, np.ndarray]:
         """A provider of the slots' experts, best taken in that order, and their numbers in it."""
@@ -76,37 +79,71 @@ class HostPool:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def put_expert(pool: ExpertParams, slot: int, matrices: ExpertParams) -> ExpertParams:
-    return jax.tree.map(
-        lambda w, matrix: as_bits(w).at[slot].set(as_bits(matrix)).view(w.dtype), pool, matrices
-    )
+def _with_bytes(
+    stacks: ExpertParams, slot: int, memory: jax.Array, starts: np.ndarray
+) -> ExpertParams:
+    """Fills a slot from bytes in which the expert's arrays begin at `starts`."""
+    arrays = []
+    for stack, start in zip(stacks, starts, strict=True):
+        own = jax.lax.dynamic_slice_in_dim(memory, start, stack.nbytes // len(stack))
+        arrays.append(own.view(stack.dtype).reshape(stack.shape[1:]))
+    return with_expert(stacks, slot, with_leaves(stacks, arrays))
 
 
 class DevicePool:
-    """Arrays on the default device, filled through host memory that is freed after each copy."""
+    """Arrays on one device or spread over a mesh. Each expert is read into a buffer of its own,
+    which is freed once it has been copied to its slot.
 
-    def __init__(self, slots: int, like: ExpertParams) -> None:
-        self._arrays = jax.tree.map(lambda w: jnp.zeros((slots, *w.shape[1:]), w.dtype), like)
-        self._staged: dict[int, tuple[np.ndarray, Layout]] = {}
+    Neighbouring slots are on different devices, so that the most used experts are spread too.
+
+    Attributes:
+        states: by slot, LOADING, READY or FAILED.
+    """
+
+    def __init__(self, slots: int, like: ExpertParams, mesh: Mesh | None, direct: bool) -> None:
+        self._devices = devices_of(mesh)
+        self._per_device = -(-slots // len(self._devices))
+        self._direct = direct
+
+        def zeros_on(device: jax.Device) -> ExpertParams:
+            shape = (self._per_device,)
+            return jax.tree.map(
+                lambda w: jnp.zeros(shape + w.shape[1:], w.dtype, device=device), like
+            )
+
+        parts = list(map(zeros_on, self._devices))
+        self._is_spread = mesh is not None
+        self._arrays = parts[0] if mesh is None else spread_stacks(parts, mesh)
+        self._staged: dict[int, tuple[HostBuffer | DeviceBuffer, Layout]] = {}
         self.states = np.full(slots, LOADING, np.int64)
 
-    def target(self, slot: int, layout: Layout) -> np.ndarray:
-        self._staged[slot] = aligned_empty((layout.room,), np.uint8, BLOCK), layout
-        return self._staged[slot][0]
+    def _rows[Slots: (int, np.ndarray)](self, slots: Slots) -> Slots:
+        count = len(self._devices)
+        return slots % count * self._per_device + slots // count
+
+    def target(self, slot: int, layout: Layout) -> Target:
+        device = self._devices[slot % len(self._devices)]
+        buffer = DeviceBuffer(layout.room, device) if self._direct else HostBuffer.new(layout.room)
+        self._staged[slot] = buffer, layout
+        return buffer
+
+    def _copy_in(self, slot: int, buffer: HostBuffer | DeviceBuffer, layout: Layout) -> None:
+        has_failed = self.states[slot] == FAILED
+        # All ones are NaN in every float type.
+        memory = np.full(layout.room, 0xFF, np.uint8) if has_failed else buffer.as_array()
+        fill = functools.partial(_with_bytes, memory=memory, starts=np.array(layout.starts))
+        self._arrays = update_slot(self._arrays, self._rows(slot), fill)
 
     def provide(self, slots: np.ndarray) -> tuple[Provider, np.ndarray]:
         while (self.states[slots] == LOADING).any():
             time.sleep(1e-4)
-        for slot in [slot for slot in self._staged if self.states[slot] != LOADING]:
-            memory, layout = self._staged.pop(slot)
-            if self.states[slot] == FAILED:
-                memory[:] = 0xFF  # NaN, in every float type.
-            matrices = (
-                np.ndarray(w.shape[1:], w.dtype, memory, start)
-                for w, start in zip(self._arrays, layout.starts, strict=True)
-            )
-            self._arrays = put_expert(self._arrays, slot, with_leaves(self._arrays, matrices))
-        return self._arrays, slots
+        arrived = [slot for slot in self._staged if self.states[slot] != LOADING]
+        buffers = {slot: self._staged.pop(slot) for slot in arrived}
+        for slot, (buffer, layout) in buffers.items():
+            self._copy_in(slot, buffer, layout)
+        if self._direct and buffers:  # CuPy would hand out a freed buffer that is still being read.
+            jax.block_until_ready(self._arrays)
+        return Spread(self._arrays) if self._is_spread else self._arrays, self._rows(slots)
 
     def overwrite(self, slot: int, _layout: Layout, matrices: ExpertParams) -> None:
-        self._arrays = put_expert(self._arrays, slot, matrices)
+        self._arrays = put_expert(self._arrays, self._rows(int(slot)), matrices)

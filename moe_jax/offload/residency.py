@@ -1,5 +1,6 @@
 """Which experts stay in a fixed number of slots. An expert's *key* is layer · E + its number."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +19,17 @@ class Tiers(NamedTuple):
     on_disk: np.ndarray
 
 
-def count_slots(budget: int, slot_bytes: int, layers: int, num_experts: int) -> int:
-    """How many experts a budget holds. A prompt needs all of a layer's at once."""
-    least = -(-num_experts * slot_bytes // 1000) * 1000
+def count_slots(
+    budget: int, slot_bytes: int, layers: int, num_experts: int, devices: int = 1
+) -> int:
+    """How many experts a budget on each device holds. A prompt needs all of a layer's at once."""
+    least = math.ceil(num_experts / devices) * slot_bytes
     require(
-        budget >= num_experts * slot_bytes,
-        f"--expert_memory must be at least {least // 1000}kB, for a layer's {num_experts} experts",
+        budget >= least,
+        f"--expert_memory must be at least {math.ceil(least / 1000)}kB, "
+        f"for a layer's {num_experts} experts",
     )
-    return min(budget // slot_bytes, layers * num_experts)
+    return min(budget // slot_bytes * devices, layers * num_experts)
 
 
 def assign_tiers(load: np.ndarray, slots: int) -> Tiers:

@@ -10,22 +10,39 @@ import numpy as np
 from moe_jax.checkpoints.pieces import Pieces, one_after_another, read_expert
 from moe_jax.checkpoints.tensors import Stored
 from moe_jax.experts import ExpertParams
-from moe_jax.experts.provider import Provider, apply_provided
+from moe_jax.experts.provider import Provider, Spread, apply_provided
+from moe_jax.model.feed_forward import Experts
 from moe_jax.offload.loading import Loaded
-from moe_jax.offload.pools import put_expert
+from moe_jax.offload.slots import put_expert
+from moe_jax.parallel.mesh import mesh_of
 
-_apply = jax.jit(apply_provided, static_argnums=4)
+_apply = jax.jit(apply_provided, static_argnums=(4, 5))
 
 
 def outputs_of(
     provider: Provider, numbers: Sequence[int] | np.ndarray, x: np.ndarray, backend: str
 ) -> np.ndarray:
-    """[M, N, D] of M of a provider's experts, each for all of x [N, D]."""
-    experts = np.repeat(np.asarray(numbers, np.int32), len(x))[:, None]
-    tokens = np.tile(x, (len(numbers), 1))
+    """[M, N, D] of M of a provider's experts, each for all of x [N, D].
+
+    `numbers` may also be [M, N], for an expert whose replicas share the tokens.
+    """
+    count = len(numbers)
+    by_token = np.broadcast_to(np.reshape(numbers, (count, -1)), (count, len(x)))
+    experts = by_token.reshape(-1, 1).astype(np.int32)
+    gates = np.ones(experts.shape, np.float32)
+    distinct = count * (jax.device_count() if isinstance(provider, Spread) else 1)
     backend = "xla" if backend == "mosaic" else backend  # Which takes no float32 inputs.
-    y = _apply(provider, tokens, experts, np.ones(experts.shape, np.float32), backend)
-    return np.asarray(y, np.float32).reshape(len(numbers), *x.shape)
+    with jax.set_mesh(mesh_of(provider) if isinstance(provider, Spread) else None):
+        y, _ = _apply(provider, np.tile(x, (count, 1)), experts, gates, backend, distinct)
+    return np.asarray(y, np.float32).reshape(count, *x.shape)
+
+
+def _slots(experts: Experts, expert: int) -> np.ndarray:
+    """Those that hold it in a layer's stacks."""
+    if experts.slots is None:
+        return np.array([expert])
+    slots = np.asarray(experts.slots.get_raw_value())[expert]
+    return slots[slots >= 0]
 
 
 def mean_cosines(outputs: np.ndarray) -> np.ndarray:
@@ -41,8 +58,9 @@ def expert_outputs(loaded: Loaded, layer: int, experts: Sequence[int], x: np.nda
     backend = loaded.model.moe.backend
     if loaded.cache:
         return outputs_of(*loaded.cache.borrow(layer, np.asarray(experts)), x, backend)
-    module = list(loaded.model.moe_layers.values())[layer]
-    return outputs_of(module.experts.params, experts, x, backend)
+    module = list(loaded.model.moe_layers.values())[layer].experts
+    slots = np.array([np.resize(_slots(module, expert), len(x)) for expert in experts])
+    return outputs_of(module.provider, slots, x, backend)
 
 
 class ExpertStore:
@@ -103,7 +121,8 @@ class ExpertStore:
             return
         layer, expert = divmod(key, self.shape[1])
         module = self._modules[layer].experts
-        module.set_params(put_expert(module.params, expert, matrices))
+        for slot in _slots(module, expert).tolist():
+            module.set_params(put_expert(module.params, slot, matrices))
         self.rebind(layer)
 
     def reload(self, key: int) -> None:

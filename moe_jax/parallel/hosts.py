@@ -5,11 +5,12 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
 
 from moe_jax.errors import LOST_PEER, InputError, RunError, first_line
 
@@ -92,6 +93,24 @@ def _from_all(values: np.ndarray) -> np.ndarray:
 
 def largest(value: int) -> int:
     return int(_from_all(np.array(value, np.int32)).max())
+
+
+def largest_later(values: Callable[[], Sequence[int]]) -> Callable[[], Sequence[int]]:
+    """Starts to find each value's largest over all processes. The result waits for the answer.
+
+    Work that is queued on the devices in between is not waited for.
+    """
+    if jax.process_count() == 1:
+        return values
+    mesh = jax.sharding.Mesh(jax.devices(), "device")
+    own = np.tile(np.array(values(), np.int32), (jax.local_device_count(), 1))
+    by_device = jax.make_array_from_process_local_data(NamedSharding(mesh, jax.P("device")), own)
+    found = jax.jit(_largest_of_rows, out_shardings=NamedSharding(mesh, jax.P()))(by_device)
+    return found.tolist
+
+
+def _largest_of_rows(rows: jax.Array) -> jax.Array:
+    return rows.max(0)
 
 
 def meet() -> None:

@@ -5,7 +5,7 @@ import math
 import jax
 
 from moe_jax.errors import InputError
-from moe_jax.limits import memory_limit
+from moe_jax.limits import GPU_SHARE, has_gpu_share, memory_limit
 from moe_jax.trees import PyTree
 
 NOTICEABLE_BYTES = 10**9  # Reading or writing more takes long enough to say so.
@@ -19,13 +19,29 @@ def bytes_per_device(shapes: PyTree) -> int:
     )
 
 
-def check_fits(shapes: PyTree, purpose: str, advice: str = "") -> None:
-    """Refuses arrays that cannot fit even before activations are counted."""
+def _larger_share(device: jax.Device) -> str:
+    is_limited = device.platform == "gpu" and not has_gpu_share()
+    return f". JAX takes 75% of a GPU unless {GPU_SHARE} is set" if is_limited else ""
+
+
+def check_fits(shapes: PyTree, purpose: str, advice: str = "", more_bytes: int = 0) -> None:
+    """Refuses arrays that cannot fit, with `more_bytes` beside them on each device."""
     devices = list(jax.tree.leaves(shapes)[0].sharding.addressable_devices)
     available = (devices[0].memory_stats() or {}).get("bytes_limit", memory_limit() / len(devices))
-    needed = bytes_per_device(shapes)
+    needed = bytes_per_device(shapes) + more_bytes
     if needed > available:
         raise InputError(
             f"the model needs {needed / 1e9:,.1f} GB {purpose} on each device, "
-            f"and a device has {available / 1e9:,.1f} GB{advice}"
+            f"and a device has {available / 1e9:,.1f} GB{advice}{_larger_share(devices[0])}"
+        )
+
+
+def check_room(device: jax.Device, needed: int, name: str, advice: str) -> None:
+    """Refuses more bytes than an accelerator has left."""
+    statistics = device.memory_stats() or {}
+    left = statistics.get("bytes_limit", math.inf) - statistics.get("bytes_in_use", 0)
+    if needed > left:
+        raise InputError(
+            f"{name} needs {needed / 1e9:,.1f} GB on each device, "
+            f"and the weights leave {left / 1e9:,.1f} GB{advice}{_larger_share(device)}"
         )

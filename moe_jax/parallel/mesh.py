@@ -3,18 +3,22 @@
 import itertools
 import logging
 import math
+import re
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from moe_jax.config import Config
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, require
+from moe_jax.trees import PyTree
 
 log = logging.getLogger(__name__)
 
 AXES = ("data", "expert", "model")
 Shape = tuple[int, int, int]
+MeshOption = str | Mapping[str, int] | Mesh  # Such as "expert=4,model=2".
 
 
 def _name(shape: Shape) -> str:
@@ -104,3 +108,37 @@ def make_mesh(data: int = 1, expert: int = 1, model: int = 1) -> Mesh:
             *(_name(shape), size, jax.device_count()),
         )
     return Mesh(np.reshape(devices, shape), AXES, (AxisType.Auto,) * len(AXES))
+
+
+def parse_mesh(sizes: str | Mapping[str, int]) -> dict[str, int]:
+    """The sizes of the axes `expert` and `model`, from a text such as "expert=4,model=2"."""
+    text = sizes if isinstance(sizes, str) else ",".join(f"{k}={v}" for k, v in sizes.items())
+    parts = [re.fullmatch(r"\s*(expert|model)\s*=\s*([1-9]\d{0,5})\s*", p) for p in text.split(",")]
+    found = {part[1]: int(part[2]) for part in parts if part}
+    require(
+        len(found) == len(parts),
+        f"--mesh gives the sizes of expert and model, as in expert=4,model=2, not {text!r}",
+    )
+    return found
+
+
+def inference_mesh(option: MeshOption | None) -> Mesh | None:
+    """The mesh that an option names, or else that of `jax.set_mesh`. None for a single device."""
+    mesh = jax.sharding.get_mesh() if option is None else option
+    if not isinstance(mesh, Mesh):
+        mesh = make_mesh(**parse_mesh(mesh))
+    if mesh.size <= 1:
+        return None
+    require(not mesh.is_multi_process, "inference needs a mesh within one process")
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)
+
+
+def mesh_of(tree: PyTree) -> Mesh | None:
+    """The mesh that a tree's first array lies on. None for a single device."""
+    sharding = getattr(jax.tree.leaves(tree)[0], "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
+    return inference_mesh(mesh) if isinstance(mesh, Mesh) else None
+
+
+def devices_of(mesh: Mesh | None) -> list[jax.Device]:
+    return jax.local_devices()[:1] if mesh is None else list(mesh.devices.flat)

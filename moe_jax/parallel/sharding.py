@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.experts import ExpertParams
 from moe_jax.parameters import ParamInfo, map_parameters
+from moe_jax.quantization.int8 import is_int8
 from moe_jax.trees import Leaf, PyTree
 
 TOKEN_AXES = ("data", "expert")
@@ -20,6 +21,7 @@ TOKEN_AXES = ("data", "expert")
 Axes = tuple[str, ...]
 
 AnyMesh = Mesh | AbstractMesh
+NO_MESH = AbstractMesh((), ())
 
 _SPLIT_OVER_MODEL = ("hidden", "heads", "vocab")
 
@@ -56,10 +58,11 @@ def axes_size(mesh: AnyMesh, axes: Axes) -> int:
     return math.prod(mesh.shape.get(axis, 1) for axis in axes)
 
 
-def _parameter_spec(
-    mesh: AnyMesh, shape: tuple[int, ...], info: ParamInfo, storage: Axes
-) -> PartitionSpec:
+def _parameter_spec(mesh: AnyMesh, leaf: Leaf, info: ParamInfo, storage: Axes) -> PartitionSpec:
     """`storage` are the mesh axes over which it is split only to save memory."""
+    shape = leaf.shape
+    if info.is_spread:
+        return PartitionSpec(mesh.axis_names)
     if len(info.axes) < 2:
         return PartitionSpec()
     axes = (None,) * (len(shape) - len(info.axes)) + info.axes  # Layers, as `scan` stacks them.
@@ -67,11 +70,13 @@ def _parameter_spec(
     if "expert" in axes:
         storage = tuple(axis for axis in storage if axis != "expert")
     wide = next((i for i, axis in enumerate(axes) if axis in _SPLIT_OVER_MODEL), None)
+    if wide == len(shape) - 1 and is_int8(leaf):  # Each of its rows must stay with its scale.
+        wide -= 1
     if wide is not None and shape[wide] % axes_size(mesh, ("model",)) == 0:
         splits[wide] = ("model",)
     elif storage:  # A router, or a vocabulary of an awkward size: used whole, but stored split.
         storage = (*storage, "model")
-    if info.is_matrix:
+    if info.is_matrix and storage:
         splits[axes.index("embed") if "embed" in axes else -2] = storage
     return fitting_spec(mesh, shape, *splits)
 
@@ -80,7 +85,7 @@ def _map_specs[Tree](
     function: Callable[[PyTree, PartitionSpec], object], tree: Tree, mesh: AnyMesh, storage: Axes
 ) -> Tree:
     def visit(leaf: Leaf, info: ParamInfo) -> object:
-        return function(leaf, _parameter_spec(mesh, leaf.shape, info, storage))
+        return function(leaf, _parameter_spec(mesh, leaf, info, storage))
 
     def visit_node(node: PyTree) -> PyTree:
         if not isinstance(node, ExpertParams):
@@ -137,11 +142,24 @@ def gathered[Tree](tree: Tree) -> Tree:
     return tree if mesh is None else _map_specs(jax.lax.with_sharding_constraint, tree, mesh, ())
 
 
-def as_used[Tree](shapes: Tree, mesh: AbstractMesh) -> Tree:
+def as_used[Tree](shapes: Tree, mesh: AnyMesh) -> Tree:
     """Shapes, with the shardings that `gathered` gives."""
     return _map_specs(
         lambda leaf, spec: leaf.update(sharding=NamedSharding(mesh, spec)), shapes, mesh, ()
     )
+
+
+def replicated[Tree](tree: Tree) -> Tree:
+    """Has every device hold all of it."""
+    if current_mesh() is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, PartitionSpec())
+
+
+def head_axes(mesh: AnyMesh, heads: int) -> PartitionSpec:
+    """Splits the second axis of the KV cache or a step's heads [:, heads, ...] as far as it can."""
+    others = (axis for axis in mesh.axis_names if axis != "model")
+    return fitting_spec(mesh, (1, heads), (), ("model", *others))
 
 
 def split_by_token(x: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from moe_jax.trees import Array, Leaf, PyTree
+from moe_jax.trees import Leaf, PyTree
 
 SCALE_BYTES = 4
 
@@ -37,9 +37,11 @@ def _quantised(weight: jax.Array) -> jax.Array:
     return jnp.concatenate([values.astype(jnp.int8), scale.view(jnp.int8)], -1)
 
 
-def _widened(weight: Array) -> jax.Array:
-    values, scale = jnp.split(weight, [weight.shape[-1] - SCALE_BYTES], -1)
-    return values.astype(jnp.float32) * scale.view(jnp.float32)
+def codes_and_scales(weight: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """[..., out, in] and [..., out]. Floats are their own codes, and have no scales."""
+    if not is_int8(weight):
+        return weight, None
+    return weight[..., :-SCALE_BYTES], weight[..., -SCALE_BYTES:].view(jnp.float32)[..., 0]
 
 
 def converted(weight: PyTree, dtype: DTypeLike) -> jax.Array:
@@ -47,5 +49,7 @@ def converted(weight: PyTree, dtype: DTypeLike) -> jax.Array:
     if weight.dtype == dtype:
         return weight
     if is_int8(weight):
-        return _widened(weight).astype(dtype)
+        codes, scales = codes_and_scales(jnp.asarray(weight))
+        assert scales is not None
+        return (codes.astype(jnp.float32) * scales[..., None]).astype(dtype)
     return _quantised(weight) if jnp.dtype(dtype) == jnp.int8 else weight.astype(dtype)

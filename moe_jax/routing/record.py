@@ -1,6 +1,7 @@
 """What goes into the router beside the tokens, and what comes out."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -115,15 +116,19 @@ class Routing(NamedTuple):
     computed: Computed | None = None
 
 
-def stack_layers(records: list[Routing]) -> Routing:
+def stack_layers(records: list[Routing], join: Callable[..., jax.Array] = jnp.stack) -> Routing:
     """Where only some routers have a loss or a metric, the other layers get 0 or NaN for it."""
-    no_losses = {name: jnp.float32(0) for record in records for name in record.losses}
-    no_metrics = {name: jnp.float32(jnp.nan) for record in records for name in record.metrics}
-    alike = [
-        record._replace(losses=no_losses | record.losses, metrics=no_metrics | record.metrics)
-        for record in records
-    ]
-    return jax.tree.map(lambda *layers: jnp.stack(layers), *alike)
+    losses = {name for record in records for name in record.losses}
+    metrics = {name for record in records for name in record.metrics}
+
+    def with_all_names(record: Routing) -> Routing:
+        zero = jnp.zeros(jnp.shape(record.z_loss), jnp.float32)
+        return record._replace(
+            losses=dict.fromkeys(losses, zero) | record.losses,
+            metrics=dict.fromkeys(metrics, zero + jnp.nan) | record.metrics,
+        )
+
+    return jax.tree.map(lambda *layers: join(layers), *map(with_all_names, records))
 
 
 def routing_specs(tokens: PartitionSpec) -> PyTree:

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from moe_jax.kernels.backends import target_platform
+
 # A policy for `jax.checkpoint`. Recomputed logits may round differently and flip a near-tie,
 # which would send the gradient to an expert that the forward pass never used.
 KEEP_ROUTING = jax.checkpoint_policies.save_only_these_names("moe_experts")
@@ -47,7 +49,7 @@ def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """
     values = jnp.where(jnp.isnan(values), jnp.inf, values)
     count = values.shape[-1]
-    if jax.default_backend() == "gpu" and values.size * count <= _MAX_PAIRS:
+    if target_platform() == "gpu" and values.size * count <= _MAX_PAIRS:
         return _top_k_by_rank(values, k)
     places = jax.lax.broadcasted_iota(jnp.float32, values.shape, values.ndim - 1)
     best = []

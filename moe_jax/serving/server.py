@@ -18,6 +18,7 @@ from moe_jax.errors import InputError, RunError, first_line, require
 from moe_jax.locks import locked
 from moe_jax.operations.settings import Settings, read_settings
 from moe_jax.operations.tenants import Tenants
+from moe_jax.parallel.mesh import parse_mesh
 from moe_jax.serving.app import make_app
 from moe_jax.serving.connection import Connection
 from moe_jax.serving.guards import check_origins, is_loopback
@@ -70,6 +71,7 @@ def serve(
     backend: Backend | None = None,
     expert_memory: str | None = None,
     profile: str | None = None,
+    mesh: str | None = None,
 ) -> bool:
     """Serves until SIGTERM or Ctrl-C. `moe-jax serve --help` has the options.
 
@@ -89,7 +91,14 @@ def serve(
     checkpoint = open_checkpoint(source, step, backend)
     context = choose_context(checkpoint.model, context)
     engine_options = EngineOptions(
-        kv_bytes, max_batch, context, prefix_cache, dtype, expert_memory, profile
+        kv_bytes,
+        max_batch,
+        context,
+        prefix_cache,
+        dtype,
+        expert_memory,
+        profile,
+        None if mesh is None else parse_mesh(mesh),
     )
     folder = Path(source).expanduser()
     name = folder.resolve().name if folder.exists() else source

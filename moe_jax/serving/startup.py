@@ -11,8 +11,9 @@ from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.config import ModelConfig
 from moe_jax.errors import require
-from moe_jax.inference.engine import Engine, Parts, device_budget
+from moe_jax.inference.engine import Engine, Parts
 from moe_jax.inference.generator import MAX_CACHE_TOKENS
+from moe_jax.inference.shapes import device_budget
 from moe_jax.model.counts import kv_values
 from moe_jax.model.mixers import PAGE_SIZE
 from moe_jax.offload.history import History
@@ -24,6 +25,7 @@ from moe_jax.operations.settings import Settings
 from moe_jax.routing import Routing
 from moe_jax.serving.service import Service
 from moe_jax.serving.worker import Worker
+from moe_jax.trees import count_bytes
 from moe_jax.units import size_text
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,16 @@ class EngineOptions(NamedTuple):
     dtype: str | None
     expert_memory: str | None
     profile: str | None
+    mesh: dict[str, int] | None
+
+
+def _dtype_of_rolled_out(checkpoint: Checkpoint, settings: Settings) -> str | None:
+    """Experts that were rolled out in float32 can only be served beside others in float32."""
+    if not (settings.state and checkpoint.model.moe_layers and checkpoint.dtype == "float32"):
+        return None
+    size = count_bytes(Pieces(checkpoint).expert_like)
+    files = settings.state.glob("expert-*.bin")
+    return "float32" if any(file.stat().st_size == size for file in files) else None
 
 
 def _choose_predictor(loaded: Loaded, settings: Settings) -> None:
@@ -59,12 +71,13 @@ def choose_context(model: ModelConfig, wanted: int | None) -> int:
 
 
 def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions) -> Worker:
-    kv_bytes, max_batch, context, prefix_cache, dtype, expert_memory, profile = options
+    kv_bytes, max_batch, context, prefix_cache, dtype, expert_memory, profile, mesh = options
     settings = service.settings
     tenants = service.tenants
     if not service.tokenizer.chat_template:  # Otherwise its renderer starts while the model loads.
         log.info("The model has no chat template, so only /v1/completions will answer")
-    loaded = load_for_engine(checkpoint, dtype, expert_memory, profile, tenants.reserved)
+    dtype = dtype or _dtype_of_rolled_out(checkpoint, settings)
+    loaded = load_for_engine(checkpoint, dtype, expert_memory, profile, tenants.reserved, mesh)
     config = loaded.model.config
     page = PAGE_SIZE * max(1, kv_values(loaded.model)) * jnp.dtype(config.dtype).itemsize
     require(kv_bytes >= page, f"--kv_memory must be at least {page} bytes, for {PAGE_SIZE} tokens")
@@ -78,7 +91,7 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
 
     policies = None
     if config.moe_layers:
-        store = ExpertStore(loaded, Pieces(checkpoint, dtype))
+        store = ExpertStore(loaded, Pieces(checkpoint, loaded.model.embedding.dtype))
         policies = Policies(
             store, settings, tenants, default_sensors(kv_memory_use), time.monotonic
         )

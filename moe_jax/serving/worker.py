@@ -53,7 +53,6 @@ class Choice:
 
 
 def _newest_token(sequence: Sequence) -> Token:
-    assert sequence.logits is not None
     shifted = sequence.logits - sequence.logits.max()
     count = sequence.top_logprobs
     log_probs = shifted - np.log(np.exp(shifted).sum())
@@ -152,7 +151,7 @@ class Worker:
         trial = policies.rollout.trial if policies and policies.rollout else None
         for sequence in self.engine.step(trial):
             sequence.owner.deliver(self._piece(sequence))
-            sequence.logits = None
+            sequence.drawn_from = None
             if sequence.finish_reason:
                 self._end([sequence], sequence.finish_reason)
 

@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from moe_jax.training.loop import Result, train
+    from moe_jax.training.loop import train
+    from moe_jax.training.stepping import Result
 
 __all__ = ["Result", "train"]
 

@@ -1,14 +1,12 @@
-"""The training loop: start or resume, step, log, validate, save.
+"""Starts or resumes a run.
 
 Every process of a many-host run goes through it. The leader alone writes the config and the logs.
 """
 
 import contextlib
 import logging
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import optax
@@ -17,7 +15,7 @@ from moe_jax.checkpoints.hf_config import write_generation_settings
 from moe_jax.checkpoints.loading import held_in
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
 from moe_jax.config import Config
-from moe_jax.data import Corpus, Rows, open_corpus, training_rows
+from moe_jax.data import Corpus, open_corpus, training_rows
 from moe_jax.errors import Diverged, InputError, RunError, require
 from moe_jax.experts.forms import expert_form, fused_gate
 from moe_jax.files import local_path
@@ -26,40 +24,19 @@ from moe_jax.model import Router, Transformer, count_parameters
 from moe_jax.model.causality import trains_causally
 from moe_jax.model.surgery import with_moe_settings
 from moe_jax.parallel import hosts
-from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device
 from moe_jax.parallel.mesh import check_mesh, make_mesh
 from moe_jax.registry import ROUTERS
 from moe_jax.schema import Value
 from moe_jax.training.knobs import MOE_KNOB_FIELDS
-from moe_jax.training.metrics import NON_CAUSAL_LOSS, MetricsLog, Record, step_record
+from moe_jax.training.metrics import NON_CAUSAL_LOSS, MetricsLog
 from moe_jax.training.program import OwnParts, Program
-from moe_jax.training.progress import Progress
-from moe_jax.training.signals import deferred_signals
 from moe_jax.training.start import Start, settle
 from moe_jax.training.step import TrainState
+from moe_jax.training.stepping import Result, Run, run_steps
 from moe_jax.training.validation import Validation
 from moe_jax.trees import named_leaves, shapes_of
 
 log = logging.getLogger(__name__)
-
-
-class Result(NamedTuple):
-    config: Config  # With all that `init_from` and the tokenizer decided.
-    step: int  # The step that is saved.
-    last_record: Record | None  # The last line of `metrics.jsonl`, on the leader.
-    signal: int | None  # The signal that ended the run early, if one did.
-
-
-class _Run(NamedTuple):
-    """What stays the same from step to step."""
-
-    config: Config
-    folder: RunFolder
-    rows: Rows
-    program: Program
-    validate: Validation
-    is_causal: bool
-    own_optimizer: bool
 
 
 def train(
@@ -111,7 +88,7 @@ def train(
         own_optimizer,
     )
     validate = Validation(corpus, config, program)
-    run = _Run(config, folder, rows, program, validate, is_causal, own_optimizer)
+    run = Run(config, folder, rows, program, validate, is_causal, own_optimizer)
     with _naming_what_is_saved(folder), _opened(folder, stored, start) as metrics:
         _introduce(run, start, corpus, backend)
         done = folder.checkpoints.latest()
@@ -122,12 +99,15 @@ def train(
         if done == config.steps:
             log.info("The run is complete. Raise --config.steps to go on")
             return Result(config, done, metrics.last if metrics else None, None)
+        log.info("Compiling")
+        with hosts.together():
+            program.compile_step()
         if done:
             log.info("Resuming from step %d", done)
             state = folder.checkpoints.restore(done, program.shapes)
         else:
             state = program.init(start.source)
-        return _run_steps(run, state, metrics)
+        return run_steps(run, state, metrics)
 
 
 def _check_same_optimizer(folder: RunFolder, step: int, state: TrainState) -> None:
@@ -181,73 +161,7 @@ def _naming_what_is_saved(folder: RunFolder) -> Iterator[None]:
         raise (Diverged if isinstance(error, Diverged) else RunError)(f"{cause}. {left}") from None
 
 
-def _save(run: _Run, state: TrainState, metrics: MetricsLog | None) -> None:
-    if metrics:
-        metrics.sync()
-    step = int(state.step)
-    if bytes_per_device(run.program.shapes) > NOTICEABLE_BYTES:
-        log.info("Saving step %d", step)
-    keep = run.config.keep_checkpoints
-    if state.skipped_in_a_row:  # These weights are suspect, and must not replace good ones.
-        keep += 1
-    run.folder.checkpoints.save(step, state, keep)
-
-
-def _run_steps(run: _Run, state: TrainState, metrics: MetricsLog | None) -> Result:
-    config = run.config
-    program = run.program
-    rows = run.rows
-    size = config.data.batch_size
-    step = int(state.step)
-    batch = program.batch(rows.__getitem__, step * size, size)
-    log.info("Compiling")
-    program.trace_step(state, batch).lower().compile()
-    hosts.meet()
-    first_step = step + 1
-    tokens = 0
-    seconds = 0.0
-    with deferred_signals() as signals, Progress(step, config.steps) as progress:
-        while True:
-            start = time.perf_counter()
-            step += 1
-            state, totals, norms = program.step(state, batch)
-            batch = program.batch(rows.__getitem__, step * size, size)  # While the devices work.
-            skipped_in_a_row = int(state.skipped_in_a_row)
-            tokens += int(totals.tokens)
-            seconds += time.perf_counter() - start
-
-            is_last = step == config.steps
-            diverged = skipped_in_a_row >= config.optimizer.max_skipped_steps
-            validates = is_last or step % config.eval_every == 0
-            record = None
-            if validates or diverged or step % config.log_every == 0:
-                record = step_record(config, state, totals, norms, run.is_causal, run.own_optimizer)
-                record |= {"tokens_per_second": tokens / seconds, "time": time.time()}
-                if validates:
-                    record |= run.validate(state.model)
-                if metrics:
-                    metrics.write(record)
-            if record or step == first_step:  # The first step's time is mostly set-up.
-                tokens = 0
-                seconds = 0.0
-            progress.update(step, record)
-            if diverged:
-                raise Diverged(
-                    f"stopped at step {step}: {skipped_in_a_row} steps in a row had non-finite "
-                    "gradients; try a lower optimizer.learning_rate in a new --workdir, "
-                    "whose init_from may be this one"
-                )
-
-            signal = hosts.largest(max(signals, default=0))
-            if is_last or signal or (step % config.checkpoint_every == 0 and not skipped_in_a_row):
-                _save(run, state, metrics)
-            if is_last or signal:
-                return Result(
-                    config, step, metrics.last if metrics else None, None if is_last else signal
-                )
-
-
-def _introduce(run: _Run, start: Start, corpus: Corpus, backend: str) -> None:
+def _introduce(run: Run, start: Start, corpus: Corpus, backend: str) -> None:
     config = run.config
     shapes = run.program.shapes
     names = [domain.name for domain in corpus.domains]

@@ -21,13 +21,14 @@ from moe_jax.parallel.memory import check_fits
 from moe_jax.parallel.sharding import TOKEN_AXES, AnyMesh, placed
 from moe_jax.registry import BALANCE_LOSSES, EXPERTS, ROUTERS
 from moe_jax.training.knobs import Knobs, split_knobs, with_knobs
+from moe_jax.training.loss import batch_losses
 from moe_jax.training.optimizer import ByGroup
 from moe_jax.training.step import (
     Totals,
     TrainState,
     init_state,
     new_model,
-    row_losses,
+    scans_layers,
     train_step,
 )
 from moe_jax.training.trainable import trainable
@@ -89,7 +90,8 @@ def _compiled(config: Config, mesh: Mesh, own: OwnParts, _registered: tuple) -> 
 
     def losses(model: Transformer, batch: Batch) -> tuple[jax.Array, jax.Array]:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return row_losses(model, batch)[0], jnp.asarray(batch.lengths)
+            own, _ = batch_losses(model, batch, scan_layers=scans_layers(config))
+            return own.by_row, jnp.asarray(batch.lengths)
 
     by_row = NamedSharding(mesh, PartitionSpec(TOKEN_AXES))
     whole = NamedSharding(mesh, PartitionSpec())
@@ -141,9 +143,12 @@ class Program:
         """`train_step`. It consumes the state."""
         return self._compiled.step(self._knobs, state, batch)
 
-    def trace_step(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
+    def trace_step(self) -> jax.stages.Traced:
         """The step, to lower and compile ahead of its first call."""
-        return self._compiled.step.trace(self._knobs, state, batch)
+        data = self._config.data
+        shapes = ((data.batch_size, data.seq_len + 1), (data.batch_size,))
+        batch = Batch(*(jax.ShapeDtypeStruct(s, jnp.int32, sharding=self._by_row) for s in shapes))
+        return self._compiled.step.trace(self._knobs, self.shapes, batch)
 
     def batch(self, row: Callable[[int], Batch], first: int, size: int) -> Batch:
         """Rows `first` to `first + size` on the mesh. A process reads only those of its devices."""
@@ -161,5 +166,13 @@ class Program:
 
         return Batch(place("tokens", size, self._config.data.seq_len + 1), place("lengths", size))
 
+    def compile_step(self) -> None:
+        """Refuses a step whose activations, as the compiler has laid them out, do not fit."""
+        usage = self.trace_step().lower().compile().memory_analysis()
+        advice = "; try model.remat=true, or more optimizer.microbatches"
+        temporaries = usage.temp_size_in_bytes if usage else 0
+        check_fits(self.shapes, "to train on this batch", advice, temporaries)
+
     def check_memory(self) -> None:
+        """Refuses a model whose state and gradients alone do not fit. It compiles nothing."""
         check_fits((self.shapes, self.gradient_shapes), "to train")

@@ -11,9 +11,11 @@ from jax.typing import ArrayLike
 
 from moe_jax.config import Config
 from moe_jax.data import Batch
+from moe_jax.kernels.backends import target_platform
 from moe_jax.model import Transformer
 from moe_jax.model.surgery import transplant
-from moe_jax.routing import Controls, Routing, auxiliary_loss, noise_scale
+from moe_jax.routing import Routing, auxiliary_loss, noise_scale
+from moe_jax.training.loss import batch_losses
 from moe_jax.training.optimizer import ByGroup, adamw, group_norms, learning_rate_factor
 from moe_jax.training.trainable import trainable, trained_layers, with_trainable
 
@@ -73,23 +75,10 @@ def init_state(
     return TrainState(model, moments, *(jnp.zeros((), jnp.int32) for _ in range(3)))
 
 
-def row_losses(
-    model: Transformer,
-    batch: Batch,
-    *,
-    key: jax.Array | None = None,
-    noise: ArrayLike | None = None,
-    controls: Controls | None = None,
-) -> tuple[jax.Array, Routing | None]:
-    """[B] cross-entropy summed over each row's real tokens, and their routing."""
-    inputs = batch.tokens[:, :-1]
-    targets = batch.tokens[:, 1:]
-    logits, routing = model(inputs, lengths=batch.lengths, key=key, noise=noise, controls=controls)
-    # Picking the target by comparison, not by index, leaves a split vocabulary where it is.
-    is_target = targets[..., None] == jnp.arange(logits.shape[-1])[None, None]
-    losses = jax.nn.logsumexp(logits, axis=-1) - logits.sum(-1, where=is_target)
-    is_real = jnp.arange(inputs.shape[1])[None] < batch.lengths[:, None]
-    return losses.sum(1, where=is_real), routing
+def scans_layers(config: Config) -> bool:
+    """Stacking the layers copies their weights. That would slow a CPU's step, and it would add much
+    to the memory of a model that is mostly frozen."""
+    return target_platform() != "cpu" and config.finetune.train == "all"
 
 
 def _routing_totals(routing: Routing, share: jax.Array) -> RoutingTotals:
@@ -112,9 +101,11 @@ def gradients(
 
     def objective(params: nnx.State, part: Batch, key: jax.Array) -> tuple[jax.Array, Totals]:
         trained = with_trainable(config.finetune, model, params)
-        losses, routing = row_losses(trained, part, key=key, noise=noise)
+        losses, routing = batch_losses(
+            trained, part, key=key, noise=noise, scan_layers=scans_layers(config)
+        )
         own_tokens = jnp.sum(part.lengths)
-        loss = losses.sum() / tokens
+        loss = losses.total / tokens
         if routing is None:
             return loss, Totals(own_tokens, loss, None)
         share = own_tokens / tokens
@@ -164,8 +155,12 @@ def train_step(
                 model.moe_layers[layer].update_bias(loads[layer])
         return model, moments
 
-    # A branch updates in place, where a select would copy all of the state.
-    model, moments = jax.lax.cond(is_finite, update, lambda *same: same, state.model, state.moments)
+    old = (state.model, state.moments)
+    if target_platform() == "cpu":  # There a select would copy all of the state.
+        model, moments = jax.lax.cond(is_finite, update, lambda *same: same, *old)
+    else:  # And here a branch would wait for the host.
+        new = update(*old)
+        model, moments = jax.tree.map(functools.partial(jnp.where, is_finite), new, old)
     skipped = jnp.where(is_finite, state.skipped, state.skipped + 1)
     in_a_row = jnp.where(is_finite, 0, state.skipped_in_a_row + 1)
     return TrainState(model, moments, state.step + 1, skipped, in_a_row), totals, norms

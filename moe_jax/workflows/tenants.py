@@ -28,7 +28,7 @@ from moe_jax.inference.evaluation import window_length
 from moe_jax.model import Transformer
 from moe_jax.operations.embeddings import write_embeddings
 from moe_jax.routing import Controls
-from moe_jax.training.step import row_losses
+from moe_jax.training.loss import batch_losses
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Tenant(NamedTuple):
 
 @jax.jit
 def _summed_loss(embedding: jax.Array, model: Transformer, batch: Batch) -> jax.Array:
-    return row_losses(model, batch, controls=Controls(tenant=embedding))[0].sum()
+    return batch_losses(model, batch, controls=Controls(tenant=embedding))[0].total
 
 
 _gradient = jax.jit(jax.value_and_grad(_summed_loss))

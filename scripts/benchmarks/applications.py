@@ -16,7 +16,7 @@ from llama import as_gguf, llama_server
 
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.config import Sampling
-from moe_jax.inference.sampler import Sampler
+from moe_jax.inference.sampler import Sampler, draw_on_host
 
 sys.path.append(str(Path(__file__).parents[1] / "drills"))
 from harness import PROSE, Server, load
@@ -185,7 +185,8 @@ def sampling():
         draws = {}
         for top_k in (0, 50):
             sampler = Sampler(Sampling(temperature=0.8, top_p=0.9, top_k=top_k), [], RNG, None)
-            draws[top_k] = lambda sampler=sampler, logits=logits: sampler.next_token(logits, ())
+            rows = {0: (sampler, sampler.adjustments((), len(logits)))}
+            draws[top_k] = lambda rows=rows, logits=logits: draw_on_host(logits[None], rows)
         row(name, *(f"{1000 * seconds:.2f}" for seconds in interleaved(draws).values()))
 
 

@@ -38,10 +38,7 @@ def on_mesh(shape, changes):
 
 def compile_step(config):
     program = Program(config, make_mesh(*config.mesh.shape))
-    rows = config.data.batch_size
-    length = config.data.seq_len
-    batch = Batch(*(jax.ShapeDtypeStruct(s, np.int32) for s in [(rows, length + 1), (rows,)]))
-    return program, program.trace_step(program.shapes, batch).lower().compile()
+    return program, program.trace_step().lower().compile()
 
 
 def group_size(line):

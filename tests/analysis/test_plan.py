@@ -9,7 +9,6 @@ from helpers import tiny_config
 
 import moe_jax
 from moe_jax.analysis.plan import plan
-from moe_jax.data import Batch
 from moe_jax.model.mixers import PAGE_SIZE
 from moe_jax.offload.usage import write_usage
 from moe_jax.parallel import make_mesh
@@ -88,8 +87,7 @@ def test_training_bytes_and_traffic_are_those_of_the_compiled_step():
         }
     )
     figures, program = plan(config, "float32"), Program(config, make_mesh(2, 2, 2))
-    batch = Batch(*(jax.ShapeDtypeStruct(shape, np.int32) for shape in [(256, 17), (256,)]))
-    compiled = program.trace_step(program.shapes, batch).lower().compile()
+    compiled = program.trace_step().lower().compile()
     memory, usage = figures["training_bytes_per_device"], compiled.memory_analysis()
     assert memory["weights"] + memory["moments"] == pytest.approx(usage.alias_size_in_bytes, abs=64)
     assert 0.4 < (memory["activations"] + memory["gradients"]) / usage.temp_size_in_bytes < 1.5

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from moe_jax import ExpertParams, apply_experts
 from moe_jax.experts.apply import choose_backend
-from moe_jax.experts.provider import apply_guarded
+from moe_jax.experts.provider import apply_provided
 
 pytestmark = pytest.mark.usefixtures("mosaic_on_cpu")
 
@@ -161,7 +161,9 @@ def test_weights_of_the_wrong_shape_are_refused():
 def test_the_guard_leaves_out_a_broken_expert_and_gives_the_others_norms(backend, factor):
     params, x, experts, gates, dy = layer_case(random_choices(70, 2, 4), 24, 16, 4)
     broken = params.replace(down=params.down.at[1].multiply(factor))
-    y, norms = jax.jit(apply_guarded, static_argnums=4)(broken, x, experts, gates, backend)
+    y, norms = jax.jit(lambda *a: apply_provided(*a, backend, guard=True))(
+        broken, x, experts, gates
+    )
     assert_close(y, reference(params, x, experts, np.where(experts == 1, 0, gates), dy)[0])
     first = reference(params, x, experts[:, :1], np.ones((70, 1)), dy)[0]
     np.testing.assert_array_equal(np.isfinite(norms), experts != 1)

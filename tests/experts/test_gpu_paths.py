@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
+    CASES,
     ROOT,
     assert_close,
     groups,
@@ -27,8 +28,8 @@ from paged_cases import CASES as PAGED_CASES
 from paged_cases import paged_case
 
 from moe_jax import ExpertParams, apply_experts
-from moe_jax.data import Batch
 from moe_jax.errors import InputError
+from moe_jax.experts.provider import apply_provided
 from moe_jax.kernels import backends
 from moe_jax.kernels.backends import choose_backend
 from moe_jax.kernels.gpu import check, device
@@ -68,8 +69,7 @@ def interpreter(monkeypatch):
 
 
 @pytest.fixture
-def on_hopper(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def on_hopper(as_on_gpu, monkeypatch):
     monkeypatch.setattr(backends, "compute_capability", lambda: 9.0)
     monkeypatch.setattr(backends, "kernels_failure", lambda backend: None)
     versions = types.SimpleNamespace(cudnn_get_version=lambda: 91200)
@@ -119,13 +119,51 @@ def test_a_nan_in_one_experts_tokens_stays_out_of_the_others_gradients(mosaic_on
         assert_close(found[::2], expected[::2], 2e-2)
 
 
-def test_a_few_tokens_take_no_loop_and_no_sort_on_a_gpu(on_hopper):
-    params, x, experts, gates, _ = case = layer_case([[5, 0, -1], [5, 9, 2]], 6, 10, 7, "bfloat16")
+@pytest.mark.parametrize("num_experts", [7, 4], ids=["slot by slot", "every expert"])
+def test_a_few_tokens_take_no_loop_and_no_sort_on_a_gpu(num_experts, on_hopper):
+    case = layer_case([[3, 0, -1], [3, 9, 2]], 6, 10, num_experts, "bfloat16")
+    params, x, experts, gates, _ = case
+    params = jax.tree.map(lambda stack: stack.at[1].set(jnp.nan), params)  # No token chose it.
     gates = jnp.where(experts < 0, jnp.nan, gates)
     for backend in ("xla", "mosaic"):
         forward = jax.jit(functools.partial(apply_experts, backend=backend))
         assert_close(forward(params, x, experts, gates), reference(*case)[0], 2e-2)
         assert not re.search(r"stablehlo\.(while|sort)", for_cuda(forward.trace(*case[:4])))
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_decode_on_hopper_in_the_interpreter(guard, interpreter, monkeypatch):
+    """From a pool of 9 experts, of which a step can name 4. The tiles are narrow ones."""
+    monkeypatch.setattr(device, "_H100_PROCESSORS", 8)
+    case = layer_case([[8, 0], [5, -1], [8, 8], [0, 5]], 128, 128, 9, "bfloat16")
+    run = jax.jit(functools.partial(apply_provided, backend="mosaic", distinct=4, guard=guard))
+    y, norms = run(*case[:4])
+    assert_close(y, reference(*case)[0], 2e-2)
+    np.testing.assert_array_equal(norms > 0, guard & (case[2] >= 0))
+    assert " sort[" not in str(run.trace(*case[:4]).jaxpr)
+
+
+@pytest.mark.parametrize("name", PAGED_CASES)
+@pytest.mark.parametrize("is_static", [False, True])
+def test_paged_attention_in_xla(name, is_static, request, monkeypatch):
+    if is_static:
+        request.getfixturevalue("as_on_gpu")
+        monkeypatch.setattr("moe_jax.model.mixers.paged._STEP_SCORES", 1 << 14)
+    arguments, window, expected = paged_case(*PAGED_CASES[name])
+    attend = jax.jit(functools.partial(paged_attention, window=window, backend="xla"))
+    assert_close(attend(*arguments), expected, 2e-2)
+    assert (" while[" in str(attend.trace(*arguments).jaxpr)) != is_static
+
+
+@pytest.mark.parametrize("name", ["odd widths", "one busy expert", "same expert twice"])
+def test_the_grouped_product_of_a_tpu(name, monkeypatch):
+    monkeypatch.setattr("moe_jax.experts.xla.target_platform", lambda: "tpu")
+    experts, *sizes = CASES[name]
+    experts = np.pad(experts, ((0, 1), (0, 0)), constant_values=-1)
+    params, x, experts, gates, dy = case = layer_case(experts, *sizes)
+    run = layer("xla")
+    assert_close(run(params, x.at[-1].set(jnp.nan), experts, gates, dy), reference(*case))
+    assert "ragged_dot_general" in str(run.trace(*case).jaxpr)
 
 
 def test_top_k_on_a_gpu_breaks_ties_and_bars_experts_as_elsewhere(request):
@@ -139,9 +177,8 @@ def test_top_k_on_a_gpu_breaks_ties_and_bars_experts_as_elsewhere(request):
 def test_float32_products_lower_to_float32_unless_the_user_chooses(chosen, on_hopper):
     config = tiny_config({"moe.num_shared_experts": 1})
     program = Program(config, make_mesh(1, 1, 1))
-    batch = Batch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(8, 17), (8,)]))
     with jax.default_matmul_precision(chosen):
-        text = for_cuda(program.trace_step(program.shapes, batch))
+        text = for_cuda(program.trace_step())
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert all("HIGHEST" in product for product in products) == (chosen is None)
 
@@ -156,8 +193,7 @@ def test_the_sharded_training_step_lowers_for_cuda(backend, on_hopper):
     mesh = dict.fromkeys(("mesh.data", "mesh.expert", "mesh.model"), 2)
     model = {"model.dtype": "bfloat16", "model.head_dim": 64, "model.remat": True}
     program = Program(tiny_config(mesh | model | {"moe.backend": backend}), make_mesh(2, 2, 2))
-    batch = Batch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(8, 17), (8,)]))
-    text = for_cuda(program.trace_step(program.shapes, batch))
+    text = for_cuda(program.trace_step())
     assert (KERNEL_CALL in text, "callback" in text) == (backend == "auto", False)
     assert "stablehlo.all_to_all" in text
     assert ("__cudnn$fmhaSoftmaxBackward" in text) == (backend == "auto")
@@ -205,7 +241,7 @@ def test_mosaic_names_xla_where_it_cannot_run(tmp_path):
     with pytest.raises(InputError, match="needs dtype bfloat16; for float32, use backend='xla'"):
         apply_experts(*layer_case([[0]], 2, 2, 1)[:4], backend="mosaic")
     with pytest.raises(NotImplementedError, match="Hopper GPU; use backend='xla'"):
-        apply_experts(*layer_case([[0], [0]], 2, 2, 1, "bfloat16")[:4], backend="mosaic")
+        apply_experts(*layer_case([[0]], 128, 128, 1, "bfloat16")[:4], backend="mosaic")
     with pytest.raises(InputError, match="Hopper GPU; use backend='xla'"):
         train(tiny_config({"moe.backend": "mosaic", "model.dtype": "bfloat16"}), tmp_path)
 

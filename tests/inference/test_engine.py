@@ -27,9 +27,9 @@ def engine(model, **options):
     return Engine(model, **{"max_batch": 3, "cache_tokens": 640, "chunk": 48} | options)
 
 
-def check_against_the_full_pass(model, sequences):
+def check_against_the_full_pass(model, sequences, running=None):
     seen = {sequence: [] for sequence in sequences}
-    for sequence in engine(model).run(sequences):
+    for sequence in (running or engine(model)).run(sequences):
         seen[sequence].append(sequence.logits)
     rows = np.array([np.resize(sequence.tokens, 320) for sequence in sequences])
     top_k = np.array([[sequence.sampling.k or 2] for sequence in sequences])
@@ -42,6 +42,18 @@ def check_against_the_full_pass(model, sequences):
             np.arange(first), np.int32(sequence.tokens[1 : first + 1])
         ]
         assert_close(np.array(sequence.prompt_log_probs), expected, 1e-4)
+
+
+def test_the_paths_of_a_gpu_equal_the_full_pass(as_on_gpu, monkeypatch):
+    monkeypatch.setattr("moe_jax.inference.shapes._TABLE_WIDTHS", (1,))
+    monkeypatch.setattr("moe_jax.inference.programs.SCORED_AT_ONCE", 16)
+    model = random_model(VARIED | {"model.d_model": 24})
+    sequences = unequal_sequences()[:4]
+    sequences[1].records_experts = True
+    running = engine(model, records=True)
+    check_against_the_full_pass(model, sequences, running)
+    expected = model([sequences[1].tokens[:-1]]).routing.experts[:, 0]
+    np.testing.assert_array_equal(np.stack(sequences[1].experts, 1), expected)
 
 
 def unequal_sequences():

@@ -11,7 +11,7 @@ from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.errors import InputError
 from moe_jax.experts import ExpertParams
-from moe_jax.experts.provider import apply_guarded
+from moe_jax.experts.provider import apply_provided
 from moe_jax.kernels.cpu import linear
 from moe_jax.model import count_parameters, model_shapes
 from moe_jax.offload.expert_files import ExpertFiles
@@ -72,7 +72,7 @@ def test_the_largest_sums_do_not_overflow_and_nan_stays_in_its_row(depth):
 def test_experts_match_float64(backend):
     params, x, experts, gates, dy = layer_case(random_choices(9, 3, 4), 544, 288, 4)
     narrow = ExpertParams(*(converted(w, "int8") for w in params))
-    y, _ = jax.jit(apply_guarded, static_argnums=4)(narrow, x, experts, gates, backend)
+    y, _ = jax.jit(lambda *a: apply_provided(*a, backend, guard=True))(narrow, x, experts, gates)
     assert_close(y, reference(list(map(rounded, params)), x, experts, gates, dy)[0], 1e-3)
 
 
@@ -140,5 +140,5 @@ def test_what_needs_floats_refuses(folder, tmp_path):
         moe_jax.export(moe_jax.load(folder, "int8"), tmp_path)
     with pytest.raises(InputError, match="compress needs float weights"):
         moe_jax.compress(folder, "text", tmp_path, keep_experts=4, dtype="int8")
-    with jax.set_mesh(make_mesh(expert=8)), pytest.raises(InputError, match="not a mesh"):
+    with jax.set_mesh(make_mesh(expert=8)), pytest.raises(InputError, match="needs one device"):
         moe_jax.load(folder, "int8")

@@ -8,13 +8,19 @@ import moe_jax
 from moe_jax.config import Sampling
 from moe_jax.config.sampling import sampling_defaults
 from moe_jax.errors import InputError
-from moe_jax.inference.sampler import Sampler, sample
+from moe_jax.inference.device_sampler import draw_on_device
+from moe_jax.inference.sampler import Sampler, draw_on_host, sample
 
 
 def frequencies(logits, draws, backend="cpu", **options):
     rng = np.random.default_rng(0)
     sampling = Sampling(**options)
-    tokens = [sample(logits, sampling, rng, backend) for _ in range(draws)]
+    if backend == "device":
+        sampler = Sampler(sampling, [], rng, None)
+        rows = dict.fromkeys(range(draws), (sampler, sampler.adjustments((), len(logits))))
+        tokens = list(draw_on_device(np.tile(logits, (draws, 1)), rows).values())
+    else:
+        tokens = [sample(logits, sampling, rng, backend) for _ in range(draws)]
     return np.bincount(tokens, minlength=len(logits)) / draws
 
 
@@ -31,7 +37,7 @@ def frequencies(logits, draws, backend="cpu", **options):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("backend", ["cpu", "xla", "device"])
 def test_draws_follow_the_distribution(options, weights, backend):
     found = frequencies(np.float32([*np.log([1, 4, 2, 3]), -np.inf]), 4000, backend, **options)
     np.testing.assert_allclose(found, np.divide(weights, sum(weights)), atol=0.025)
@@ -41,7 +47,8 @@ def test_draws_follow_the_distribution(options, weights, backend):
 @pytest.mark.parametrize(
     ("top_k", "top_p", "min_p"), [(1500, 0.5, 0.0), (30, 0.8, 0.02), (1500, 0.9, 0.1)]
 )
-def test_the_cuts_together_are_those_of_transformers(top_k, top_p, min_p):
+@pytest.mark.parametrize("backend", ["cpu", "device"])
+def test_the_cuts_together_are_those_of_transformers(top_k, top_p, min_p, backend):
     torch = pytest.importorskip("torch")
     import transformers
 
@@ -55,7 +62,9 @@ def test_the_cuts_together_are_those_of_transformers(top_k, top_p, min_p):
     ):
         scores = step(None, scores)
     expected = scores.softmax(1)[0].numpy()
-    found = frequencies(logits, 6000, temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p)
+    found = frequencies(
+        logits, 6000, backend, temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p
+    )
     np.testing.assert_allclose(found, expected, atol=0.02)
     np.testing.assert_array_equal(found > 0, expected > 0)
 
@@ -72,10 +81,13 @@ def test_the_cuts_together_are_those_of_transformers(top_k, top_p, min_p):
     ],
     ids=str,
 )
-def test_biases_and_penalties(options, tokens):
+@pytest.mark.parametrize("draw", [draw_on_host, draw_on_device])
+def test_biases_and_penalties(options, tokens, draw):
     sampler = Sampler(Sampling(**options), [1], np.random.default_rng(0), None)
     logits = np.float32([3, 2, 1])
-    assert [sampler.next_token(logits, {0}) for _ in range(4)] == tokens
+    for token in tokens:
+        assert draw(logits[None], {0: (sampler, sampler.adjustments({0}, 3))}) == {0: token}
+        sampler.accept(token)
     assert logits.tolist() == [3, 2, 1]
 
 

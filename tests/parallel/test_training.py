@@ -104,7 +104,7 @@ def test_the_default_config_fits_and_each_device_stores_its_share(shape, over_da
 def test_no_device_ever_holds_all_the_experts():
     config = tiny_config(on((2, 2, 2)) | {"moe.num_experts": 22, "mesh.shard_over_data": True})
     program = program_for(config)
-    step = program.trace_step(program.shapes, program.batch(row, 0, 8)).lower().compile().as_text()
+    step = program.trace_step().lower().compile().as_text()
     for text in (jax.jit(program.init).lower().compile().as_text(), step):
         assert re.search(r"f32\[11,8,8\]", text)
         assert not re.search(r"\[22,(8|16),(8|16)\]", text)

@@ -14,7 +14,7 @@ import moe_jax
 from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.data import load_tokenizer, open_corpus
 from moe_jax.errors import InputError, RunError
-from moe_jax.training import loop, program, train
+from moe_jax.training import program, stepping, train
 from moe_jax.training.step import train_step
 
 
@@ -128,7 +128,7 @@ def test_seven_steps_and_five_equal_twelve_across_an_epochs_end(
         if step == 7:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(loop.Progress, "update", interrupt)
+    monkeypatch.setattr(stepping.Progress, "update", interrupt)
     first = train(config, tmp_path)
     assert (first.step, first.signal) == (7, signal.SIGINT)
     with (tmp_path / "metrics.jsonl").open("a") as file:

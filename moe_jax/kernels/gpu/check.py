@@ -29,7 +29,14 @@ def _products(rows: jax.Array, weights: jax.Array) -> Pairs:
     transposed = hopper.transposed_products([y, y], list(weights), tiles).reshape(rows.shape)
     outer = jnp.pad(jnp.einsum("ero,eri->eoi", by_group, rows), ((0, 1), (0, 0), (0, 0)))
     summed = weights.sum(0)[:2]
+    one_each = hopper.RowTiles(jnp.array([0, 1, 2, 2]), jnp.arange(2))
+    tile = flat[: hopper.ROW_TILE]
+    (shared,) = hopper.products(tile, [summed], one_each, lambda y: [y])
     return {
+        "product of one tile": (
+            shared,
+            jnp.einsum("ri,eoi->ero", tile, summed).reshape(-1, _HIDDEN),
+        ),
         "product": (by_group, jnp.einsum("eri,eoi->ero", rows, summed)),
         "transposed product": (transposed, jnp.einsum("ero,eoi->eri", by_group, summed)),
         "outer product": (hopper.outer_product(y, flat, tiles), outer),

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from moe_jax.kernels.gpu.device import Ref, only_on_cuda
+from moe_jax.kernels.gpu.device import Ref, only_on_cuda, processor_count
 from moe_jax.kernels.gpu.pipeline import (
     BLOCK,
     MAX_TILE_WIDTH,
@@ -85,7 +85,8 @@ class _ProductTile(Tile):
         def operands(step: jax.Array) -> tuple[Ref, list[Ref]]:
             columns = _blocks(self.first_column, self.width)
             index = (_blocks(step), columns) if self.transposed else (columns, _blocks(step))
-            left = rows.at[_blocks(self.first_row, 2), _blocks(step)]
+            first_row = 0 if rows.shape[0] == ROW_TILE else self.first_row
+            left = rows.at[_blocks(first_row, 2), _blocks(step)]
             return left, [matrix.at[self.group, *index] for matrix in matrices]
 
         return Term(rows.shape[1] // BLOCK, operands)
@@ -111,8 +112,13 @@ def _products(
 ) -> list[jax.Array]:
     parts = len(weights[0])
     width = weights[0][0].shape[2 if transposed else 1]
-    split = _Split.of(width, MAX_TILE_WIDTH // parts)
-    result = jax.ShapeDtypeStruct((len(rows[0]), width), jnp.bfloat16)
+    row_tiles = len(tiles.groups)
+    widest = MAX_TILE_WIDTH // parts
+    # With few tiles, as in decode, narrower ones let more processors read the weights.
+    while widest > BLOCK and row_tiles * pl.cdiv(width, widest // 2) <= processor_count():
+        widest //= 2
+    split = _Split.of(width, widest)
+    result = jax.ShapeDtypeStruct((row_tiles * ROW_TILE, width), jnp.bfloat16)
     count = len(jax.eval_shape(finish, *[result] * parts))
 
     def work(starts: Ref, groups: Ref, *refs: Ref) -> tuple[jax.Array, Callable[..., Tile]]:
@@ -145,7 +151,8 @@ def products(
     """`finish(*products)`, of rows [R, in] through one or two matrices [E, out, in].
 
     `finish` works on each value by itself, before that is rounded or leaves the processor. Tiles
-    that are not in use are left unwritten, and may hold anything.
+    that are not in use are left unwritten, and may hold anything. If the rows are a single tile,
+    every tile of the result is made from it.
     """
     return _products([rows], [matrices], tiles, False, finish)
 

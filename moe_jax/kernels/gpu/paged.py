@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.kernels.gpu.device import Ref, only_on_cuda, processor_count, shared_matrices
+from moe_jax.kernels.segments import Segments, find_segments
 from moe_jax.trees import Array
 
 _TILE_ROWS = 64
@@ -24,35 +25,6 @@ _MAX_SHARES = 16
 _LOG2_E = math.log2(math.e)
 
 _Sums = tuple[jax.Array, jax.Array, jax.Array]  # Of an online softmax: output, maximum and total.
-
-
-class _Segments(NamedTuple):
-    """Each is [segments]. One that is not in use has a `last_position` of -1."""
-
-    tile: jax.Array
-    sequence: jax.Array
-    tile_position: jax.Array  # Where the tile's first token would stand in that sequence.
-    first_position: jax.Array
-    last_position: jax.Array
-
-
-def _segments(
-    sequences: jax.Array, positions: jax.Array, max_sequences: int, per_tile: int
-) -> tuple[_Segments, jax.Array]:
-    """Also returns each token's segment."""
-    tokens = jnp.arange(len(sequences))
-    is_real = sequences >= 0
-    begins = is_real & ((tokens % per_tile == 0) | (sequences != jnp.roll(sequences, 1)))
-    own = jnp.sum(begins[None] & (tokens[None] <= tokens[:, None]), axis=1) - 1
-    count = min(len(tokens), pl.cdiv(len(tokens), per_tile) + max_sequences - 1)
-    members = (own[None] == jnp.arange(count)[:, None]) & is_real[None]
-    first = members.argmax(1)
-    last_position = jnp.where(members, positions[None], -1).max(1)
-    tile_position = positions[first] - first % per_tile
-    segments = _Segments(
-        first // per_tile, sequences[first], tile_position, positions[first], last_position
-    )
-    return segments, own
 
 
 class _Buffers(NamedTuple):
@@ -115,7 +87,7 @@ def _kernel(
     buffers = _Buffers(*scratch)
     place = tuple(map(lax.axis_index, ("segment", "head", "share")))
     number, head, share = place
-    segment = _Segments(*(table[field, number] for field in range(len(_Segments._fields))))
+    segment = Segments(*(table[field, number] for field in range(len(Segments._fields))))
     page_size, head_size = buffers.keys.shape
     shares = outputs.shape[2]
     oldest = lax.div(jnp.maximum(segment.first_position - window + 1, 0), jnp.int32(page_size))
@@ -183,7 +155,7 @@ def attend(
     heads, tokens, given_group, head_size = q.shape
     group = pl.next_power_of_2(given_group)
     per_tile = _TILE_ROWS // group
-    segments, own = _segments(sequences, positions, len(pages), per_tile)
+    segments, own = find_segments(sequences, positions, len(pages), per_tile)
     count = len(segments.tile)
     shares = max(1, min(_MAX_SHARES, pages.shape[1], 2 * processor_count() // (count * heads)))
     grid = (count, heads, shares)

@@ -11,7 +11,7 @@ from flax import nnx
 
 from moe_jax.kernels.backends import choose_backend, uses_cudnn_attention
 from moe_jax.kernels.derivative import Passes, run_passes
-from moe_jax.kernels.precision import precision_for
+from moe_jax.kernels.products import precision_for
 from moe_jax.model.layers import RMSNorm, add_bias, linear, random_param, zero_param
 from moe_jax.model.mixers.mixer import Mixer, Places, State, StateSpec
 from moe_jax.model.mixers.paged import paged_attention

@@ -12,9 +12,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from moe_jax.kernels.backends import uses_cpu_inference_kernels
+from moe_jax.parallel.sharding import current_mesh, head_axes, replicated
 from moe_jax.trees import Array
 
 PAGE_SIZE = 128
@@ -44,7 +46,7 @@ class State(NamedTuple):
     def write_pages(self, places: Places, *values: jax.Array) -> State:
         """Stores values [T, heads, size] of this step's tokens, one array for each paged store."""
         pairs = zip(self.paged, values, strict=True)
-        return self._replace(paged=tuple(_write(store, new, places) for store, new in pairs))
+        return self._replace(paged=tuple(_write_by_head(*pair, places) for pair in pairs))
 
     def copy_page(self, source: Array, target: Array) -> State:
         paged = tuple(store.at[target].set(store[source]) for store in self.paged)
@@ -74,6 +76,26 @@ def _write(store: jax.Array, new: jax.Array, places: Places) -> jax.Array:
     return store.reshape(-1, size).at[rows].set(new, mode="drop").reshape(store.shape)
 
 
+def _write_by_head(store: jax.Array, new: jax.Array, places: Places) -> jax.Array:
+    mesh = current_mesh()
+    if mesh is None:
+        return _write(store, new, places)
+    by_head = head_axes(mesh, store.shape[1])
+    specs = (by_head, by_head, PartitionSpec())
+    return jax.shard_map(_write, in_specs=specs, out_specs=by_head, check_vma=False)(
+        store, new, places
+    )
+
+
+def placed_state(state: State) -> State:
+    """On a mesh, pages are split by head, and every device has all of the recurrent state."""
+    mesh = current_mesh()
+    if mesh is None:
+        return state
+    specs = tuple(head_axes(mesh, store.shape[1]) for store in state.paged)
+    return State(jax.lax.with_sharding_constraint(state.paged, specs), replicated(state.recurrent))
+
+
 @dataclasses.dataclass(frozen=True)
 class StateSpec:
     """What a mixer keeps. The engine allocates and frees that, and knows no more about it.
@@ -91,6 +113,18 @@ class StateSpec:
     def values_per_token(self) -> int:
         return sum(map(math.prod, self.per_token))
 
+    def bytes_per_device(self, pages: int, sequences: int, dtype: DTypeLike) -> int:
+        """Of what `allocate` gives."""
+        mesh = current_mesh()
+        values = 0
+        for heads, size in self.per_token:
+            shape: tuple[int, ...] = (pages, heads, PAGE_SIZE, size)
+            if mesh is not None:
+                shape = NamedSharding(mesh, head_axes(mesh, heads)).shard_shape(shape)
+            values += math.prod(shape)
+        recurrent = 2 * sequences * sum(map(math.prod, self.per_sequence))
+        return values * jnp.dtype(dtype).itemsize + 4 * recurrent
+
     def allocate(self, pages: int, sequences: int, dtype: DTypeLike, backend: str) -> State:
         shapes = [
             jax.ShapeDtypeStruct((pages, heads, PAGE_SIZE, size), dtype)
@@ -103,7 +137,7 @@ class StateSpec:
         else:
             paged = tuple(jax.lax.empty(shape.shape, shape.dtype) for shape in shapes)
         recurrent = (jnp.zeros((sequences, 2, *shape), jnp.float32) for shape in self.per_sequence)
-        return State(paged, tuple(recurrent))
+        return placed_state(State(paged, tuple(recurrent)))
 
 
 class Mixer(nnx.Module):

@@ -1,63 +1,95 @@
 """Attention over a paged KV cache, for T tokens that may belong to different sequences."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
-from moe_jax.kernels.backends import uses_cpu_inference_kernels, uses_hopper_attention
-from moe_jax.kernels.precision import precision_for
+from moe_jax.kernels.backends import (
+    needs_static_attention,
+    target_platform,
+    uses_cpu_inference_kernels,
+    uses_hopper_attention,
+)
+from moe_jax.kernels.products import precision_for
+from moe_jax.kernels.segments import find_segments
 from moe_jax.model.mixers.mixer import PAGE_SIZE, Places, State
+from moe_jax.parallel.sharding import current_mesh, head_axes
 
-_PAGES_PER_STEP = 8
+_STEP_SCORES = 1 << 25  # How many one step of the loop may hold, if its length is static.
+_STEP_PAGES = 4  # Otherwise.
 
 _Sums = tuple[jax.Array, jax.Array, jax.Array]  # Of an online softmax: output, maximum and total.
 
 
-def _attend_in_xla(q: jax.Array, state: State, places: Places, window: int) -> jax.Array:
-    """Every query meets every page in use, a few at a time, and a mask keeps what is its own."""
-    all_keys, all_values = state.paged
-    count = len(all_keys)
-    table = places.pages
-    rows, columns = jnp.indices(table.shape)
-    page = jnp.where(table < 0, count, table)
-    # Several sequences may hold a page, which then has the same positions in all of them.
-    holds = jnp.zeros((len(table), count), bool).at[rows, page].set(True, mode="drop")
-    starts = jnp.zeros(count, int).at[page].set(columns * PAGE_SIZE, mode="drop")
+def _scores(q: jax.Array, keys: jax.Array) -> jax.Array:
+    """[N, H, t, G, head] and [N, P, H, S, head] -> [N, H, t, G, P, S]"""
+    if q.shape[2] > 1 or target_platform() != "gpu":
+        return jnp.einsum("nhtgd,nphsd->nhtgps", q, keys, preferred_element_type="f")
+    # XLA fuses a sum with the lookup of the pages, where a product would first copy them.
+    by_head = keys.swapaxes(1, 2)[:, :, None, None].astype(jnp.float32)
+    return jnp.sum(q[..., None, None, :].astype(jnp.float32) * by_head, axis=-1)
+
+
+def _weighted(weights: jax.Array, values: jax.Array) -> jax.Array:
+    """[N, H, t, G, P, S] and [N, P, H, S, head] -> [N, H, t, G, head]"""
+    if weights.shape[2] > 1 or target_platform() != "gpu":
+        weights = weights.astype(values.dtype)
+        return jnp.einsum("nhtgps,nphsd->nhtgd", weights, values, preferred_element_type="f")
+    by_head = values.swapaxes(1, 2)[:, :, None, None].astype(jnp.float32)
+    return jnp.sum(weights[..., None] * by_head, axis=(4, 5))
+
+
+def _attend_in_xla(
+    q: jax.Array, stores: tuple[jax.Array, ...], places: Places, window: int, is_static: bool
+) -> jax.Array:
+    """Takes queries [H, T, G, head]. Each segment meets only its own pages within the window."""
+    heads, tokens, group, size = q.shape
+    sequences, positions, table = map(jnp.asarray, places[:3])
+    per_tile = -(-tokens // len(table))  # So there are under two segments for each sequence.
+    segments, own = find_segments(sequences, positions, len(table), per_tile)
+    padded = jnp.pad(q, ((0, 0), (0, -tokens % per_tile), (0, 0), (0, 0)))
+    queries = padded.reshape(heads, -1, per_tile, group, size).swapaxes(0, 1)[segments.tile]
+    query_positions = segments.tile_position[:, None] + jnp.arange(per_tile)[None]
+    oldest = jnp.maximum(segments.first_position - window + 1, 0) // PAGE_SIZE
+    most_pages = min(table.shape[1], (window + per_tile - 2) // PAGE_SIZE + 2)
+    fitting = _STEP_SCORES // (queries.size // size * PAGE_SIZE) if is_static else _STEP_PAGES
+    steps = -(-most_pages // max(1, fitting))
+    per_step = -(-most_pages // steps)
 
     def step(index: jax.Array, sums: _Sums) -> _Sums:
         out, running_max, total = sums
-        ids = index * _PAGES_PER_STEP + jnp.arange(_PAGES_PER_STEP)
-        key_positions = starts[ids][:, None] + jnp.arange(PAGE_SIZE)[None]
-        age = places.positions[:, None, None] - key_positions[None]
-        is_held = holds.at[:, ids].get(mode="fill", fill_value=False)
-        is_own = is_held[places.sequences] & (places.sequences[:, None] >= 0)
-        seen = (is_own[..., None] & (age >= 0) & (age < window))[None, :, None]
-        scores = jnp.einsum("htgd,phsd->htgps", q, all_keys[ids], preferred_element_type="f")
-        # A weight of 0 must hide what is unwritten or another sequence's, so values are made
-        # finite. A damaged one reaches the queries that see it through its score instead.
-        is_finite = jnp.isfinite(all_values[ids])
-        values = jnp.where(is_finite, all_values[ids], 0)
-        is_sound = is_finite.all(-1).swapaxes(0, 1)[:, None, None]
-        scores = jnp.where(seen, jnp.where(is_sound, scores, jnp.nan), -jnp.inf)
-        new_max = jnp.maximum(running_max, scores.max((3, 4)))
+        columns = oldest[:, None] + index * per_step + jnp.arange(per_step)[None]
+        # Past its end a segment reads page 0, which the device's cache then has.
+        is_live = columns * PAGE_SIZE <= segments.last_position[:, None]
+        pages = jnp.where(is_live, table[segments.sequence[:, None], columns], 0)
+        keys, values = (store.at[pages].get(mode="promise_in_bounds") for store in stores)
+        key_positions = columns[..., None] * PAGE_SIZE + jnp.arange(PAGE_SIZE)[None, None]
+        is_written = key_positions <= segments.last_position[:, None, None]
+        age = query_positions[:, :, None, None] - key_positions[:, None]
+        is_seen = ((age >= 0) & (age < window))[:, None, :, None]
+        scores = jnp.where(is_seen, _scores(queries, keys), -jnp.inf)
+        new_max = jnp.maximum(running_max, scores.max((4, 5)))
         weights = jnp.exp(scores - new_max[..., None, None])
         rescale = jnp.exp(running_max - new_max)
-        own = jnp.einsum(
-            "htgps,phsd->htgd", weights.astype(q.dtype), values, preferred_element_type="f"
-        )
-        return out * rescale[..., None] + own, new_max, total * rescale + weights.sum((3, 4))
+        # What is unwritten may be NaN, which a weight of 0 would not hide.
+        added = _weighted(weights, jnp.where(is_written[:, :, None, :, None], values, 0))
+        return out * rescale[..., None] + added, new_max, total * rescale + weights.sum((4, 5))
 
-    running_max = jnp.full(q.shape[:-1], jnp.finfo(jnp.float32).min)
-    start = jnp.zeros(q.shape, jnp.float32), running_max, jnp.zeros_like(running_max)
-    out, _, total = lax.fori_loop(0, table.max() // _PAGES_PER_STEP + 1, step, start)
-    return (out / jnp.where(total == 0, 1, total)[..., None]).astype(q.dtype)
+    running_max = jnp.full(queries.shape[:-1], jnp.finfo(jnp.float32).min)
+    start = jnp.zeros(queries.shape, jnp.float32), running_max, jnp.zeros_like(running_max)
+    live_steps = (segments.last_position // PAGE_SIZE - oldest).max() // per_step + 1
+    out, _, total = lax.fori_loop(0, steps if is_static else live_steps, step, start)
+    y = (out / total[..., None])[own, :, jnp.arange(tokens) % per_tile]
+    return jnp.where(sequences[:, None, None, None] >= 0, y, 0).astype(q.dtype).swapaxes(0, 1)
 
 
-def paged_attention(
-    q: jax.Array, state: State, places: Places, window: int, backend: str
+def _on_one_device(
+    q: jax.Array, stores: tuple[jax.Array, ...], places: Places, window: int, backend: str
 ) -> jax.Array:
-    """Attends with scaled queries [T, H, head] to the keys and values in `state`."""
-    keys, values = state.paged
+    keys, values = stores
     tokens, _, size = q.shape
     grouped = q.reshape(tokens, keys.shape[1], -1, size).swapaxes(0, 1)
     tables = (places.sequences, places.positions, places.pages)
@@ -71,6 +103,21 @@ def paged_attention(
 
         y = on_hopper(grouped, keys, values, tables, window)
     else:
+        is_static = needs_static_attention(backend, q.dtype)
         with jax.default_matmul_precision(precision_for(q.dtype)):
-            y = _attend_in_xla(grouped, state, places, window)
+            y = _attend_in_xla(grouped, stores, places, window, is_static)
     return y.swapaxes(0, 1).reshape(q.shape)
+
+
+def paged_attention(
+    q: jax.Array, state: State, places: Places, window: int, backend: str
+) -> jax.Array:
+    """Attends with scaled queries [T, H, head] to the keys and values in `state`."""
+    attend = functools.partial(_on_one_device, window=window, backend=backend)
+    mesh = current_mesh()
+    if mesh is None:
+        return attend(q, state.paged, places)
+    by_head = head_axes(mesh, state.paged[0].shape[1])
+    specs = (by_head, by_head, PartitionSpec())
+    on_each_device = jax.shard_map(attend, in_specs=specs, out_specs=by_head, check_vma=False)
+    return on_each_device(q, state.paged, places)

@@ -1,0 +1,120 @@
+"""The engine's and training's programs, traced for a mesh from shapes alone."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from targets import tracing_for
+
+from moe_jax.checkpoints.loading import held_in
+from moe_jax.inference import device_sampler, programs
+from moe_jax.inference.block_manager import pages_for
+from moe_jax.inference.runner import STAGE_BLOCKS
+from moe_jax.inference.shapes import Shapes
+from moe_jax.inference.steering import Steering, neutral_tables
+from moe_jax.kernels.backends import needs_static_attention
+from moe_jax.model import model_shapes
+from moe_jax.model.mixers import Places
+from moe_jax.operations.health import MAX_NEIGHBOURS
+from moe_jax.parallel.placement import place_experts, slots_of
+from moe_jax.parallel.sharding import NO_MESH, as_used, head_axes
+from moe_jax.training.program import Program
+from moe_jax.trees import shapes_of
+
+MAX_BATCH = 16
+MAX_LENGTH = 32768
+CACHE_PAGES = 1024
+
+
+class Step(NamedTuple):
+    """One step of the engine."""
+
+    tokens: int
+    sequences: int
+    context: int  # The length of each sequence after it.
+    dtype: str = "bfloat16"
+    backend: str = "auto"
+    is_served: bool = False  # With health checks and routing records, as a server has them.
+
+
+class Programs(NamedTuple):
+    """A step runs `stage` once for every STAGE_BLOCKS layers, and then `ending`."""
+
+    model: object
+    stage: jax.stages.Traced
+    ending: list[jax.stages.Traced]
+
+
+def on_each_device(tree, mesh):
+    whole = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda leaf: leaf.update(sharding=whole), shapes_of(tree))
+
+
+def stage_model(config, step, mesh):
+    """The first layers of a model, as the engine holds them."""
+    activations = "float32" if step.dtype == "float32" else "bfloat16"
+    sizes = dataclasses.replace(config.model, num_layers=STAGE_BLOCKS, dtype=activations)
+    moe = dataclasses.replace(config.moe, backend=step.backend)
+    model = held_in(model_shapes(sizes, moe), step.dtype, NO_MESH)
+    if mesh.size > 1:
+        slots = slots_of(place_experts(moe.num_experts, mesh.size), moe.num_experts)
+        for layer in model.moe_layers.values():
+            layer.experts.spread(layer.experts.params, shapes_of(slots))
+    return as_used(model, mesh)
+
+
+def engine_programs(config, step, mesh):
+    def integers(*shape):
+        return np.zeros(shape, np.int32)
+
+    model = stage_model(config, step, mesh)
+    dtype = model.config.dtype
+    size = step.tokens
+    with tracing_for(mesh):
+        is_static = needs_static_attention(step.backend, dtype)
+        widths = Shapes(MAX_BATCH, None, pages_for(MAX_LENGTH), is_static).widths
+        width = next(width for width in widths if width >= pages_for(step.context))
+        places = Places(
+            integers(size), integers(size), integers(MAX_BATCH, width), integers(MAX_BATCH)
+        )
+        steering = None
+        numbers = [None] * STAGE_BLOCKS
+        if step.is_served:
+            tables = neutral_tables(model, width=MAX_NEIGHBOURS)
+            steering = Steering(tables, integers(size), np.zeros(size, bool))
+            numbers = [on_each_device(integers(), mesh)] * STAGE_BLOCKS
+        context = programs.Context(places, np.ones((1, size), bool), integers(1, size), steering)
+
+        def state(block):
+            spec = block.mixer.state_spec
+            shapes = jax.eval_shape(lambda: spec.allocate(CACHE_PAGES, MAX_BATCH, dtype, "xla"))
+            by_head = NamedSharding(mesh, head_axes(mesh, spec.per_token[0][0]))
+            return jax.tree.map(lambda leaf: leaf.update(sharding=by_head), shapes)
+
+        def hidden(tokens):
+            return on_each_device(
+                jax.ShapeDtypeStruct((1, tokens, model.config.d_model), dtype), mesh
+            )
+
+        function = programs.stage if step.is_served else programs.stage_without_records
+        stage = jax.jit(function, donate_argnums=1).trace(
+            list(map(programs.Layer, model.blocks, numbers, strict=True)),
+            list(map(state, model.blocks)),
+            hidden(size),
+            on_each_device(context, mesh),
+        )
+        logits = jax.ShapeDtypeStruct((step.sequences, model.config.vocab_size), jnp.float32)
+        rules = device_sampler.no_rules(step.sequences)
+        ending = [
+            jax.jit(programs.logits).trace(model.without_blocks(), hidden(step.sequences)),
+            device_sampler.draw.trace(*on_each_device((logits, logits, rules), mesh), cuts=False),
+        ]
+    return Programs(model, stage, ending)
+
+
+def training_step(config, mesh):
+    program = Program(config, mesh)
+    return program, program.trace_step()
