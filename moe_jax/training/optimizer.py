@@ -1,5 +1,7 @@
 """AdamW in three groups, each with its own learning rate and clipping norm."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -7,6 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from moe_jax.config import OptimizerConfig
+from moe_jax.kernels.backends import target_platform
 from moe_jax.parameters import ParamInfo, map_parameters, named_infos
 from moe_jax.trees import named_leaves
 
@@ -20,12 +23,22 @@ def group_of(info: ParamInfo) -> str:
     return {"router": "router", "expert": "experts"}.get(info.role, "rest")
 
 
+def _stacked_by_shape(arrays: list[jax.Array]) -> list[jax.Array]:
+    """An accelerator sums each stack in one kernel, without making it."""
+    by_shape = collections.defaultdict(list)
+    for array in arrays:
+        by_shape[array.shape].append(array)
+    return list(map(jnp.stack, by_shape.values()))
+
+
 def group_norms(grads: nnx.State) -> ByGroup:
     """Each group's gradient norm, before clipping."""
     infos = named_infos(grads)
     members: dict[str, list[jax.Array]] = {group: [] for group in GROUPS}
     for name, grad in named_leaves(grads).items():
         members[group_of(infos[name])].append(grad)
+    if target_platform() != "cpu":
+        members = {group: _stacked_by_shape(own) for group, own in members.items()}
     return {group: jnp.float32(optax.tree.norm(own)) for group, own in members.items()}
 
 

@@ -140,6 +140,9 @@ def train_step(
     If any gradient is not finite, the step is counted and changes nothing else.
     """
     grads, totals = gradients(config, state.model, batch, state.step)
+    if scans_layers(config):
+        # Or XLA would fuse the updates of many layers, which read one stack, into huge kernels.
+        grads = jax.lax.optimization_barrier(grads)
     norms = group_norms(grads)
     is_finite = jnp.isfinite(sum(norms.values()) + totals.loss)
 

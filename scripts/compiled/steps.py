@@ -21,7 +21,6 @@ from moe_jax.model.mixers import Places
 from moe_jax.operations.health import MAX_NEIGHBOURS
 from moe_jax.parallel.placement import place_experts, slots_of
 from moe_jax.parallel.sharding import NO_MESH, as_used, head_axes
-from moe_jax.training.program import Program
 from moe_jax.trees import shapes_of
 
 MAX_BATCH = 16
@@ -113,8 +112,3 @@ def engine_programs(config, step, mesh):
             device_sampler.draw.trace(*on_each_device((logits, logits, rules), mesh), cuts=False),
         ]
     return Programs(model, stage, ending)
-
-
-def training_step(config, mesh):
-    program = Program(config, mesh)
-    return program, program.trace_step()
