@@ -3,10 +3,10 @@ it has its own XLA flags and memory, and so that one that crashes or hangs loses
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from common import table
@@ -18,10 +18,13 @@ SHAPES = [  # T, D, F, E, k
     (32768, 4096, 2048, 64, 4),
 ]
 FUSION = "--xla_gpu_experimental_use_ragged_dot_fusion"
-TRITON = "jax_ragged_dot_use_gpu_pallas_triton_lowering"
-MEMORY = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95"}
-BUDGET_SECONDS = 570
-RESERVED_SECONDS = 20  # For each job still to come.
+MEMORY = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": "0.95"}
+JOB_SECONDS = 300
+SERVING_JOBS = {
+    "The server": "check_server",
+    "The device pool": "check_device_pool",
+    "Direct storage": "check_direct_storage",
+}
 DECODE_LAYERS = 48  # 61 GB of weights.
 
 
@@ -29,13 +32,17 @@ def run_job(job, arguments, seconds, variables=None):
     """One result for each list of arguments. A missing one says why, under "failed"."""
     environment = os.environ | MEMORY | (variables or {})
     command = [sys.executable, Path(__file__).with_name("gpu_jobs.py"), job, json.dumps(arguments)]
-    try:
-        done = subprocess.run(command, env=environment, capture_output=True, timeout=seconds)
-        output = done.stdout
-        reason = (done.stderr.decode().strip().splitlines() or ["crashed"])[-1]
-    except subprocess.TimeoutExpired as error:
-        output = error.stdout or b""
-        reason = "out of time"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, process_group=0, **pipes) as process:
+        try:
+            output, errors = process.communicate(timeout=seconds)
+            reason = (errors.decode().strip().splitlines() or ["crashed"])[-1]
+        except (subprocess.TimeoutExpired, KeyboardInterrupt) as error:
+            os.killpg(process.pid, signal.SIGKILL)  # With any server that it has started.
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            output, _ = process.communicate()
+            reason = "out of time"
     results = [json.loads(line) for line in output.splitlines() if line.startswith(b'{"')]
     return results + [{"failed": reason[:200]}] * (len(arguments) - len(results))
 
@@ -70,8 +77,7 @@ def print_generation(results):
 
 
 def main():
-    deadline = time.monotonic() + BUDGET_SECONDS
-    (device,) = run_job("describe_device", [[TRITON]], 60)
+    (device,) = run_job("describe_device", [[]], 60)
     if "failed" in device:
         sys.exit(f"JAX does not start: {device['failed']}")
     if not device["capability"]:
@@ -91,13 +97,12 @@ def main():
         "tests paged attention": ("check_paged_attention", [[]], {}),
         "moe-jax": ("measure_engine", [[DECODE_LAYERS]], {}),
         "transformers": ("measure_transformers", [[DECODE_LAYERS]], {}),
+        **{name: (job, [[]], {}) for name, job in SERVING_JOBS.items()},
         **{name: layer(name) for name in [*backends, "dense", "PyTorch grouped_mm"]},
         **{f"step {name}": ("measure_step", [[name]], {}) for name in backends},
         "ragged_dot, fusion on": layer("ragged_dot", fusion("true")),
         "ragged_dot, fusion off": layer("ragged_dot", fusion("false")),
     }
-    if device["has_triton"]:
-        jobs["ragged_dot, Triton"] = layer("ragged_dot", {TRITON.upper(): "true"})
     results = {}
     with tempfile.TemporaryDirectory() as cache:  # The jobs share their reference's compilation.
         shared = {
@@ -105,16 +110,19 @@ def main():
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         for name, (job, arguments, variables) in jobs.items():
-            print(f"Running {name}", file=sys.stderr)
-            kept_for_later = RESERVED_SECONDS * (len(jobs) - len(results) - 1)
-            seconds = max(1, deadline - time.monotonic() - kept_for_later)
-            results[name] = run_job(job, arguments, seconds, shared | variables)
+            results[name] = run_job(job, arguments, JOB_SECONDS, shared | variables)
+            print(f"{name}: {json.dumps(results[name])}", file=sys.stderr)
 
     passed = True
     for name in ("attention", "paged attention"):
         (tests,) = results.pop(f"tests {name}")
         print(f"The tests of {name}: {tests.get('failed', 'passed')}")
         passed &= "passed" in tests
+    for name in SERVING_JOBS:
+        (result,) = results.pop(name)
+        problem = result.get("failed") or result.get("skipped")
+        print(f"{name}: {problem or f'passed, at {result["tokens_per_second"]:,.0f} tokens/s'}")
+        passed &= "failed" not in result
     passed &= "failed" not in results["moe-jax"][0]
     print_generation({name: results.pop(name)[0] for name in ("moe-jax", "transformers")})
     row = table("Our backends", "Backend", "Tests", "Whole step, tokens/s")

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from common import combine, dispatch, forward_backward, layer_inputs, ragged_dot_layer, to_torch
 from gpu_decode import measure_engine, measure_transformers  # noqa: F401  They are jobs too.
+from gpu_serving import check_device_pool, check_direct_storage, check_server  # noqa: F401
 
 from moe_jax import Config, ExpertParams, apply_experts
 from moe_jax.errors import first_line
@@ -30,12 +31,11 @@ STEP_CONFIG = {
 }
 
 
-def describe_device(triton_option):
+def describe_device():
     return {
         "name": jax.devices()[0].device_kind,
         "capability": compute_capability(),
         "jax": jax.__version__,
-        "has_triton": triton_option in jax.config.values,
     }
 
 

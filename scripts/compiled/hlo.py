@@ -83,7 +83,7 @@ class Module:
         self.host_waits = 0
         self._run("ENTRY", 1)
 
-    def _run(self, computation, times):
+    def _run(self, computation, times, only_calls=False):
         for instruction in self._computations[computation]:
             if instruction.opcode == "while":
                 trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes)
@@ -95,6 +95,10 @@ class Module:
                 self.host_waits += times
                 branches = re.findall(r"%([^\s,}]+)", instruction.attributes.partition("}")[0])
                 self._run(max(branches, key=lambda name: len(self._computations[name])), times)
+            elif any(part.is_mosaic for part in self._inside(instruction)):
+                self._run(instruction.callee("calls"), times, only_calls=True)
+            elif only_calls and not instruction.is_mosaic:
+                continue  # It only tells the kernel which layer's part of a stack to use.
             elif instruction.opcode == "call":
                 self._run(instruction.callee("to_apply"), times)
             elif instruction.opcode not in FREE and not instruction.opcode.endswith("-done"):
@@ -117,11 +121,9 @@ class Module:
             for user in (user for user in inside if any(o is value for o in user.operands)):
                 is_first = user.operands[0] is value
                 if user.opcode in ("bitcast", "convert"):
-                    total += taken(user) * value.bytes / user.bytes or value.bytes * (
-                        user is inside[-1]
-                    )
+                    total += taken(user) * value.bytes / user.bytes
                 elif is_first and user.opcode in PARTIAL_READS:
-                    total += user.bytes
+                    total += taken(user)
                 elif not (is_first and user.opcode in UPDATES):
                     total += value.bytes
             return min(total, value.bytes)

@@ -258,6 +258,14 @@ def test_the_gpu_command_says_when_there_is_no_gpu():
     assert result.stderr.startswith("JAX sees no NVIDIA GPU")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("job", ["check_server", "check_device_pool"])
+def test_the_gpu_benchmarks_serving_jobs_run(job, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts" / "benchmarks")
+    jobs = runpy.run_path(str(ROOT / "scripts" / "benchmarks" / "gpu_serving.py"))
+    assert jobs[job]({"model.num_layers": 3, "moe.d_expert": 512})["tokens_per_second"] > 0
+
+
 @pytest.mark.parametrize("name", ["xla", "ragged_dot", "dense", "PyTorch grouped_mm"])
 def test_the_gpu_benchmarks_contenders_compute_the_layer(name, monkeypatch):
     if "PyTorch" in name:
