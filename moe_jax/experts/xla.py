@@ -1,7 +1,7 @@
 """The `xla` backend: a scan over tiles of sorted assignments, each tile within one expert.
 
-Only an expert's last tile is padded, so the work follows the number of assignments. The number of
-tiles is a static bound, since an accelerator would have to send a computed one to the host.
+Only an expert's last tile is padded, so the work follows the number of assignments. On a GPU the
+number of tiles is a static bound, since a computed one would have to be sent to the host.
 """
 
 from typing import NamedTuple
@@ -112,11 +112,12 @@ def forward(
         return ragged.forward(rows, inputs, experts, save)
     if not save and _is_few(inputs.params, experts, distinct):
         return few.forward(inputs, experts), None
-    return _forward_by_tile(rows, inputs, experts, save, distinct)
+    skips_unused = not save and target_platform() == "cpu"
+    return _forward_by_tile(_tiles(rows, inputs, experts, distinct), inputs, save, skips_unused)
 
 
 def _forward_by_tile(
-    rows: int, inputs: Inputs, experts: jax.Array, save: bool, distinct: int
+    all_tiles: _Tiles, inputs: Inputs, save: bool, skips_unused: bool
 ) -> tuple[jax.Array, Saved]:
     dtype = inputs.x.dtype
     bits = jax.tree.map(as_bits, inputs)
@@ -129,14 +130,22 @@ def _forward_by_tile(
         return y, list(map(as_bits, products)) if save else None
 
     zeros = vary_like(jnp.zeros(inputs.x.shape, inputs.gates.dtype), inputs.x)
-    y, saved = lax.scan(step, zeros, _tiles(rows, inputs, experts, distinct))
+    if skips_unused:
+
+        def step_at(index: jax.Array, y: jax.Array) -> jax.Array:
+            return step(y, jax.tree.map(lambda array: array[index], all_tiles))[0]
+
+        used = jnp.sum(all_tiles.expert[:, 0] < inputs.params.shape[0])
+        return lax.fori_loop(0, used, step_at, zeros).astype(dtype), None
+    y, saved = lax.scan(step, zeros, all_tiles)
     return y.astype(dtype), saved
 
 
 def plain(rows: int, inputs: Inputs, experts: jax.Array) -> jax.Array:
     """The forward pass in a form that JAX can differentiate by itself: no floats as integers."""
     wide = jax.tree.map(lambda array: array.astype(inputs.gates.dtype), inputs)
-    y, _ = _forward_by_tile(rows, wide, experts, False, inputs.params.shape[0])
+    tiles = _tiles(rows, wide, experts, inputs.params.shape[0])
+    y, _ = _forward_by_tile(tiles, wide, save=False, skips_unused=False)
     return y.astype(inputs.x.dtype)
 
 

@@ -116,7 +116,7 @@ def test_training_bytes_and_traffic_are_those_of_the_compiled_step():
         ("", "--model or --config is required"),
         ("--config.mesh.expert=5", r"mesh.expert (5) does not divide"),
         ("--config.steps=1 --device_memory=lots", "must be a size such as"),
-        ("--config.steps=1 --expert_memory=1MB", "go together"),
+        ("--config.steps=1 --expert_memory=1MB", "needs --profile"),
     ],
 )
 def test_bad_flags(flags, message, command):

@@ -41,7 +41,10 @@ def test_kills_signals_and_a_full_disk_change_no_logged_loss(settings, tmp_path)
         return process.returncode
 
     # Between two checkpoints, and then in the middle of writing one.
-    assert stop(signal.SIGKILL, lambda: lines_logged(workdir) >= 9) == -signal.SIGKILL
+    assert (
+        stop(signal.SIGKILL, lambda: checkpoints.steps() and lines_logged(workdir) % 7 > 1)
+        == -signal.SIGKILL
+    )
     saved = checkpoints.steps()[-1]
     unfinished = f"{saved + 14}.unfinished*/*"
     stop(signal.SIGKILL, lambda: any(checkpoints.folder.glob(unfinished)))

@@ -1,13 +1,17 @@
+import types
+
 import jax
 import numpy as np
 import pytest
 from helpers import assert_close, random_model
 
+from moe_jax.checkpoints.loading import open_checkpoint
 from moe_jax.config import Sampling
 from moe_jax.errors import InputError, RunError
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
 from moe_jax.model import with_top_k
+from moe_jax.offload.loading import load_for_engine
 from moe_jax.parallel import make_mesh, parameter_shardings
 from moe_jax.routing import Controls
 
@@ -188,3 +192,28 @@ def test_k_means_the_same_for_a_request_and_for_a_model_with_groups():
     sequence = Sequence(TEXT[:200], Sampling(max_tokens=1, k=2))
     list(engine(model).run([sequence]))
     assert_close(sequence.logits, lowered.logits[0, -1], 1e-4)
+
+
+def test_on_a_gpu_a_run_trained_in_bfloat16_is_held_in_it(as_on_gpu):
+    checkpoint = open_checkpoint(random_model({"model.dtype": "bfloat16"}))
+    layer = load_for_engine(checkpoint).model.moe_layers[0]
+    assert (layer.experts.up.dtype, layer.router.weight.dtype) == ("bfloat16", "float32")
+
+
+def test_on_a_gpu_a_kv_cache_that_does_not_fit_is_refused(as_on_gpu, monkeypatch):
+    memory = {"bytes_limit": 10**9, "bytes_in_use": 6 * 10**8}
+    gpu = types.SimpleNamespace(platform="gpu", memory_stats=lambda: memory)
+    monkeypatch.setattr("moe_jax.inference.runner.devices_of", lambda mesh: [gpu])
+    with pytest.raises(InputError, match=r"KV cache needs 0\.5 GB .* the weights leave 0\.4 GB"):
+        engine(random_model(), cache_tokens=1 << 20)
+
+
+def test_on_a_gpu_nothing_is_compiled_after_the_warm_up(as_on_gpu, caplog):
+    model = random_model({"model.d_model": 40, "model.num_layers": 1})
+    running = engine(model, max_batch=2, chunk=32, records=True, prefix_cache=True)
+    running.warm_up()
+    options = {"temperature": 1, "top_p": 0.5, "min_tokens": 2, "repetition_penalty": 2}
+    sequences = [Sequence(TEXT[:n], Sampling(max_tokens=n, **options), n > 9) for n in (3, 40, 5)]
+    with jax.log_compiles():
+        list(running.run(sequences))
+    assert not caplog.text

@@ -116,7 +116,8 @@ def test_the_commands(folder, profile, corpus_folder, command):
 
 
 @pytest.mark.long
-def test_a_server_on_a_mesh(folder, profile):
+def test_a_server_on_a_mesh(folder, profile, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     (expected,) = moe_jax.Generator(folder).generate(["the cat"], max_tokens=12)
     with serving(folder, f"--mesh={MESH}", f"--profile={profile}", "--max_batch=1") as server:
         answer = server.client.completions.create(
