@@ -1,7 +1,8 @@
 """The `xla` backend: a scan over tiles of sorted assignments, each tile within one expert.
 
-Only an expert's last tile is padded, so the work follows the number of assignments. On a GPU the
-number of tiles is a static bound, since a computed one would have to be sent to the host.
+Only an expert's last tile is padded, so the work follows the number of assignments. In training the
+number of tiles is a static bound, since a GPU would have to send a computed one to the host.
+Inference stops after the last tile in use, since a lower k, stand-ins or a mesh leave most unused.
 """
 
 from typing import NamedTuple
@@ -112,8 +113,8 @@ def forward(
         return ragged.forward(rows, inputs, experts, save)
     if not save and _is_few(inputs.params, experts, distinct):
         return few.forward(inputs, experts), None
-    skips_unused = not save and target_platform() == "cpu"
-    return _forward_by_tile(_tiles(rows, inputs, experts, distinct), inputs, save, skips_unused)
+    tiles = _tiles(rows, inputs, experts, distinct)
+    return _forward_by_tile(tiles, inputs, save, skips_unused=not save)
 
 
 def _forward_by_tile(

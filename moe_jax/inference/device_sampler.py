@@ -16,7 +16,7 @@ _PENALISED_AT_ONCE = 4096
 _DIGIT_BITS = 4
 
 
-class _Rules(NamedTuple):
+class Rules(NamedTuple):
     """Each is [N], for the rows of the logits."""
 
     scale: np.ndarray  # 1 / temperature, or 0 to take the likeliest token.
@@ -26,35 +26,35 @@ class _Rules(NamedTuple):
     seed: np.ndarray  # [N, 2]
 
 
-def _ranks(logits: jax.Array) -> jax.Array:
+def _sort_keys(logits: jax.Array) -> jax.Array:
     """Unsigned integers in the same order as the logits."""
     bits = jnp.where(logits == 0, 0, logits).view(jnp.uint32)
     sign = jnp.uint32(1 << 31)
     return jnp.where(bits >= sign, ~bits, bits | sign)
 
 
-def _is_within(ranks: jax.Array, weights: jax.Array, wanted: jax.Array) -> jax.Array:
+def _is_within(keys: jax.Array, weights: jax.Array, wanted: jax.Array) -> jax.Array:
     """Whether the tokens that are likelier than each one weigh less than `wanted` together.
 
-    It finds the lowest such rank a digit at a time, which takes far less work than sorting.
+    It finds the lowest such key a digit at a time, which takes far less work than sorting.
     """
     cut = jnp.uint32(0)
     digits = jnp.arange(1, 1 << _DIGIT_BITS, dtype=jnp.uint32)
     for shift in range(32 - _DIGIT_BITS, -1, -_DIGIT_BITS):
-        is_above = ranks[None] >= (cut | digits << shift)[:, None]
+        is_above = keys[None] >= (cut | digits << shift)[:, None]
         is_enough = jnp.where(is_above, weights[None], 0).sum(1) >= wanted
         cut |= is_enough.sum(dtype=jnp.uint32) << shift
-    return ranks >= cut
+    return keys >= cut
 
 
-def _draw_one(logits: jax.Array, rules: _Rules, cuts: bool) -> jax.Array:
+def _draw_one(logits: jax.Array, rules: Rules, has_cuts: bool) -> jax.Array:
     below = logits - logits.max()
     scaled = below * rules.scale
-    if cuts:
-        ranks = _ranks(logits)
-        in_top_k = _is_within(ranks, jnp.ones_like(logits), jnp.asarray(rules.top_k))
+    if has_cuts:
+        keys = _sort_keys(logits)
+        in_top_k = _is_within(keys, jnp.ones_like(logits), jnp.asarray(rules.top_k))
         weights = jnp.where(in_top_k, jnp.exp(scaled), 0)
-        in_top_p = _is_within(ranks, weights, rules.top_p * weights.sum()) | (rules.top_p == 1)
+        in_top_p = _is_within(keys, weights, rules.top_p * weights.sum()) | (rules.top_p == 1)
         is_kept = in_top_k & (in_top_p | (below == 0))
         scaled = jnp.where(is_kept, scaled, -jnp.inf)
     key = jax.random.wrap_key_data(jnp.asarray(rules.seed), impl="threefry2x32")
@@ -64,24 +64,25 @@ def _draw_one(logits: jax.Array, rules: _Rules, cuts: bool) -> jax.Array:
     return jnp.where(rules.scale > 0, drawn, logits).argmax()
 
 
-@functools.partial(jax.jit, static_argnames="cuts")
-def draw(raw: jax.Array, adjusted: jax.Array, rules: _Rules, cuts: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="has_cuts")
+def draw(raw: jax.Array, adjusted: jax.Array, rules: Rules, has_cuts: bool) -> jax.Array:
     """[N] tokens from logits [N, V], or -1 where the model's own are not finite."""
-    tokens = jax.vmap(functools.partial(_draw_one, cuts=cuts))(adjusted, rules)
+    tokens = jax.vmap(functools.partial(_draw_one, has_cuts=has_cuts))(adjusted, rules)
     return jnp.where((raw < jnp.inf).all(1) & (raw > -jnp.inf).any(1), tokens, -1)
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnums=0)
 def _penalise(logits: jax.Array, row: int, ids: jax.Array, *changes: jax.Array) -> jax.Array:
     return logits.at[row, ids].set(penalised(logits[row, ids], *changes), mode="drop")
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnums=0)
 def _mask(logits: jax.Array, row: int, allowed: jax.Array) -> jax.Array:
     return logits.at[row].set(jnp.where(allowed, logits[row], -jnp.inf))
 
 
 def _adjusted(logits: jax.Array, row: int, adjustments: Adjustments) -> jax.Array:
+    """It consumes the logits."""
     ids, *changes, allowed = adjustments
     for start in range(0, len(ids), _PENALISED_AT_ONCE):  # In parts of one shape.
         part = slice(start, start + _PENALISED_AT_ONCE)
@@ -91,16 +92,17 @@ def _adjusted(logits: jax.Array, row: int, adjustments: Adjustments) -> jax.Arra
     return logits if allowed is None else _mask(logits, row, allowed)
 
 
-def no_rules(rows: int) -> _Rules:
+def no_rules(rows: int) -> Rules:
     scale, top_k, top_p, gap = np.zeros((4, rows), np.float32)
-    return _Rules(scale, top_k, top_p, gap, np.zeros((rows, 2), np.uint32))
+    return Rules(scale, top_k, top_p, gap, np.zeros((rows, 2), np.uint32))
 
 
 def draw_on_device(logits: jax.Array, rows: Rows) -> dict[int, int]:
     """As `draw_on_host`."""
     rules = no_rules(len(logits))
-    adjusted = logits
-    cuts = False
+    changes_logits = any(len(own.ids) or own.allowed is not None for _, own in rows.values())
+    adjusted = logits.copy() if changes_logits else logits
+    has_cuts = False
     for row, (sampler, adjustments) in rows.items():
         adjusted = _adjusted(adjusted, row, adjustments)
         sampling = sampler.sampling
@@ -110,14 +112,16 @@ def draw_on_device(logits: jax.Array, rows: Rows) -> dict[int, int]:
             rules.top_p[row] = sampling.top_p
             rules.gap[row] = min_p_gap(sampling)
             rules.seed[row] = sampler.rng.integers(1 << 32, size=2)
-            cuts |= sampling.top_p < 1 or sampling.top_k > 0
-    return dict(enumerate(draw(logits, adjusted, rules, cuts).tolist()))
+            has_cuts |= sampling.top_p < 1 or sampling.top_k > 0
+    return dict(enumerate(draw(logits, adjusted, rules, has_cuts).tolist()))
 
 
 def warm_up(logits: jax.Array) -> None:
     """Compiles all that logits of this shape may need."""
     one = np.ones(1, np.float32)
     allowed = np.ones(logits.shape[1], bool)
-    adjusted = _adjusted(logits, 0, Adjustments(np.zeros(1, np.int32), one, one, one, allowed))
-    for cuts in (False, True):
-        draw(logits, adjusted, no_rules(len(logits)), cuts)
+    adjusted = _adjusted(
+        logits.copy(), 0, Adjustments(np.zeros(1, np.int32), one, one, one, allowed)
+    )
+    for has_cuts in (False, True):
+        draw(logits, adjusted, no_rules(len(logits)), has_cuts)

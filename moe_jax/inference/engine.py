@@ -19,13 +19,11 @@ from moe_jax.inference.scheduler import Parts, Scheduler
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.shapes import Shapes, padded_count
 from moe_jax.inference.steering import Steering, Tables
-from moe_jax.kernels.backends import needs_static_attention
 from moe_jax.model import Transformer
 from moe_jax.model.causality import require_tokenwise_routers
 from moe_jax.model.mixers import PAGE_SIZE, Places
 from moe_jax.offload.cache import ExpertCache
 from moe_jax.routing import Routing
-from moe_jax.trees import Array
 
 Trial = Callable[[Runner, Batch], None]
 Observer = Callable[[Parts, list[Routing]], None]
@@ -44,6 +42,7 @@ class Engine:
         shared_chunk: how many of those may be prefill while other sequences decode.
         prefix_cache: whether to reuse the keys and values of tokens that it has seen before.
         records: whether sequences may ask for their experts. An observer implies it.
+        keeps_inputs: whether the routing records have each router's inputs, which are large.
         experts: the cache that has the model's experts, if it has none itself.
         tables: that steer the routers.
         observer: is told of each step's sequences, their place in the batch, and its routing.
@@ -61,6 +60,7 @@ class Engine:
         shared_chunk: int | None = None,
         prefix_cache: bool = False,
         records: bool = False,
+        keeps_inputs: bool = True,
         experts: ExpertCache | None = None,
         tables: Tables | None = None,
         observer: Observer | None = None,
@@ -75,7 +75,7 @@ class Engine:
         self.max_length = min(wanted_length, self.cache_tokens)
         self.eos_tokens = frozenset(i for i in eos_tokens if i < model.config.vocab_size)
         self.records = records or observer is not None
-        is_static = needs_static_attention(model.moe.backend, model.config.dtype)
+        is_static = any(block.mixer.reads_whole_table(model.config.dtype) for block in model.blocks)
         self._shapes = Shapes(max_batch, chunk, pages_for(self.max_length), is_static)
         self._observer = observer
         self.runner = Runner(
@@ -83,6 +83,7 @@ class Engine:
             pages,
             max_batch,
             records=self.records,
+            keeps_inputs=keeps_inputs,
             steers=tables is not None,
             experts=experts,
         )
@@ -288,6 +289,23 @@ class Engine:
         elif len(sequence.tokens) >= longest:
             self.finish(sequence, "length")
 
+    def _queue_logits(
+        self, x: jax.Array, parts: Parts
+    ) -> tuple[jax.Array | None, dict[int, Sequence]]:
+        """The logits of the sequences that get a token in this step, and whose each row is."""
+        growing = {
+            part.stop - 1: sequence
+            for sequence, part in parts.items()
+            if sequence.sampling.max_tokens
+            and sequence.cached + part.stop - part.start == len(sequence.tokens)
+        }
+        if not growing:
+            return None, {}
+        if not any(sequence.is_prefilling for sequence in parts):
+            return self.runner.logits(x), growing
+        last = self.runner.take_tokens(x, np.resize(list(growing), padded_count(len(growing))))
+        return self.runner.logits(last), dict(enumerate(growing.values()))
+
     def step(self, trial: Trial | None = None) -> list[Sequence]:
         """Takes one step. Returns the sequences that got a token or finished.
 
@@ -297,10 +315,10 @@ class Engine:
         if not parts:
             return []
         batch = self._batch(parts, self._shapes.size_for(parts), self._shapes.width_for(parts))
-        has_prefill = any(sequence.is_prefilling for sequence in parts)
         if trial:
             trial(self.runner, batch)
         x, records = self.runner.run(batch)
+        logits, rows = self._queue_logits(x, parts)  # Before the host's own work.
         records = self.runner.fetch(records)
         failed = self._with_unread_experts(parts, records)  # Before anything reads them again.
         self._score_prompts(x, parts)
@@ -317,14 +335,8 @@ class Engine:
                 self._fail(sequence)
             elif not sequence.sampling.max_tokens:
                 self.finish(sequence, "length")
-        growing = [sequence for sequence in caught_up if not sequence.finish_reason]
-        if growing:
-            places = [parts[sequence].stop - 1 for sequence in growing]
-            last: Array = x
-            if has_prefill:  # Only the last token of each needs logits.
-                last = self.runner.take_tokens(x, np.resize(places, padded_count(len(places))))
-                places = list(range(len(places)))
-            self._sample(self.runner.logits(last), dict(zip(places, growing, strict=True)))
+        if logits is not None:
+            self._sample(logits, {row: s for row, s in rows.items() if not s.finish_reason})
         return caught_up
 
     def run(self, sequences: Iterable[Sequence], trial: Trial | None = None) -> Generator[Sequence]:

@@ -216,6 +216,7 @@ class Generator:
             cache_tokens=size,
             prefix_cache=self._prefix_cache,
             records=records,
+            keeps_inputs=False,
             experts=self.experts,
         )
 

@@ -153,7 +153,7 @@ def copy_page(states: list[list[State]], source: Array, target: Array) -> list[l
     return [[placed_state(state.copy_page(source, target)) for state in own] for own in states]
 
 
-def stack_layers(records: list[Routing]) -> Routing:
+def stack_records(records: list[Routing]) -> Routing:
     return jax.tree.map(lambda *layers: jnp.stack(layers), *records)
 
 

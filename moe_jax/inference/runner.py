@@ -34,7 +34,7 @@ Stage = Callable[[list[State], jax.Array, Context], tuple[jax.Array, list[State]
 
 _allocate = jax.jit(StateSpec.allocate, static_argnums=range(5))
 _copy_page = jax.jit(programs.copy_page, donate_argnums=0)
-_stack_layers = jax.jit(programs.stack_layers)
+_stack_records = jax.jit(programs.stack_records)
 _take_tokens = jax.jit(programs.take_tokens)
 
 
@@ -83,6 +83,7 @@ class Runner:
         pages: of the KV cache.
         sequences: how many may run at once.
         records: whether to return each MoE layer's routing.
+        keeps_inputs: whether that has the routers' inputs.
         steers: whether batches come with a `Steering`.
         experts: the cache that has the model's experts, if it has none itself.
     """
@@ -94,6 +95,7 @@ class Runner:
         sequences: int,
         *,
         records: bool,
+        keeps_inputs: bool,
         steers: bool,
         experts: ExpertCache | None,
     ) -> None:
@@ -115,6 +117,7 @@ class Runner:
         self._experts = experts
         self._steers = steers
         self._records = records
+        self._keeps_inputs = keeps_inputs
         self._stage_size = 1 if experts else STAGE_BLOCKS
         firsts = range(0, len(model.blocks), self._stage_size)
         self._stages = [self._stage(first) for first in firsts]
@@ -126,7 +129,7 @@ class Runner:
         specs = [block.mixer.state_spec for block in model.blocks]
         sizes = (pages, sequences, model.config.dtype, model.moe.backend)
         with jax.set_mesh(self._mesh):
-            if not self.is_on_host:  # There, a page costs no memory until it is used.
+            if not self.is_on_host:  # On a CPU, a page costs no memory until it is used.
                 needed = sum(spec.bytes_per_device(*sizes[:3]) for spec in specs)
                 device = devices_of(self._mesh)[0]
                 check_room(device, needed, "the KV cache", "; a server's is set by --kv_memory")
@@ -195,7 +198,7 @@ class Runner:
             return records
         small = [record._replace(inputs=None, losses={}, metrics={}) for record in records]
         with jax.set_mesh(self._mesh):
-            stacked = jax.device_get(_stack_layers(small))
+            stacked = jax.device_get(_stack_records(small))
         layers = (with_leaves(stacked, own) for own in zip(*jax.tree.leaves(stacked), strict=True))
         return [
             record._replace(experts=own.experts, gates=own.gates, computed=own.computed)
@@ -225,7 +228,7 @@ class Runner:
                 )
             for index, stage in enumerate(self._stages):
                 x, self._states[index], own = stage(self._states[index], x, context)
-                records += own
+                records += own if self._keeps_inputs else [r._replace(inputs=None) for r in own]
             if self._experts:  # It may reuse the last layer's slots as soon as it is asked again.
                 x.block_until_ready()
         return x, records

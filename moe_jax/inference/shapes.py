@@ -18,10 +18,12 @@ class Budget(NamedTuple):
     shared_chunk: int  # Of prefill, while clients are waiting for the tokens of other sequences.
 
 
-def device_budget() -> Budget:
+def device_budget(max_batch: int = 0) -> Budget:
     """A CPU's step takes longer with every token. An accelerator needs hundreds for each expert
     before its arithmetic takes longer than reading the weights."""
-    return Budget(256, 32) if target_platform() == "cpu" else Budget(8192, 512)
+    if target_platform() == "cpu":
+        return Budget(256, 32)
+    return Budget(8192, max(256, 512 - max_batch))  # With the tokens of decode, it fills a shape.
 
 
 def padded_count(count: int) -> int:

@@ -125,13 +125,14 @@ def uses_cpu_inference_kernels(backend: str, dtype: DTypeLike) -> bool:
 def uses_hopper_attention(backend: str, dtype: DTypeLike, head_size: int, group: int) -> bool:
     """Whether our kernel serves a KV cache, of which `group` query heads share each head."""
     fits = head_size in (64, 128, 256) and group <= 64
-    return _is_one_device() and fits and choose_backend(backend, dtype) == "mosaic"
+    return fits and choose_backend(backend, dtype) == "mosaic"
 
 
-def needs_static_attention(backend: str, dtype: DTypeLike) -> bool:
+def needs_static_attention(backend: str, dtype: DTypeLike, head_size: int, group: int) -> bool:
     """Whether attention over the KV cache runs in XLA on a GPU, where a loop of unknown length
     would wait for the host. Its work then follows the width of the page table."""
-    return target_platform() == "gpu" and choose_backend(backend, dtype) != "mosaic"
+    is_gpu = target_platform() == "gpu"
+    return is_gpu and not uses_hopper_attention(backend, dtype, head_size, group)
 
 
 def uses_cudnn_attention(backend: str, dtype: DTypeLike, head_size: int) -> bool:

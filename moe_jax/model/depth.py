@@ -22,15 +22,15 @@ Result = tuple[jax.Array, Routing | None]  # The residual stream, and the MoE la
 
 
 class _Repeat(NamedTuple):
-    """The `length` layers from `first` on are followed by others like them, `count` in all."""
+    """The `length` layers from `first` on are followed by others like them, `turns` in all."""
 
     first: int
     length: int
-    count: int
+    turns: int
 
     @property
     def end(self) -> int:
-        return self.first + self.length * self.count
+        return self.first + self.length * self.turns
 
 
 def _repeats(blocks: list[Block]) -> Iterator[_Repeat]:
@@ -40,13 +40,13 @@ def _repeats(blocks: list[Block]) -> Iterator[_Repeat]:
     def repeat(first: int, length: int) -> _Repeat:
         found = _Repeat(first, length, 1)
         while kinds[found.end : found.end + length] == kinds[first : first + length]:
-            found = found._replace(count=found.count + 1)
+            found = found._replace(turns=found.turns + 1)
         return found
 
     first = 0
     while first < len(blocks):
         candidates = (repeat(first, length + 1) for length in range(_LONGEST_PATTERN))
-        best = max(candidates, key=lambda found: found.length * (found.count - 1))
+        best = max(candidates, key=lambda found: found.length * (found.turns - 1))
         yield best
         first = best.end
 
@@ -86,7 +86,7 @@ def scan_blocks(
     for repeat in _repeats(blocks):
         firsts = range(repeat.first, repeat.end, repeat.length)
         patterns = [blocks[first : first + repeat.length] for first in firsts]
-        if repeat.count == 1:
+        if repeat.turns == 1:
             x, routing = run(x, patterns[0], repeat.first)
         else:
             stacks = jax.tree.map(

@@ -141,7 +141,7 @@ class ExpertCache:
             if key in wanted:
                 right.append(job)
             else:
-                self._pool.states[self._residency.slot[key]] = FAILED
+                self._pool.cancel(self._residency.slot[key])
                 self._residency.give_up(key)
         self._prefetches.clear()
         return right

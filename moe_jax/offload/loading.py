@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _READERS = 4
 
-Shapes = dict[str, jax.ShapeDtypeStruct]
+_Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
 class Loaded(NamedTuple):
@@ -50,13 +50,13 @@ def _engine_dtype(checkpoint: Checkpoint, dtype: DTypeLike | None) -> DTypeLike 
     return dtype
 
 
-def _dense_shapes(pieces: Pieces, mesh: Mesh | None) -> Shapes:
+def _dense_shapes(pieces: Pieces, mesh: Mesh | None) -> _Shapes:
     """Of all but the routed experts."""
     shapes = pieces.shapes if mesh is None else named_leaves(as_used(pieces.model, mesh))
     return {name: leaf for name, leaf in shapes.items() if pieces.infos[name].role != "expert"}
 
 
-def _without_experts(pieces: Pieces, dense: Shapes, mesh: Mesh | None) -> Transformer:
+def _without_experts(pieces: Pieces, dense: _Shapes, mesh: Mesh | None) -> Transformer:
     weights = pieces.checkpoint.read(dense)
     place = mesh and NamedSharding(mesh, PartitionSpec())
     for name, stack in pieces.shapes.items():

@@ -1,5 +1,6 @@
 """The fixed memory that an expert cache fills: on the host, or on any device."""
 
+import contextlib
 import functools
 import time
 from typing import NamedTuple
@@ -67,6 +68,10 @@ class HostPool:
         self._addresses[slot, :3] = [memory.ctypes.data + start for start in layout.starts]
         return HostBuffer(memory)
 
+    def cancel(self, slot: int) -> None:
+        """Its read will not begin."""
+        self.states[slot] = FAILED
+
     def provide(self, slots: np.ndarray) -> tuple[Provider, np.ndarray]:
         """A provider of the slots' experts, best taken in that order, and their numbers in it."""
         table = np.zeros((self._count, 4), np.uint64)
@@ -121,11 +126,20 @@ class DevicePool:
         count = len(self._devices)
         return slots % count * self._per_device + slots // count
 
+    def _buffer(self, slot: int, size: int) -> HostBuffer | DeviceBuffer:
+        if self._direct:
+            with contextlib.suppress(MemoryError):  # It has only what JAX leaves of the GPU.
+                return DeviceBuffer(size, self._devices[slot % len(self._devices)])
+        return HostBuffer.new(size)
+
     def target(self, slot: int, layout: Layout) -> Target:
-        device = self._devices[slot % len(self._devices)]
-        buffer = DeviceBuffer(layout.room, device) if self._direct else HostBuffer.new(layout.room)
+        buffer = self._buffer(slot, layout.room)
         self._staged[slot] = buffer, layout
         return buffer
+
+    def cancel(self, slot: int) -> None:
+        self.states[slot] = FAILED
+        del self._staged[slot]
 
     def _copy_in(self, slot: int, buffer: HostBuffer | DeviceBuffer, layout: Layout) -> None:
         has_failed = self.states[slot] == FAILED

@@ -108,11 +108,12 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
         [service.tokenizer.separator, *config.end_tokens],
         max_batch=max_batch,
         cache_tokens=pages * PAGE_SIZE,
-        shared_chunk=device_budget().shared_chunk,
+        shared_chunk=device_budget(max_batch).shared_chunk,
         prefix_cache=prefix_cache,
         experts=loaded.cache,
         max_length=context,
         observer=observe,
+        keeps_inputs=False,
         tables=policies.tables() if policies and policies.steers else None,
     )
     log.info("Compiling for each size of batch")

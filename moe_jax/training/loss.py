@@ -95,7 +95,7 @@ def batch_losses(
 ) -> tuple[Losses, Routing | None]:
     """The loss of predicting each of a batch's tokens from those before it, and their routing."""
     inputs = batch.tokens[:, :-1]
-    rows, positions = inputs.shape
+    rows, positions = jnp.shape(inputs)
     is_real = jnp.arange(positions)[None] < batch.lengths[:, None]
     targets = _Targets(jnp.asarray(batch.tokens[:, 1:]), is_real)
     if type(model).__call__ is not Transformer.__call__:
@@ -115,5 +115,5 @@ def batch_losses(
         padded = jnp.pad(array, padding, mode="edge" if array.ndim > 2 else "constant")
         return padded.reshape(rows, count, -1, *array.shape[2:]).swapaxes(0, 1)
 
-    graph, params, rest = nnx.split(gathered(model.without_blocks()), nnx.Param, ...)
-    return _of_chunks(graph, params, rest, *jax.tree.map(in_chunks, (x, targets))), routing
+    graph, params, *rest = nnx.split(gathered(model.without_blocks()), nnx.Param, ...)
+    return _of_chunks(graph, params, *rest, *jax.tree.map(in_chunks, (x, targets))), routing

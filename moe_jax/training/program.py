@@ -147,7 +147,9 @@ class Program:
         """The step, to lower and compile ahead of its first call."""
         data = self._config.data
         shapes = ((data.batch_size, data.seq_len + 1), (data.batch_size,))
-        batch = Batch(*(jax.ShapeDtypeStruct(s, jnp.int32, sharding=self._by_row) for s in shapes))
+        batch = Batch._make(
+            jax.ShapeDtypeStruct(s, jnp.int32, sharding=self._by_row) for s in shapes
+        )
         return self._compiled.step.trace(self._knobs, self.shapes, batch)
 
     def batch(self, row: Callable[[int], Batch], first: int, size: int) -> Batch:

@@ -151,7 +151,7 @@ def run_steps(run: Run, state: TrainState, metrics: MetricsLog | None) -> Result
     ):
         while True:
             step += 1
-            news = hosts.largest_later(lambda: (max(signals, default=0), saver.is_writing))
+            agreed = hosts.largest_later(lambda: (max(signals, default=0), saver.is_writing))
             state, totals, norms = program.step(state, batch)
             batch = program.batch(run.rows.__getitem__, step * size, size)  # While devices work.
             counter.add(totals.tokens, state.skipped_in_a_row)
@@ -181,7 +181,7 @@ def run_steps(run: Run, state: TrainState, metrics: MetricsLog | None) -> Result
                     "whose init_from may be this one"
                 )
 
-            signal, is_writing = news()
+            signal, is_writing = agreed()
             if not is_writing or saver.has_failed:
                 saver.finish()
             if is_last or signal or (saves and not counter.skipped_in_a_row):

@@ -22,6 +22,7 @@ MEMORY = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": "
 JOB_SECONDS = 300
 SERVING_JOBS = {
     "The server": "check_server",
+    "A mesh": "check_mesh",
     "The device pool": "check_device_pool",
     "Direct storage": "check_direct_storage",
 }

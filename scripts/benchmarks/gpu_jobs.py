@@ -5,12 +5,12 @@ import json
 import sys
 import time
 
+import gpu_decode
+import gpu_serving
 import jax
 import jax.numpy as jnp
 import numpy as np
 from common import combine, dispatch, forward_backward, layer_inputs, ragged_dot_layer, to_torch
-from gpu_decode import measure_engine, measure_transformers  # noqa: F401  They are jobs too.
-from gpu_serving import check_device_pool, check_direct_storage, check_server  # noqa: F401
 
 from moe_jax import Config, ExpertParams, apply_experts
 from moe_jax.errors import first_line
@@ -260,9 +260,10 @@ def measure_step(backend):
 
 
 if __name__ == "__main__":
+    jobs = vars(gpu_decode) | vars(gpu_serving) | globals()
     for arguments in json.loads(sys.argv[2]):
         try:
-            result = globals()[sys.argv[1]](*arguments)
+            result = jobs[sys.argv[1]](*arguments)
         except Exception as error:  # Such as running out of memory. The next shape may still fit.
             result = {"failed": f"{type(error).__name__}: {first_line(error)[:150]}"}
         print(json.dumps(result), flush=True)

@@ -1,4 +1,4 @@
-"""The server, the device pool and direct storage, on a random model of Granite's layers."""
+"""The server, a mesh, the device pool and direct storage, on a random model of Granite's layers."""
 
 import contextlib
 import importlib.util
@@ -10,8 +10,10 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 from helpers import random_model, start, wait_until
 
@@ -77,22 +79,34 @@ def check_server(shape=SHAPE):
             server.kill()
 
 
+def same_answer(folder, **where):
+    """The speed of a generator with these options, whose answer must be the plain one's."""
+    options = {"max_tokens": NEW_TOKENS, "ignore_eos": True}
+    (expected,) = moe_jax.Generator(folder).generate([TEXT], **options)
+    generator = moe_jax.Generator(folder, prefix_cache=False, **where)
+    (found,) = generator.generate([TEXT], **options)
+    # Later tokens may differ by rounding, which a random model makes much of.
+    np.testing.assert_array_equal(found.tokens[:4], expected.tokens[:4])
+    begun = time.perf_counter()
+    generator.generate([TEXT], **options)
+    return {"tokens_per_second": NEW_TOKENS / (time.perf_counter() - begun)}, generator
+
+
 def behind_the_cache(shape):
-    """With room for half of the experts. The answer must be that of the whole model."""
+    """With room for about half of the experts."""
     with model_folder(shape) as folder:
-        options = {"max_tokens": NEW_TOKENS, "ignore_eos": True}
-        whole = moe_jax.Generator(folder, prefix_cache=False)
-        experts = [layer.experts.params for layer in whole.model.moe_layers.values()]
-        budget = sum(stack.nbytes for params in experts for stack in params) * 0.55
-        cached = moe_jax.Generator(folder, expert_memory=int(budget), prefix_cache=False)
-        (expected,), (found,) = (own.generate([TEXT], **options) for own in (whole, cached))
-        # Later tokens may differ by rounding, which a random model makes much of.
-        np.testing.assert_array_equal(found.tokens[:4], expected.tokens[:4])
-        begun = time.perf_counter()
-        cached.generate([TEXT], **options)
-        assert cached.experts.counts.bytes_read
-        assert not cached.experts.counts.failed_reads
-        return {"tokens_per_second": NEW_TOKENS / (time.perf_counter() - begun)}
+        budget = sum(file.stat().st_size for file in Path(folder).iterdir()) // 2
+        result, generator = same_answer(folder, expert_memory=budget)
+    assert generator.experts.counts.bytes_read
+    assert not generator.experts.counts.failed_reads
+    return result
+
+
+def check_mesh(shape=SHAPE):
+    if jax.device_count() < 2:
+        return {"skipped": "there is one device"}
+    with model_folder(shape) as folder:
+        return same_answer(folder, mesh="expert=1,model=2")[0]
 
 
 def check_device_pool(shape=SHAPE):

@@ -1,11 +1,12 @@
 """Compiles the engine's steps and the training step for an H100, on any Linux machine, and prints
 what they cost beside the least that they could. It exits with 1 if a target is missed.
 
-Usage: scripts/gpu --compile [small | engine | training | loss | depth | tpu ...]
+Usage: scripts/gpu --compile [small | engine | pool | training | loss | depth | tpu ...]
 """
 
 import collections
 import functools
+import itertools
 import sys
 import time
 
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 from common import table
 from costs import Load, measure
 from models import GRANITE, QWEN3, config_of, reference_config
-from steps import Step, engine_programs, on_each_device
+from steps import Step, engine_programs, layer_in_pool, on_each_device
 
 from moe_jax.data import Batch
 from moe_jax.inference.block_manager import pages_for
@@ -34,12 +35,15 @@ CONTEXT = 2048
 FEWEST_KERNELS = 6
 COLUMNS = ("Kernels a layer", "Host waits", "Temporaries, MB", "Moved, GB", "Work, TFLOP")
 
+WITHOUT_REMAT = {"model.remat": False, "data.seq_len": 1024}
+ON_16 = {"mesh.expert": 16, "data.batch_size": 16}
+
 missed = []
 
 
-def expect(name, value, most):
-    if not value <= most:
-        missed.append(f"{name} is {value:.3g}, and should be at most {most:.3g}")
+def expect(name, value, most, least=0):
+    if not least <= value <= most:
+        missed.append(f"{name} is {value:.3g}, and should be from {least} to {most:.3g}")
 
 
 def beside(value, least, unit=1):
@@ -63,7 +67,8 @@ def least_bytes(model, layers, step, load, devices):
             total += bytes_per_device(leaf) * share * repeats
     per_token = kv_values(model) * layers / STAGE_BLOCKS * jnp.dtype(model.config.dtype).itemsize
     kv_split = min(devices, model.config.kv_heads)
-    return total + step.sequences * step.context * per_token / kv_split
+    live = min(step.context, model.config.sliding_window or step.context)
+    return total + step.sequences * live * per_token / kv_split
 
 
 def engine_row(row, name, fields, step, shape=(1, 1, 1)):
@@ -95,7 +100,7 @@ def engine_row(row, name, fields, step, shape=(1, 1, 1)):
         expect(f"{name}: kernels a layer", kernels, 25)
         expect(f"{name}: bytes", totals["bytes"] / least, 1.3 if step.tokens == 1 else 2)
     if step.tokens > CONTEXT:
-        expect(f"{name}: expert work", padding, 1.15)
+        expect(f"{name}: expert work", padding, 1.15, least=1)
 
 
 def engine_table():
@@ -116,6 +121,9 @@ def engine():
         add(f"Qwen3, decode of {count}, int8", QWEN3, step._replace(dtype="int8"))
         add(f"Qwen3, decode of {count}, xla", QWEN3, step._replace(backend="xla"))
     add("Granite, decode of 16, xla", GRANITE, Step(16, 16, CONTEXT, backend="xla"))
+    windowed = GRANITE | {"model.sliding_window": 512}
+    add("The same in a window of 512", windowed, Step(16, 16, CONTEXT, backend="xla"))
+    add("Qwen3, prefill of 512, served", QWEN3, Step(512, 1, CONTEXT, is_served=True))
     add("Qwen3, decode of 16, on 4 × 2", QWEN3, Step(16, 16, CONTEXT), (1, 4, 2))
 
 
@@ -127,8 +135,7 @@ def training_row(row, name, config):
     tokens = config.data.batch_size * config.data.seq_len
     load = Load(config.moe, tokens // (microbatches * config.mesh.data), config.mesh.expert)
     totals = measure(compiled, load)
-    passes = 3 + 2 / 3 if config.model.remat else 3  # That repeats the first two products of three.
-    least = passes * microbatches * expert_flops(config, load) / config.mesh.model
+    least = 3 * microbatches * expert_flops(config, load) / config.mesh.model
     devices = config.mesh.data * config.mesh.expert * config.mesh.model
     model_flops = 3 * tokens * flops_per_token(program.shapes.model, config.data.seq_len) / devices
     row(
@@ -140,16 +147,30 @@ def training_row(row, name, config):
         beside(totals["flops"], model_flops, 1e12),
         f"{totals['expert_flops'] / least:.2f}×",
     )
-    expect(f"{name}: expert work", totals["expert_flops"] / least, 1.15)
+    repeated = 11 / 9 if config.model.remat else 1  # It computes two products of nine again.
+    expect(f"{name}: expert work", totals["expert_flops"] / least, 1.15 * repeated, least=1)
     if config.mesh.expert == 1:  # The exchange must ask whether any tokens are left.
         expect(f"{name}: host waits", totals["host_waits"], 0)
 
 
 def training():
     row = table("A training step, on each device", "Model", *COLUMNS, "Experts' work")
-    training_row(row, "Granite, 8 × 2,048", config_of(GRANITE))
-    training_row(row, "Qwen3 on 8 devices", config_of(QWEN3, {"mesh.expert": 8}))
-    training_row(row, "The reference config, on 32", reference_config())
+    training_row(row, "Granite, 8 × 1,024", config_of(GRANITE, WITHOUT_REMAT))
+    training_row(row, "Qwen3 on 16 devices, 16 × 2,048, with remat", config_of(QWEN3, ON_16))
+    training_row(row, "The reference config on 32, with remat", reference_config())
+
+
+def pool():
+    """A cache's pool of 2,000 experts must cost no more than one layer's own 128."""
+    config = config_of(QWEN3)
+    mesh = targets.h100_mesh()
+    print()
+    for tokens, backend in itertools.product((16, 2048), ("mosaic", "xla")):
+        traced = (layer_in_pool(config, tokens, backend, held, mesh) for held in (128, 2000))
+        own, pooled = (t.lower().compile().memory_analysis().temp_size_in_bytes for t in traced)
+        name = f"{tokens:,} tokens on {backend}"
+        print(f"{name}: {own / 1e6:.0f} MB of temporaries, and {pooled / 1e6:.0f} behind a pool.")
+        expect(f"{name}: temporaries behind a pool", pooled, 1.1 * own + 1e6)
 
 
 def loss():
@@ -195,11 +216,13 @@ def tpu():
 def small():
     engine_table()("Granite, decode of 16", GRANITE, Step(16, 16, CONTEXT))
     row = table("A training step", "Model", *COLUMNS, "Experts' work")
-    training_row(row, "Two of Granite's layers", config_of(GRANITE, {"model.num_layers": 2}))
+    training_row(
+        row, "Two of Granite's layers", config_of(GRANITE, WITHOUT_REMAT | {"model.num_layers": 2})
+    )
     tpu()
 
 
-PARTS = {part.__name__: part for part in (small, engine, training, loss, depth, tpu)}
+PARTS = {part.__name__: part for part in (small, engine, pool, training, loss, depth, tpu)}
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - PARTS.keys():

@@ -10,12 +10,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from targets import tracing_for
 
 from moe_jax.checkpoints.loading import held_in
+from moe_jax.experts import ExpertParams
+from moe_jax.experts.forms import expert_form
+from moe_jax.experts.placement import Placement
 from moe_jax.inference import device_sampler, programs
 from moe_jax.inference.block_manager import pages_for
 from moe_jax.inference.runner import STAGE_BLOCKS
 from moe_jax.inference.shapes import Shapes
 from moe_jax.inference.steering import Steering, neutral_tables
-from moe_jax.kernels.backends import needs_static_attention
 from moe_jax.model import model_shapes
 from moe_jax.model.mixers import Places
 from moe_jax.operations.health import MAX_NEIGHBOURS
@@ -73,7 +75,7 @@ def engine_programs(config, step, mesh):
     dtype = model.config.dtype
     size = step.tokens
     with tracing_for(mesh):
-        is_static = needs_static_attention(step.backend, dtype)
+        is_static = model.blocks[0].mixer.reads_whole_table(dtype)
         widths = Shapes(MAX_BATCH, None, pages_for(MAX_LENGTH), is_static).widths
         width = next(width for width in widths if width >= pages_for(step.context))
         places = Places(
@@ -109,6 +111,23 @@ def engine_programs(config, step, mesh):
         rules = device_sampler.no_rules(step.sequences)
         ending = [
             jax.jit(programs.logits).trace(model.without_blocks(), hidden(step.sequences)),
-            device_sampler.draw.trace(*on_each_device((logits, logits, rules), mesh), cuts=False),
+            device_sampler.draw.trace(
+                *on_each_device((logits, logits, rules), mesh), has_cuts=False
+            ),
         ]
     return Programs(model, stage, ending)
+
+
+def layer_in_pool(config, tokens, backend, held, mesh):
+    """One layer's experts, among `held` in all."""
+    moe = config.moe
+    stacks = {
+        name: jax.ShapeDtypeStruct((held, *shape), jnp.bfloat16)
+        for name, shape in expert_form(moe).shapes(config.model.d_model, moe.d_expert).items()
+    }
+    x = jax.ShapeDtypeStruct((tokens, config.model.d_model), jnp.bfloat16)
+    choices = [np.zeros((tokens, moe.top_k), dtype) for dtype in (np.int32, np.float32)]
+    placement = Placement(slots=np.zeros((moe.num_experts, 1), np.int32))
+    arguments = on_each_device((placement, ExpertParams(**stacks), x, *choices), mesh)
+    with tracing_for(mesh):
+        return jax.jit(Placement.apply, static_argnums=5).trace(*arguments, backend)

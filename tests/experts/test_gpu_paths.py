@@ -112,7 +112,7 @@ def test_paged_attention_lowers_to_one_kernel_and_no_loop():
     assert (text.count(KERNEL_CALL), "stablehlo.while" in text) == (1, False)
 
 
-def test_a_nan_in_one_experts_tokens_stays_out_of_the_others_gradients(mosaic_on_cpu):
+def test_a_nan_in_one_experts_tokens_stays_out_of_the_others_gradients(interpreter):
     params, x, experts, *_ = case = layer_case(groups(5, 9, 7), 6, 10, 3, "bfloat16")
     _, (d_params, *_) = layer("mosaic")(params, jnp.where(experts == 1, jnp.nan, x), *case[2:])
     for found, expected in zip(d_params, reference(*case)[1][0], strict=True):
@@ -259,7 +259,7 @@ def test_the_gpu_command_says_when_there_is_no_gpu():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("job", ["check_server", "check_device_pool"])
+@pytest.mark.parametrize("job", ["check_server", "check_mesh", "check_device_pool"])
 def test_the_gpu_benchmarks_serving_jobs_run(job, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts" / "benchmarks")
     jobs = runpy.run_path(str(ROOT / "scripts" / "benchmarks" / "gpu_serving.py"))

@@ -12,8 +12,13 @@ from rig import ADMIN, TEXT, Rig
 from servers import serving
 
 import moe_jax
+from moe_jax.checkpoints.loading import open_checkpoint
+from moe_jax.config import Sampling
 from moe_jax.errors import InputError
 from moe_jax.experts.replicas import choose_slots
+from moe_jax.inference.engine import Engine
+from moe_jax.inference.sequence import Sequence
+from moe_jax.offload.loading import load_for_engine
 from moe_jax.offload.usage import write_usage
 from moe_jax.parallel.placement import place_experts, slots_of
 
@@ -96,6 +101,18 @@ def test_each_device_holds_only_its_part(folder, profile):
     assert keys.addressable_shards[0].data.shape[1] == 1
     with pytest.raises(InputError, match="spread over a mesh"):
         moe_jax.export(generator.model, profile / "copy")
+
+
+def test_the_paths_of_a_gpu_on_a_mesh(as_on_gpu):
+    model = random_model({"model.d_model": 48, "model.num_layers": 1})
+    options = {"max_tokens": 5, "temperature": 1, "top_k": 9, "repetition_penalty": 2, "seed": 0}
+    answers = []
+    for mesh in (None, MESH):
+        loaded = load_for_engine(open_checkpoint(model), mesh=mesh)
+        sequence = Sequence(TEXT[:9], Sampling(**options), records_experts=True)
+        list(Engine(loaded.model, cache_tokens=256, chunk=16, records=True).run([sequence]))
+        answers.append((sequence.tokens, np.array(sequence.experts).tolist()))
+    assert answers[0] == answers[1]
 
 
 def test_the_commands(folder, profile, corpus_folder, command):

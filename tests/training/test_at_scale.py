@@ -75,7 +75,16 @@ def test_running_ahead_changes_nothing_and_steps_go_on_while_saving(
     monkeypatch.setattr(arrays, "write_checksums", slowly)
     monkeypatch.setattr(stepping, "_is_on_cpu", lambda: False)
     monkeypatch.setattr(stepping.Progress, "update", lambda _, n, __: n == 10 and has_gone_on.set())
+    add = stepping._Counter.add
+    was_ahead = []
+
+    def noting(self, *counts):
+        was_ahead.append(bool(self._unread))  # The last step has not been waited for.
+        add(self, *counts)
+
+    monkeypatch.setattr(stepping._Counter, "add", noting)
     train(tiny_config(settings), tmp_path / "ahead")
+    assert [n for n, ahead in enumerate(was_ahead, 1) if ahead] == [3, 4, 6, 7, 10, 11, 12]
     assert logged_losses(tmp_path / "ahead") == logged_losses(tmp_path / "plain")
     assert all(record["tokens_per_second"] > 0 for record in read_metrics(tmp_path / "ahead"))
     chex.assert_trees_all_equal(*(moe_jax.load(run, step=7) for run in tmp_path.iterdir()))

@@ -8,8 +8,9 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
-from moe_jax.kernels.backends import choose_backend, uses_cudnn_attention
+from moe_jax.kernels.backends import choose_backend, needs_static_attention, uses_cudnn_attention
 from moe_jax.kernels.derivative import Passes, run_passes
 from moe_jax.kernels.products import precision_for
 from moe_jax.model.layers import RMSNorm, add_bias, linear, random_param, zero_param
@@ -134,6 +135,10 @@ class Attention(Mixer):
     def state_spec(self) -> StateSpec:
         keys = values = (self.spec.num_kv_heads, self.spec.head_size)
         return StateSpec(per_token=(keys, values))
+
+    def reads_whole_table(self, dtype: DTypeLike) -> bool:
+        group = self.spec.num_heads // self.spec.num_kv_heads
+        return needs_static_attention(self.backend, dtype, self.spec.head_size, group)
 
     def mixing_flops(self, seq_len: int) -> float:
         window = min(self.spec.window or seq_len, seq_len)

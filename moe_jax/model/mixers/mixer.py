@@ -159,6 +159,10 @@ class Mixer(nnx.Module):
     def extend(self, x: jax.Array, state: State, places: Places) -> tuple[jax.Array, State]:
         """Mixes a step's tokens [1, T, D] with what came before them, and returns the new state."""
 
+    def reads_whole_table(self, dtype: DTypeLike) -> bool:
+        """Whether its work grows with the page table's width, which the engine then keeps small."""
+        return False
+
     def mixing_flops(self, seq_len: int) -> float:
         """FLOPs for one token, on average over a sequence, beside the products with its weights."""
         return 0

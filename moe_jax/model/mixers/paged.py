@@ -103,7 +103,7 @@ def _on_one_device(
 
         y = on_hopper(grouped, keys, values, tables, window)
     else:
-        is_static = needs_static_attention(backend, q.dtype)
+        is_static = needs_static_attention(backend, q.dtype, size, grouped.shape[2])
         with jax.default_matmul_precision(precision_for(q.dtype)):
             y = _attend_in_xla(grouped, stores, places, window, is_static)
     return y.swapaxes(0, 1).reshape(q.shape)
