@@ -124,13 +124,17 @@ def _tiers(config: Config, load: np.ndarray, budget: int, one_expert: int, devic
     }
 
 
+def _dense_bytes(served: Transformer, mesh: AbstractMesh) -> int:
+    """Of all but the routed experts, on each device in inference."""
+    infos = named_infos(served)
+    leaves = named_leaves(as_used(served, mesh))
+    return bytes_per_device([leaf for name, leaf in leaves.items() if infos[name].role != "expert"])
+
+
 def _on_serving_mesh(served: Transformer, mesh: AbstractMesh, load: np.ndarray | None) -> Fields:
     """Where `--mesh` puts each expert, and what each device then holds."""
     layers = served.config.moe_layers
     placements = place_layers(len(layers), served.moe.num_experts, mesh.size, load)
-    infos = named_infos(served)
-    leaves = named_leaves(as_used(served, mesh))
-    dense = [leaf for name, leaf in leaves.items() if infos[name].role != "expert"]
     slots = sum(holds.shape[1] for holds in placements)
     by_layer = []
     for number, holds in enumerate(placements):
@@ -139,7 +143,7 @@ def _on_serving_mesh(served: Transformer, mesh: AbstractMesh, load: np.ndarray |
             own["share_of_use"] = (device_loads(holds, load[number]) / load[number].sum()).tolist()
         by_layer.append(own)
     return {
-        "serving_bytes_per_device": bytes_per_device(dense) + slots * expert_bytes(served),
+        "serving_bytes_per_device": _dense_bytes(served, mesh) + slots * expert_bytes(served),
         "placement": by_layer,
     }
 
@@ -242,6 +246,12 @@ def plan(
     served_on = AbstractMesh(tuple((serving_mesh or {}).get(axis, 1) for axis in AXES), AXES)
     if load is not None and expert_memory is not None:
         figures["tiers"] = _tiers(config, load, expert_memory, one_expert, served_on.size)
+        if serving_mesh:
+            slots = min(expert_memory // one_expert, math.ceil(load.size / served_on.size))
+            figures["serving_bytes_per_device"] = (
+                _dense_bytes(served, served_on) + slots * one_expert
+            )
     elif serving_mesh:
         figures |= _on_serving_mesh(served, served_on, load)
+    figures["serving_mesh"] = dict((served_on if serving_mesh else mesh).shape)
     return figures

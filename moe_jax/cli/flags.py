@@ -69,6 +69,8 @@ def refuse_any(arguments: list[str], known: Iterable[str]) -> None:
         name = arguments[0].lstrip("-").partition("=")[0]
         known = [*known, "plugin"]
         same_ending = [flag for flag in known if flag.endswith(f".{name}") or name == f"top_{flag}"]
+        if "mesh" in name.split("."):  # Training and inference each have their own spelling.
+            same_ending = [flag for flag in known if flag in ("mesh", "config.mesh.expert")]
         near = same_ending or difflib.get_close_matches(name, known, 1)
         hint = f"; did you mean --{near[0]}?" if near else ""
         raise InputError(f"unknown flag --{name}{hint}")

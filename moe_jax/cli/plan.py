@@ -44,9 +44,10 @@ def _size_rows(config: Config, figures: Fields) -> dict[str, str]:
 
 
 def _serving_rows(config: Config, sizes: dict[str, int], figures: Fields) -> dict[str, str]:
+    mesh = "×".join(map(str, figures["serving_mesh"].values()))
     rows = {
         "weights": "{weight_bytes}, on at least {devices} × {device_memory}",
-        "on each device of the mesh": "{serving_bytes_per_device}",
+        f"on each device of {mesh}": "{serving_bytes_per_device}",
         "KV cache for a token": "{kv_bytes_per_token}; on CPU {kv_bytes_per_token_on_cpu}",
     }
     if figures["kv_bytes_per_context"]:
@@ -83,7 +84,9 @@ def _as_text(config: Config, sizes: dict[str, int], figures: Fields) -> str:
         sections["Sent by each device in a step"] = in_bytes("traffic_bytes_per_step")
     sections[f"Serving in {figures['dtype']}"] = _serving_rows(config, sizes, figures)
     if figures.get("placement"):
-        sections["The experts on each device"] = _placement_rows(figures["placement"])
+        sections["The experts on each device, with | between devices"] = _placement_rows(
+            figures["placement"]
+        )
     for name, tier in figures.get("tiers", {}).items():
         title = f"{name.replace('_', ' ').capitalize()}: {len(tier['experts'])} experts"
         sections[f"{title}, {size_text(tier['bytes'])}, {tier['share_of_use']:.0%} of use"] = {

@@ -85,6 +85,8 @@ def _spread_over(mesh: Mesh, pieces: Pieces, load: np.ndarray | None) -> Transfo
     check_fits(dense, "for its weights", advice, expert_bytes)
     if (size := bytes_per_device(dense) + expert_bytes) > NOTICEABLE_BYTES:
         log.info("Loading %s of weights onto each device", size_text(size))
+    if load is not None:
+        log.info("Each layer's %d experts have %d slots, with replicas", count, placements[0].size)
     model = _without_experts(pieces, dense, mesh)
 
     def fill(layer: int, holds: np.ndarray) -> None:

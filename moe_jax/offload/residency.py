@@ -24,10 +24,11 @@ def count_slots(
 ) -> int:
     """How many experts a budget on each device holds. A prompt needs all of a layer's at once."""
     least = math.ceil(num_experts / devices) * slot_bytes
+    share = "each device's share of " if devices > 1 else ""
     require(
         budget >= least,
         f"--expert_memory must be at least {math.ceil(least / 1000)}kB, "
-        f"for a layer's {num_experts} experts",
+        f"for {share}a layer's {num_experts} experts",
     )
     return min(budget // slot_bytes * devices, layers * num_experts)
 

@@ -22,6 +22,7 @@ def read_usage(path: str | Path, layers: list[int], num_experts: int) -> np.ndar
     """The load [L, E] in a profile's folder or its usage.json, which must fit the model."""
     file = Path(path).expanduser()
     file = file / USAGE_FILE if file.is_dir() else file
+    require(file.exists(), f"there is no {file}; --profile takes a folder from `moe-jax profile`")
     values = read_versioned(file, _KEY, USAGE_VERSION, "profile")
     try:
         load = np.array(values["load"], float)

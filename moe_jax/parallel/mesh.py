@@ -112,12 +112,17 @@ def make_mesh(data: int = 1, expert: int = 1, model: int = 1) -> Mesh:
 
 def parse_mesh(sizes: str | Mapping[str, int]) -> dict[str, int]:
     """The sizes of the axes `expert` and `model`, from a text such as "expert=4,model=2"."""
-    text = sizes if isinstance(sizes, str) else ",".join(f"{k}={v}" for k, v in sizes.items())
+    text = (
+        ",".join(f"{k}={v}" for k, v in sizes.items()) if isinstance(sizes, Mapping) else str(sizes)
+    )
+    require(
+        "data" not in text, "inference has no data axis; run a process for each copy of a model"
+    )
     parts = [re.fullmatch(r"\s*(expert|model)\s*=\s*([1-9]\d{0,5})\s*", p) for p in text.split(",")]
     found = {part[1]: int(part[2]) for part in parts if part}
     require(
         len(found) == len(parts),
-        f"--mesh gives the sizes of expert and model, as in expert=4,model=2, not {text!r}",
+        f"the mesh must be sizes from 1 up, written as in expert=4,model=2, not {text!r}",
     )
     return found
 

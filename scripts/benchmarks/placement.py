@@ -58,7 +58,7 @@ def main():
     )
     row = table(
         f"The busiest of {DEVICES} devices over their mean, averaged over layers",
-        *("Text", "Without a profile", "With one, and a quarter more slots"),
+        *("Text", "Without a profile", "With the profile and replicas"),
     )
     for name, layers in chosen.items():
         ratios = (

@@ -9,7 +9,7 @@ from helpers import assert_close, random_choices, random_model
 from hypothesis import given
 from hypothesis import strategies as st
 from rig import ADMIN, TEXT, Rig
-from servers import serving
+from servers import fetch, serving
 
 import moe_jax
 from moe_jax.checkpoints.loading import open_checkpoint
@@ -125,9 +125,18 @@ def test_the_commands(folder, profile, corpus_folder, command):
     assert [5 in experts for experts in placement[1]["experts"]].count(True) == 3
     assert sum(placement[1]["share_of_use"]) == pytest.approx(1)
     assert "× the mean" in command(*plan)[1]
+    figures = [
+        json.loads(command(*plan, "--json", *more)[1]) for more in ([], ["--expert_memory=13kB"])
+    ]
+    saved = figures[0]["serving_bytes_per_device"] - figures[1]["serving_bytes_per_device"]
+    assert saved == 2 * figures[0]["expert_bytes"]  # Of four slots on each device, two are left.
 
     generate = "generate", f"--model={folder}", "--prompt=the"
-    for mesh, cause in [("4x2", "as in expert=4"), ("data=2", "as in"), ("expert=64", "sees 8")]:
+    for mesh, cause in [
+        ("4x2", "as in expert=4"),
+        ("data=2", "no data axis"),
+        ("expert=64", "sees 8"),
+    ]:
         status, _, errors = command(*generate, f"--mesh={mesh}")
         assert (status, cause in errors) == (2, True)
 
@@ -137,10 +146,11 @@ def test_a_server_on_a_mesh(folder, profile, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     (expected,) = moe_jax.Generator(folder).generate(["the cat"], max_tokens=12)
     with serving(folder, f"--mesh={MESH}", f"--profile={profile}", "--max_batch=1") as server:
-        answer = server.client.completions.create(
-            model=folder.name, prompt="the cat", max_tokens=12, temperature=0
+        body = json.dumps({"prompt": "the cat", "max_tokens": 12, "temperature": 0}).encode()
+        _, answer = fetch(
+            f"{server.url}/v1/completions", body, **{"Content-Type": "application/json"}
         )
-    assert answer.choices[0].text == expected.text
+    assert json.loads(answer)["choices"][0]["text"] == expected.text
 
 
 @given(st.lists(st.integers(0, 99), min_size=1, max_size=40), st.integers(2, 9), st.booleans())
