@@ -112,7 +112,7 @@ class Checkpoints:
 
 
 class Saving:
-    """A checkpoint that is being written in the background. It counts once `finish` has returned.
+    """A checkpoint that is being written in the background.
 
     All processes must make it together, and finish it together.
     """
@@ -137,6 +137,16 @@ class Saving:
         with contextlib.closing(writer):
             writer.wait_until_finished()
         write_checksums(self._unfinished)
+        if jax.process_count() == 1:  # There is no other to wait for.
+            self._publish()
+
+    def _publish(self) -> None:
+        """Gives the folder its name, and only then deletes the oldest ones."""
+        folder = self._checkpoints.folder
+        self._unfinished.rename(folder / str(self._step))
+        for old in self._checkpoints.steps()[: -self._keep]:
+            (folder / str(old)).rename(folder / f"{old}.deleted")
+        self._checkpoints.remove_unfinished()
 
     @contextlib.contextmanager
     def _naming_the_cause(self) -> Iterator[None]:
@@ -156,16 +166,12 @@ class Saving:
         return self._written.done() and self._written.exception() is not None
 
     def finish(self) -> None:
-        """Waits for the files, gives the folder its name, and then deletes the oldest ones."""
-        folder = self._checkpoints.folder
+        """Waits until the checkpoint is whole."""
         with self._naming_the_cause():
             # If this one has failed, the others may be waiting for it inside Orbax.
             self._written.result()
-            hosts.meet()
-            with hosts.together():
-                if hosts.is_leader():
-                    self._unfinished.rename(folder / str(self._step))
-        if hosts.is_leader():
-            for old in self._checkpoints.steps()[: -self._keep]:
-                (folder / str(old)).rename(folder / f"{old}.deleted")
-        self._checkpoints.remove_unfinished()
+            if jax.process_count() > 1:
+                hosts.meet()
+                with hosts.together():
+                    if hosts.is_leader():
+                        self._publish()

@@ -123,6 +123,10 @@ def apply_provided(
     """
     run = functools.partial(_on_one_device, backend=backend, distinct=distinct, guard=guard)
     mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty and isinstance(provider, Spread):  # The caller has set none.
+        own = jax.typeof(provider.params.matrices[0]).sharding.mesh
+        with jax.sharding.use_abstract_mesh(own):
+            return apply_provided(provider, x, experts, gates, backend, distinct, guard)
     if mesh.size <= 1 or mesh.manual_axes:
         return run(provider, x, experts, gates)
     whole = PartitionSpec()

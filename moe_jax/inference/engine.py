@@ -145,7 +145,8 @@ class Engine:
         self.runner.fetch(records)
         for count in self._shapes.counts:
             last = self.runner.take_tokens(x, np.zeros(padded_count(count), int))
-            device_sampler.warm_up(self.runner.logits(last))
+            with jax.set_mesh(self.runner.mesh):
+                device_sampler.warm_up(self.runner.logits(last))
         if size in self._shapes.scoring_sizes:
             self.runner.log_probs(x, np.zeros(size, np.int32))
             self.runner.top_logprobs(x)
@@ -269,7 +270,8 @@ class Engine:
         if self.runner.is_on_host:
             tokens = draw_on_host(np.asarray(logits), rows, self.model.moe.backend)
         else:
-            tokens = device_sampler.draw_on_device(logits, rows)
+            with jax.set_mesh(self.runner.mesh):
+                tokens = device_sampler.draw_on_device(logits, rows)
         for row in rows:
             sequence = sequences[row]
             sequence.drawn_from = logits, row

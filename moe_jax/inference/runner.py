@@ -105,7 +105,7 @@ class Runner:
             "override embed or unembed",
         )
         ends = model.without_blocks()
-        self._mesh = mesh = mesh_of(model.embedding)
+        self.mesh = mesh = mesh_of(model.embedding)
         self._begin = _bind(programs.begin, ends)
         self.logits = _on_mesh(mesh, _bind(programs.logits, ends))
         self.log_probs = _on_mesh(mesh, _bind(programs.log_probs, ends))
@@ -128,17 +128,17 @@ class Runner:
         model = self._model
         specs = [block.mixer.state_spec for block in model.blocks]
         sizes = (pages, sequences, model.config.dtype, model.moe.backend)
-        with jax.set_mesh(self._mesh):
+        with jax.set_mesh(self.mesh):
             if not self.is_on_host:  # On a CPU, a page costs no memory until it is used.
                 needed = sum(spec.bytes_per_device(*sizes[:3]) for spec in specs)
-                device = devices_of(self._mesh)[0]
+                device = devices_of(self.mesh)[0]
                 check_room(device, needed, "the KV cache", "; a server's is set by --kv_memory")
             return [_allocate(spec, *sizes) for spec in specs]
 
     def put[Tree](self, tree: Tree) -> Tree:
         """Copies arrays to each of the model's devices."""
-        with jax.set_mesh(self._mesh):
-            return jax.device_put(tree, self._mesh and NamedSharding(self._mesh, PartitionSpec()))
+        with jax.set_mesh(self.mesh):
+            return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, PartitionSpec()))
 
     def _layer(self, index: int) -> Layer:
         block = self._model.blocks[index]
@@ -182,14 +182,14 @@ class Runner:
         self._stages[index] = self._stage(index * self._stage_size)
 
     def copy_page(self, source: int, target: int) -> None:
-        with jax.set_mesh(self._mesh):
+        with jax.set_mesh(self.mesh):
             self._states = _copy_page(self._states, np.int32(source), np.int32(target))
 
     def take_tokens(self, x: jax.Array, places: np.ndarray) -> Array:
         """x[:, places]"""
         if self.is_on_host:  # This compiles nothing.
             return np.asarray(x)[:, places]
-        with jax.set_mesh(self._mesh):
+        with jax.set_mesh(self.mesh):
             return _take_tokens(x, places)
 
     def fetch(self, records: list[Routing]) -> list[Routing]:
@@ -197,7 +197,7 @@ class Runner:
         if self.is_on_host or not records:
             return records
         small = [record._replace(inputs=None, losses={}, metrics={}) for record in records]
-        with jax.set_mesh(self._mesh):
+        with jax.set_mesh(self.mesh):
             stacked = jax.device_get(_stack_records(small))
         layers = (with_leaves(stacked, own) for own in zip(*jax.tree.leaves(stacked), strict=True))
         return [
@@ -218,7 +218,7 @@ class Runner:
     def run(self, batch: Batch) -> tuple[jax.Array, list[Routing]]:
         """The last block's output [1, T, D], and each MoE layer's routing if it is recorded."""
         records = []
-        with jax.set_mesh(self._mesh), contextlib.ExitStack() as stack:
+        with jax.set_mesh(self.mesh), contextlib.ExitStack() as stack:
             x, context = self._context(batch)
             if self._experts:
                 rows = np.asarray(batch.places.sequences)

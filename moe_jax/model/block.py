@@ -40,7 +40,7 @@ class Block(nnx.Module):
         self.ffn = ffn
 
     def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return split_by_token(x + self.residual_scale * y)
+        return split_by_token(x + self.residual_scale * y.astype(x.dtype))
 
     def mix(
         self, x: jax.Array, past: tuple[State, Places] | None = None

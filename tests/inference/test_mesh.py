@@ -86,7 +86,7 @@ def test_health_tenants_and_a_rollout_do_as_on_one_device(
     assert not np.allclose(story[MESH][0], story[MESH][2], atol=1e-3)
 
 
-def test_each_device_holds_only_its_part(folder, profile):
+def test_each_device_holds_only_its_part(model, folder, profile):
     generator = moe_jax.Generator(folder, mesh={"expert": 2, "model": 2}, profile=profile)
     block = generator.model.blocks[1]
     assert {shard.data.shape[0] for shard in block.ffn.experts.up[...].addressable_shards} == {2}
@@ -97,6 +97,7 @@ def test_each_device_holds_only_its_part(folder, profile):
     assert generator.generate(prompts, **options) == moe_jax.Generator(folder).generate(
         prompts, **options
     )
+    assert_close(generator.model([TEXT]).logits, model([TEXT]).logits, 1e-4)
     keys, _ = generator._idle.runner._states[0][0].paged
     assert keys.addressable_shards[0].data.shape[1] == 1
     with pytest.raises(InputError, match="spread over a mesh"):
@@ -110,7 +111,8 @@ def test_the_paths_of_a_gpu_on_a_mesh(as_on_gpu):
     for mesh in (None, MESH):
         loaded = load_for_engine(open_checkpoint(model), mesh=mesh)
         sequence = Sequence(TEXT[:9], Sampling(**options), records_experts=True)
-        list(Engine(loaded.model, cache_tokens=256, chunk=16, records=True).run([sequence]))
+        with jax.set_mesh(jax.make_mesh((8,), ("other",))):  # The engine keeps to its own.
+            list(Engine(loaded.model, cache_tokens=256, chunk=16, records=True).run([sequence]))
         answers.append((sequence.tokens, np.array(sequence.experts).tolist()))
     assert answers[0] == answers[1]
 
