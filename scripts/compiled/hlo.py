@@ -151,4 +151,9 @@ class Module:
                 left = product.operands[0].results[0].shape
                 depth = math.prod(left[int(axis)] for axis in re.findall(r"\d+", summed[1]))
                 total += 2 * depth * product.results[0].size
+            elif product.opcode == "reduce":  # A product with one row is a sum of multiplications.
+                terms = product.operands[0]
+                while terms.opcode in ("bitcast", "convert"):
+                    terms = terms.operands[0]
+                total += 2 * terms.results[0].size if terms.opcode == "multiply" else 0
         return total

@@ -71,6 +71,13 @@ def least_bytes(model, layers, step, load, devices):
     return total + step.sequences * live * per_token / kv_split
 
 
+def least_flops(model, layers, step):
+    """Of the products with weights. Only each sequence's last token needs logits."""
+    head = 2 * model.config.vocab_size * model.config.d_model
+    blocks = (flops_per_token(model, 1) - head) * layers / STAGE_BLOCKS
+    return step.tokens * blocks + step.sequences * head
+
+
 def engine_row(row, name, fields, step, shape=(1, 1, 1)):
     config = config_of(fields)
     layers = config.model.num_layers
@@ -92,7 +99,7 @@ def engine_row(row, name, fields, step, shape=(1, 1, 1)):
         f"{totals['host_waits']:.0f}",
         f"{stage['temporaries'] / 1e6:,.0f}",
         beside(totals["bytes"], least, 1e9),
-        f"{totals['flops'] / 1e12:.2f}",
+        beside(totals["flops"], least_flops(programs.model, layers, step) / mesh.size, 1e12),
         f"{padding:.2f}×" if padding and not is_decode else "",
     )
     expect(f"{name}: host waits", totals["host_waits"], 0)
