@@ -23,6 +23,7 @@ from moe_jax.model import Transformer
 from moe_jax.model.causality import require_tokenwise_routers
 from moe_jax.model.mixers import PAGE_SIZE, Places
 from moe_jax.offload.cache import ExpertCache
+from moe_jax.parallel.mesh import only_on_mesh
 from moe_jax.routing import Routing
 
 Trial = Callable[[Runner, Batch], None]
@@ -145,7 +146,7 @@ class Engine:
         self.runner.fetch(records)
         for count in self._shapes.counts:
             last = self.runner.take_tokens(x, np.zeros(padded_count(count), int))
-            with jax.set_mesh(self.runner.mesh):
+            with only_on_mesh(self.runner.mesh):
                 device_sampler.warm_up(self.runner.logits(last))
         if size in self._shapes.scoring_sizes:
             self.runner.log_probs(x, np.zeros(size, np.int32))
@@ -270,7 +271,7 @@ class Engine:
         if self.runner.is_on_host:
             tokens = draw_on_host(np.asarray(logits), rows, self.model.moe.backend)
         else:
-            with jax.set_mesh(self.runner.mesh):
+            with only_on_mesh(self.runner.mesh):
                 tokens = device_sampler.draw_on_device(logits, rows)
         for row in rows:
             sequence = sequences[row]

@@ -24,7 +24,7 @@ from moe_jax.model.mixers import Places, State, StateSpec
 from moe_jax.offload.cache import ExpertCache
 from moe_jax.offload.prefetch import Step
 from moe_jax.parallel.memory import check_room
-from moe_jax.parallel.mesh import devices_of, mesh_of
+from moe_jax.parallel.mesh import devices_of, mesh_of, only_on_mesh
 from moe_jax.routing import Routing
 from moe_jax.trees import Array, PyTree, with_leaves
 
@@ -58,10 +58,8 @@ def _compiled(function: Callable, structure: PyTree, donate: tuple[int, ...]) ->
 def _on_mesh[**Arguments, Result](
     mesh: Mesh | None, function: Callable[Arguments, Result]
 ) -> Callable[Arguments, Result]:
-    """Runs it on that mesh or on none, whatever the caller has set."""
-
     def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-        with jax.set_mesh(mesh):
+        with only_on_mesh(mesh):
             return function(*arguments, **named)
 
     return call
@@ -128,7 +126,7 @@ class Runner:
         model = self._model
         specs = [block.mixer.state_spec for block in model.blocks]
         sizes = (pages, sequences, model.config.dtype, model.moe.backend)
-        with jax.set_mesh(self.mesh):
+        with only_on_mesh(self.mesh):
             if not self.is_on_host:  # On a CPU, a page costs no memory until it is used.
                 needed = sum(spec.bytes_per_device(*sizes[:3]) for spec in specs)
                 device = devices_of(self.mesh)[0]
@@ -137,7 +135,7 @@ class Runner:
 
     def put[Tree](self, tree: Tree) -> Tree:
         """Copies arrays to each of the model's devices."""
-        with jax.set_mesh(self.mesh):
+        with only_on_mesh(self.mesh):
             return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, PartitionSpec()))
 
     def _layer(self, index: int) -> Layer:
@@ -182,14 +180,14 @@ class Runner:
         self._stages[index] = self._stage(index * self._stage_size)
 
     def copy_page(self, source: int, target: int) -> None:
-        with jax.set_mesh(self.mesh):
+        with only_on_mesh(self.mesh):
             self._states = _copy_page(self._states, np.int32(source), np.int32(target))
 
     def take_tokens(self, x: jax.Array, places: np.ndarray) -> Array:
         """x[:, places]"""
         if self.is_on_host:  # This compiles nothing.
             return np.asarray(x)[:, places]
-        with jax.set_mesh(self.mesh):
+        with only_on_mesh(self.mesh):
             return _take_tokens(x, places)
 
     def fetch(self, records: list[Routing]) -> list[Routing]:
@@ -197,7 +195,7 @@ class Runner:
         if self.is_on_host or not records:
             return records
         small = [record._replace(inputs=None, losses={}, metrics={}) for record in records]
-        with jax.set_mesh(self.mesh):
+        with only_on_mesh(self.mesh):
             stacked = jax.device_get(_stack_records(small))
         layers = (with_leaves(stacked, own) for own in zip(*jax.tree.leaves(stacked), strict=True))
         return [
@@ -218,7 +216,7 @@ class Runner:
     def run(self, batch: Batch) -> tuple[jax.Array, list[Routing]]:
         """The last block's output [1, T, D], and each MoE layer's routing if it is recorded."""
         records = []
-        with jax.set_mesh(self.mesh), contextlib.ExitStack() as stack:
+        with only_on_mesh(self.mesh), contextlib.ExitStack() as stack:
             x, context = self._context(batch)
             if self._experts:
                 rows = np.asarray(batch.places.sequences)

@@ -1,5 +1,6 @@
 """Builds the mesh, and refuses one that does not fit the devices or the model."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -147,3 +148,9 @@ def mesh_of(tree: PyTree) -> Mesh | None:
 
 def devices_of(mesh: Mesh | None) -> list[jax.Device]:
     return jax.local_devices()[:1] if mesh is None else list(mesh.devices.flat)
+
+
+def only_on_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager:
+    """Sets that mesh or none, whatever the caller has set. It is quick if nothing changes."""
+    is_unchanged = mesh is None and jax.sharding.get_abstract_mesh().empty
+    return contextlib.nullcontext() if is_unchanged else jax.set_mesh(mesh)
