@@ -73,6 +73,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def is_gguf(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".gguf"
+
+
+def check_new_file(path: str | Path) -> Path:
+    path = local_path(path).resolve()
+    require(not path.exists(), f"{path} already exists; choose another name")
+    return path
+
+
 def check_new_folder(path: str | Path) -> Path:
     path = local_path(path).resolve()
     if path.is_file() or visible_files(path):

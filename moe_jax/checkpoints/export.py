@@ -1,7 +1,6 @@
-"""Writes a model as a Hugging Face checkpoint, in the first family that computes the same."""
+"""Writes a model as safetensors or GGUF, in the first family that computes the same."""
 
 import collections
-import dataclasses
 import json
 import logging
 from collections.abc import Iterator
@@ -10,11 +9,9 @@ from pathlib import Path
 import numpy as np
 from jax.typing import DTypeLike
 
+from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.families import Family
 from moe_jax.checkpoints.hf_config import (
-    effective_settings,
-    from_transformers,
-    to_transformers,
     write_generation_settings,
 )
 from moe_jax.checkpoints.loading import (
@@ -24,60 +21,28 @@ from moe_jax.checkpoints.loading import (
     open_checkpoint,
     read_model,
     require_floats,
+    tokenizer_of,
 )
+from moe_jax.checkpoints.stored import choose_family, stored_arrays
 from moe_jax.checkpoints.tensors import INDEX_FILE, WEIGHTS_FILE
-from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.data import Tokenizer
-from moe_jax.errors import InputError, RunError, first_line, import_extra
-from moe_jax.files import new_folder
-from moe_jax.model import Transformer, model_shapes
+from moe_jax.errors import RunError, first_line, import_extra
+from moe_jax.files import check_new_file, is_gguf, new_folder
+from moe_jax.model import Transformer
 from moe_jax.model.changes import require_as_configured
-from moe_jax.parameters import named_infos
-from moe_jax.registry import FAMILIES
 from moe_jax.schema import Fields
-from moe_jax.trees import named_leaves
 
 log = logging.getLogger(__name__)
 
 _FILE_BYTES = 2 * 10**9
 
 
-def choose_family(model: ModelConfig, moe: MoEConfig) -> tuple[Family, Fields]:
-    """A family and its config.json, which reads back as the same model."""
-    families = {name: kind() for name, kind in FAMILIES.entries().items()}
-    has_experts = bool(model.moe_layers)
-    misfits = {}
-    for name in sorted(families, key=lambda name: families[name].has_experts != has_experts):
-        stored = families[name].stored_config(moe)
-        theirs = to_transformers(name, model, stored)
-        wanted = effective_settings(model, stored)
-        got = effective_settings(*from_transformers(theirs)[1:])
-        misfits[name] = [f"{key}={value}" for key, value in wanted.items() if got.get(key) != value]
-        if not misfits[name]:
-            return families[name], theirs
-    nearest = min(misfits, key=lambda name: len(misfits[name]))
-    lacks = misfits[nearest]
-    everywhere = [setting for setting in lacks if all(setting in own for own in misfits.values())]
-    if everywhere:
-        raise InputError(f"no family of transformers can express {', '.join(everywhere)}")
-    raise InputError(
-        "no family of transformers can express all of this model's settings together; "
-        f"the nearest, {nearest}, lacks {', '.join(lacks)}"
-    )
-
-
 def _tensors(model: Transformer, family: Family) -> Iterator[tuple[str, np.ndarray]]:
-    ours = named_leaves(model)
     dtype = model.embedding.dtype
-    moe = dataclasses.replace(family.stored_config(model.moe), learn_noise=False)
-    shapes = model_shapes(model.config, moe)
-    infos = named_infos(shapes)
     waiting: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)  # Parts, by tensor.
-    for parameter, shape in named_leaves(shapes).items():
+    for parameter, info, array in stored_arrays(model, family):
         tensor = family.tensors_of(parameter)[0]
-        array = np.asarray(ours[parameter]) if parameter in ours else np.zeros(shape.shape, dtype)
-        array = family.stored_array(parameter, array, model.moe)
-        if infos[parameter].role != "expert":
+        if info.role != "expert":
             array = array.T if tensor.transposed else array
             yield tensor.name, array.astype(dtype, "C", copy=False)
             continue
@@ -152,6 +117,28 @@ def write_model(
     return config["model_type"]
 
 
+def _opened(source: Source, dtype: DTypeLike | None, step: int | None) -> Checkpoint:
+    checkpoint = open_checkpoint(source, step)
+    require_floats(checkpoint, dtype, "export")
+    if isinstance(source, Transformer):
+        require_as_configured(source, "export")
+    return checkpoint
+
+
+def _export_gguf(
+    checkpoint: Checkpoint, path: Path, dtype: DTypeLike | None, tokenizer: str | None
+) -> str:
+    vocabulary = import_extra("moe_jax.checkpoints.gguf.vocabulary", "hf")
+    writing = import_extra("moe_jax.checkpoints.gguf.writing", "hf")
+    model = checkpoint.model
+    family, config = choose_family(model, checkpoint.moe, for_gguf=True)
+    own_tokenizer = tokenizer_of(checkpoint, tokenizer)
+    metadata = vocabulary.vocabulary_metadata(own_tokenizer, model.vocab_size, model.end_tokens)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writing.write_gguf(read_model(checkpoint, dtype), family, metadata, path)
+    return config["model_type"]
+
+
 def export(
     source: Source,
     out: str | Path,
@@ -160,20 +147,20 @@ def export(
     step: int | None = None,
     tokenizer: str | None = None,
 ) -> str:
-    """Writes a folder that transformers loads with the same logits. Returns the family's name.
+    """Writes a folder for transformers, or a GGUF file for llama.cpp. Returns the family's name.
 
     Args:
         source: a model, or its folder or name as for `moe_jax.load`.
-        out: a new or empty folder. It appears only once it is whole.
+        out: a new or empty folder, or a new file that ends in `.gguf`. It appears once it is whole.
         dtype: of the weights. By default, the checkpoint's.
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default the checkpoint's own, if it has one.
     """
+    if is_gguf(out):
+        path = check_new_file(out)
+        return _export_gguf(_opened(source, dtype, step), path, dtype, tokenizer)
     with new_folder(out) as folder:
-        checkpoint = open_checkpoint(source, step)
-        require_floats(checkpoint, dtype, "export")
-        if isinstance(source, Transformer):
-            require_as_configured(source, "export")
+        checkpoint = _opened(source, dtype, step)
         choose_family(checkpoint.model, checkpoint.moe)  # Before the weights are read.
         own_tokenizer = find_tokenizer(checkpoint, tokenizer)
         if own_tokenizer is None:

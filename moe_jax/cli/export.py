@@ -1,21 +1,22 @@
 """`moe-jax export`."""
 
 from moe_jax.cli.flags import CHECKPOINT_FLAGS, CHECKPOINT_HELP, read_flags
-from moe_jax.files import check_new_folder
+from moe_jax.files import check_new_file, check_new_folder, is_gguf
 
 
 def usage() -> str:
-    return f"""Usage: moe-jax export --model=M --out=DIR
+    return f"""Usage: moe-jax export --model=M --out=DIR | --out=FILE.gguf
 
-Writes a folder that transformers loads with the same logits.
+Writes a folder that transformers loads, or a GGUF file that llama.cpp loads, with the same logits.
 
 {CHECKPOINT_HELP}
-  --out           A new or empty folder."""
+  --out           A new or empty folder, or a new file that ends in .gguf."""
 
 
 def main(argv: list[str]) -> int:
     given = read_flags(argv, CHECKPOINT_FLAGS | {"out": str}, "model", "out")
-    check_new_folder(given["out"])
+    check_new = check_new_file if is_gguf(given["out"]) else check_new_folder
+    check_new(given["out"])
 
     from moe_jax.checkpoints.export import export  # Slow, so only once the flags are good.
 

@@ -30,7 +30,7 @@ COMMANDS = {
     "rollout": "Replace a running server's experts, in stages",
     "tenants": "Train an embedding that steers each tenant's routing",
     "compress": "Write a model with fewer experts",
-    "export": "Write a model as a folder that transformers loads",
+    "export": "Write a model as a folder for transformers, or a GGUF file",
 }
 
 

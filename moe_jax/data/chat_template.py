@@ -29,7 +29,7 @@ class ChatTemplate:
     """
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, object]) -> None:
-        self._sources = sources
+        self.sources = sources
         self._special_tokens = special_tokens
         subject = "the chat template"
         self._sandbox = Sandbox(__file__, subject, f"{subject} refused the messages")
@@ -41,8 +41,8 @@ class ChatTemplate:
         return ChatFormat.of(self._source(has_tools))
 
     def _source(self, has_tools: bool) -> str:
-        default = self._sources["default"]
-        return self._sources.get("tool_use", default) if has_tools else default
+        default = self.sources["default"]
+        return self.sources.get("tool_use", default) if has_tools else default
 
     def render(
         self,

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.analysis import compression
 from moe_jax.analysis.measures import output_similarity
-from moe_jax.checkpoints.export import choose_family, write_model
+from moe_jax.checkpoints.export import write_model
 from moe_jax.checkpoints.loading import (
     Source,
     generation_settings,
@@ -19,6 +19,7 @@ from moe_jax.checkpoints.loading import (
     tokenizer_of,
 )
 from moe_jax.checkpoints.saving import write_as_run
+from moe_jax.checkpoints.stored import choose_family
 from moe_jax.config import Backend
 from moe_jax.data.windows import TextOptions, Window, hold_out_quarter, read_windows, text_config
 from moe_jax.errors import InputError, import_extra, require

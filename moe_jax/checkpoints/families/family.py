@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moe_jax.checkpoints.gguf.architecture import Architecture
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import InputError
 from moe_jax.schema import Fields, Value
@@ -148,6 +149,7 @@ class Family:
         rope_theta: what applies when `config.json` has no `rope_theta`.
         tensors: for each of our parameters, the tensors that it may be stored as. An export takes
             the first. A block's parameters are named within the block, as in `ffn.router.weight`.
+        gguf: its architecture in llama.cpp, if it can be exported as GGUF. This is not inherited.
     """
 
     architecture: str
@@ -162,6 +164,7 @@ class Family:
     }
     rope_theta: float = 1e4
     tensors: Tensors = DECODER_TENSORS
+    gguf: Architecture | None = None
 
     @property
     def has_experts(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from moe_jax.checkpoints.families import family
 from moe_jax.checkpoints.families.family import Family, Key
+from moe_jax.checkpoints.gguf.architecture import Architecture
 from moe_jax.registry import register_family
 
 
@@ -25,6 +26,16 @@ class GraniteMoE(Family):
         "moe.top_k": Key("num_experts_per_tok", 2),
     }
     fixed: Mapping[str, object] = {"moe.normalize_gates": True}
+    gguf = Architecture(
+        "granitemoe",
+        keys={
+            "model.attention_scale": "attention.scale",
+            "model.embedding_scale": "embedding_scale",
+            "model.residual_scale": "residual_scale",
+            "model.logit_divisor": "logit_scale",
+        },
+        interleaves_rope=True,
+    )
     tensors = family.any_of(
         family.DECODER_TENSORS,
         family.router_tensor("block_sparse_moe.router.layer.weight"),

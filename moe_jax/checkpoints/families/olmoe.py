@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from moe_jax.checkpoints.families import family
 from moe_jax.checkpoints.families.family import Family, Key
+from moe_jax.checkpoints.gguf.architecture import Architecture
 from moe_jax.registry import register_family
 
 
@@ -23,4 +24,10 @@ class OLMoE(Family):
         "moe.normalize_gates": Key("norm_topk_prob", False),
     }
     fixed: Mapping[str, object] = {"model.qk_norm": "all_heads"}
+    gguf = Architecture(
+        "olmoe",
+        only={"moe.normalize_gates": False, "model.qkv_bias": False},
+        full_width=("model.num_heads", "model.num_kv_heads"),
+        needs_head=True,
+    )
     tensors = family.any_of(family.DECODER_TENSORS, family.MLP_EXPERT_TENSORS)

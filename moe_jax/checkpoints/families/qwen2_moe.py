@@ -8,6 +8,7 @@ import numpy as np
 from moe_jax.checkpoints.families import family
 from moe_jax.checkpoints.families.family import Key
 from moe_jax.checkpoints.families.qwen3_moe import Qwen3MoE
+from moe_jax.checkpoints.gguf.architecture import Architecture
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import require
 from moe_jax.registry import register_family
@@ -33,6 +34,12 @@ class Qwen2MoE(Qwen3MoE):
         "moe.d_shared": Key("shared_expert_intermediate_size", 5632),
     }
     fixed: Mapping[str, object] = {"moe.num_shared_experts": 1, "moe.gate_shared": True}
+    gguf = Architecture(
+        "qwen2moe",
+        only={"moe.normalize_gates": False},
+        full_width=("model.num_heads",),
+        needs_head=True,
+    )
     tensors = family.any_of(
         Qwen3MoE.tensors,
         family.in_layers(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from moe_jax.checkpoints.families import family
 from moe_jax.checkpoints.families.family import Family, Key
+from moe_jax.checkpoints.gguf.architecture import Architecture
 from moe_jax.config import ModelConfig
 from moe_jax.registry import register_family
 from moe_jax.schema import Fields
@@ -25,6 +26,7 @@ class Qwen3MoE(Family):
         "moe.normalize_gates": Key("norm_topk_prob", False),
     }
     fixed: Mapping[str, object] = {"model.qk_norm": "head"}
+    gguf = Architecture("qwen3moe", only={"moe.normalize_gates": True, "model.qkv_bias": False})
     tensors = family.any_of(family.DECODER_TENSORS, family.MLP_EXPERT_TENSORS)
 
     def read_layers(self, theirs: Fields, num_layers: int) -> Fields:
