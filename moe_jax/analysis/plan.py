@@ -15,6 +15,7 @@ from moe_jax.errors import require
 from moe_jax.experts.forms import expert_form
 from moe_jax.model import Transformer, count_parameters
 from moe_jax.model.counts import expert_bytes, flops_per_token, kv_values
+from moe_jax.offload.loading import dense_shapes
 from moe_jax.offload.residency import assign_tiers, count_slots
 from moe_jax.parallel.exchange import rooms
 from moe_jax.parallel.memory import bytes_per_device
@@ -124,11 +125,9 @@ def _tiers(config: Config, load: np.ndarray, budget: int, one_expert: int, devic
     }
 
 
-def _dense_bytes(served: Transformer, mesh: AbstractMesh) -> int:
-    """Of all but the routed experts, on each device in inference."""
-    infos = named_infos(served)
-    leaves = named_leaves(as_used(served, mesh))
-    return bytes_per_device([leaf for name, leaf in leaves.items() if infos[name].role != "expert"])
+def _serving_bytes(served: Transformer, mesh: AbstractMesh, slots: int) -> int:
+    """On each device in inference, where it holds that many experts."""
+    return bytes_per_device(dense_shapes(served, mesh)) + slots * expert_bytes(served)
 
 
 def _on_serving_mesh(served: Transformer, mesh: AbstractMesh, load: np.ndarray | None) -> Fields:
@@ -143,7 +142,7 @@ def _on_serving_mesh(served: Transformer, mesh: AbstractMesh, load: np.ndarray |
             own["share_of_use"] = (device_loads(holds, load[number]) / load[number].sum()).tolist()
         by_layer.append(own)
     return {
-        "serving_bytes_per_device": _dense_bytes(served, mesh) + slots * expert_bytes(served),
+        "serving_bytes_per_device": _serving_bytes(served, mesh, slots),
         "placement": by_layer,
     }
 
@@ -248,9 +247,7 @@ def plan(
         figures["tiers"] = _tiers(config, load, expert_memory, one_expert, served_on.size)
         if serving_mesh:
             slots = min(expert_memory // one_expert, math.ceil(load.size / served_on.size))
-            figures["serving_bytes_per_device"] = (
-                _dense_bytes(served, served_on) + slots * one_expert
-            )
+            figures["serving_bytes_per_device"] = _serving_bytes(served, served_on, slots)
     elif serving_mesh:
         figures |= _on_serving_mesh(served, served_on, load)
     figures["serving_mesh"] = dict((served_on if serving_mesh else mesh).shape)

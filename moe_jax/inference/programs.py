@@ -153,10 +153,6 @@ def copy_page(states: list[list[State]], source: Array, target: Array) -> list[l
     return [[placed_state(state.copy_page(source, target)) for state in own] for own in states]
 
 
-def stack_records(records: list[Routing]) -> Routing:
-    return jax.tree.map(lambda *layers: jnp.stack(layers), *records)
-
-
 def take_tokens(x: jax.Array, places: Array) -> jax.Array:
     return replicated(x[:, places])
 

@@ -26,6 +26,7 @@ from moe_jax.offload.prefetch import Step
 from moe_jax.parallel.memory import check_room
 from moe_jax.parallel.mesh import devices_of, mesh_of, only_on_mesh
 from moe_jax.routing import Routing
+from moe_jax.routing.record import stack_layers
 from moe_jax.trees import Array, PyTree, with_leaves
 
 STAGE_BLOCKS = 4  # More would compile longer, and fewer would spend more time between calls.
@@ -34,7 +35,7 @@ Stage = Callable[[list[State], jax.Array, Context], tuple[jax.Array, list[State]
 
 _allocate = jax.jit(StateSpec.allocate, static_argnums=range(5))
 _copy_page = jax.jit(programs.copy_page, donate_argnums=0)
-_stack_records = jax.jit(programs.stack_records)
+_stack_layers = jax.jit(stack_layers)
 _take_tokens = jax.jit(programs.take_tokens)
 
 
@@ -196,7 +197,7 @@ class Runner:
             return records
         small = [record._replace(inputs=None, losses={}, metrics={}) for record in records]
         with only_on_mesh(self.mesh):
-            stacked = jax.device_get(_stack_records(small))
+            stacked = jax.device_get(_stack_layers(small))
         layers = (with_leaves(stacked, own) for own in zip(*jax.tree.leaves(stacked), strict=True))
         return [
             record._replace(experts=own.experts, gates=own.gates, computed=own.computed)

@@ -26,7 +26,8 @@ from moe_jax.offload.usage import read_usage
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device, check_fits
 from moe_jax.parallel.mesh import MeshOption, inference_mesh
 from moe_jax.parallel.placement import place_layers, slots_of
-from moe_jax.parallel.sharding import as_used
+from moe_jax.parallel.sharding import AnyMesh, as_used
+from moe_jax.parameters import named_infos
 from moe_jax.trees import count_bytes, named_leaves, with_leaves
 from moe_jax.units import parse_size, size_text
 
@@ -50,10 +51,11 @@ def _engine_dtype(checkpoint: Checkpoint, dtype: DTypeLike | None) -> DTypeLike 
     return dtype
 
 
-def _dense_shapes(pieces: Pieces, mesh: Mesh | None) -> _Shapes:
-    """Of all but the routed experts."""
-    shapes = pieces.shapes if mesh is None else named_leaves(as_used(pieces.model, mesh))
-    return {name: leaf for name, leaf in shapes.items() if pieces.infos[name].role != "expert"}
+def dense_shapes(model: Transformer, mesh: AnyMesh | None) -> _Shapes:
+    """Of all but the routed experts, as inference places them."""
+    infos = named_infos(model)
+    shapes = named_leaves(model if mesh is None else as_used(model, mesh))
+    return {name: leaf for name, leaf in shapes.items() if infos[name].role != "expert"}
 
 
 def _without_experts(pieces: Pieces, dense: _Shapes, mesh: Mesh | None) -> Transformer:
@@ -79,7 +81,7 @@ def _spread_over(mesh: Mesh, pieces: Pieces, load: np.ndarray | None) -> Transfo
     layers = pieces.checkpoint.model.moe_layers
     count = pieces.checkpoint.moe.num_experts
     placements = place_layers(len(layers), count, mesh.size, load)
-    dense = _dense_shapes(pieces, mesh)
+    dense = dense_shapes(pieces.model, mesh)
     expert_bytes = sum(holds.shape[1] * count_bytes(pieces.expert_like) for holds in placements)
     advice = "; use more devices, or --expert_memory"
     check_fits(dense, "for its weights", advice, expert_bytes)
@@ -103,7 +105,7 @@ def _behind_a_cache(pieces: Pieces, budget: int, load: np.ndarray, mesh: Mesh | 
     room = max(Layout.of(matrices).room for matrices in files.places)
     devices = mesh.size if mesh else 1
     slots = count_slots(budget, room, len(load), load.shape[1], devices)
-    dense = _dense_shapes(pieces, mesh)
+    dense = dense_shapes(pieces.model, mesh)
     pool_bytes = -(-slots // devices) * room
     check_fits(dense, "for its dense weights and --expert_memory", more_bytes=pool_bytes)
     files.fill()

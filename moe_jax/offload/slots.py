@@ -8,6 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.rows import as_bits
+from moe_jax.parallel.mesh import mesh_of
 
 
 def spread_stacks(parts: list[ExpertParams], mesh: Mesh) -> ExpertParams:
@@ -31,11 +32,9 @@ def update_slot(
     stacks: ExpertParams, slot: int, update: Callable[[ExpertParams, int], ExpertParams]
 ) -> ExpertParams:
     """Runs `update(stacks, slot)` on the device that has the slot, and on no other."""
-    sharding = stacks.matrices[0].sharding
-    if not isinstance(sharding, NamedSharding) or sharding.num_devices == 1:
+    mesh = mesh_of(stacks)
+    if mesh is None:
         return update(stacks, slot)
-    mesh = sharding.mesh
-    assert isinstance(mesh, Mesh)
 
     def part_on(device: jax.Device, array: jax.Array) -> jax.Array:
         return next(shard.data for shard in array.addressable_shards if shard.device == device)

@@ -14,7 +14,7 @@ from moe_jax.experts.provider import Provider, Spread, apply_provided
 from moe_jax.model.feed_forward import Experts
 from moe_jax.offload.loading import Loaded
 from moe_jax.offload.slots import put_expert
-from moe_jax.parallel.mesh import mesh_of
+from moe_jax.parallel.mesh import only_on_mesh
 
 _apply = jax.jit(apply_provided, static_argnums=(4, 5))
 
@@ -32,7 +32,7 @@ def outputs_of(
     gates = np.ones(experts.shape, np.float32)
     distinct = count * (jax.device_count() if isinstance(provider, Spread) else 1)
     backend = "xla" if backend == "mosaic" else backend  # Which takes no float32 inputs.
-    with jax.set_mesh(mesh_of(provider) if isinstance(provider, Spread) else None):
+    with only_on_mesh(None):  # Experts that are spread bring their own.
         y, _ = _apply(provider, np.tile(x, (count, 1)), experts, gates, backend, distinct)
     return np.asarray(y, np.float32).reshape(count, *x.shape)
 

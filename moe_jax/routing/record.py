@@ -122,10 +122,12 @@ def stack_layers(records: list[Routing], join: Callable[..., jax.Array] = jnp.st
     metrics = {name for record in records for name in record.metrics}
 
     def with_all_names(record: Routing) -> Routing:
-        zero = jnp.zeros(jnp.shape(record.z_loss), jnp.float32)
+        def filled(names: set[str], value: float) -> dict[str, jax.Array]:
+            return {name: jnp.full_like(record.z_loss, value, jnp.float32) for name in names}
+
         return record._replace(
-            losses=dict.fromkeys(losses, zero) | record.losses,
-            metrics=dict.fromkeys(metrics, zero + jnp.nan) | record.metrics,
+            losses=filled(losses, 0) | record.losses,
+            metrics=filled(metrics, jnp.nan) | record.metrics,
         )
 
     return jax.tree.map(lambda *layers: join(layers), *map(with_all_names, records))

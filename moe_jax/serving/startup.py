@@ -48,10 +48,10 @@ class EngineOptions(NamedTuple):
 
 def _dtype_of_rolled_out(checkpoint: Checkpoint, settings: Settings) -> str | None:
     """Experts that were rolled out in float32 can only be served beside others in float32."""
-    if not (settings.state and checkpoint.model.moe_layers and checkpoint.dtype == "float32"):
+    files = list(settings.state.glob("expert-*.bin")) if settings.state else []
+    if not (files and checkpoint.model.moe_layers and checkpoint.dtype == "float32"):
         return None
     size = count_bytes(Pieces(checkpoint).expert_like)
-    files = settings.state.glob("expert-*.bin")
     return "float32" if any(file.stat().st_size == size for file in files) else None
 
 
