@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from moe_jax.training.loop import train
     from moe_jax.workflows.compress import compress
     from moe_jax.workflows.profile import profile
+    from moe_jax.workflows.quantize import quantize
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "export",
     "load",
     "profile",
+    "quantize",
     "register_balance_loss",
     "register_expert",
     "register_family",
@@ -67,6 +69,7 @@ _HOMES = {
     "training.loop": ("train",),
     "workflows.compress": ("compress",),
     "workflows.profile": ("profile",),
+    "workflows.quantize": ("quantize",),
 }
 
 

@@ -1,15 +1,21 @@
 """From a folder's or a hub model's name to files on disk."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from moe_jax.errors import InputError, first_line, import_extra
 from moe_jax.files import local_path
+
+REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "*.jinja"),
+    *("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"),
 ]
 
 
@@ -36,10 +42,10 @@ def find_folder(source: str | Path) -> Path:
     if source and path.is_dir():
         return path
     if source and path.exists():
-        raise InputError(f"{source} is a file; name the model's folder")
+        raise InputError(f"{source} is a file; name the model's folder, or a .gguf file")
     repository, revision = split_revision(str(source))
     # A mistyped path such as runs/mien should not be sent to the hub.
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or Path(repository).parent.exists():
+    if not re.fullmatch(REPOSITORY, repository) or Path(repository).parent.exists():
         raise InputError(f"there is no folder {str(source)!r} (a hub name is written OWNER/MODEL)")
     hub = import_extra("huggingface_hub", "hf")
     try:
@@ -65,7 +71,35 @@ def fetch(source: str | Path, folder: Path, files: list[str]) -> None:
     """Completes the folder of `find_folder` with `files`, if it is a hub model's."""
     commit = commit_of(source, folder)
     if commit and not all((folder / name).exists() for name in files):
-        try:
-            _download(split_revision(str(source))[0], commit, files)
-        except Exception as error:  # As in `find_folder`.
-            raise _not_given(source, error) from None
+        fetch_files(source, split_revision(str(source))[0], commit, files)
+
+
+def fetch_files(
+    source: str | Path, repository: str, revision: str | None, files: list[str]
+) -> Path:
+    """Returns the folder of the commit. `source` is for messages."""
+    try:
+        return _download(repository, revision, files)
+    except Exception as error:  # As in `find_folder`.
+        raise _not_given(source, error) from None
+
+
+def is_cached(repository: str, revision: str | None, files: list[str]) -> bool:
+    hub = import_extra("huggingface_hub", "hf")
+    found = (hub.try_to_load_from_cache(repository, file, revision=revision) for file in files)
+    return all(isinstance(path, str) for path in found)
+
+
+@contextlib.contextmanager
+def reading(
+    source: str | Path, repository: str, revision: str | None, file: str
+) -> Iterator[BinaryIO]:
+    """A file on the hub, of which only what is read is downloaded."""
+    hub = import_extra("huggingface_hub", "hf")
+    try:
+        with hub.HfFileSystem().open(f"{repository}/{file}", "rb", revision=revision) as stream:
+            yield stream
+    except InputError:
+        raise
+    except Exception as error:  # As in `find_folder`.
+        raise _not_given(source, error) from None

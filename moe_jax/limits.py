@@ -9,6 +9,7 @@ from typing import NamedTuple
 GPU_SHARE = "XLA_CLIENT_MEM_FRACTION"
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMORY_INFO = Path("/proc/meminfo")
 
 
 class _MemoryFiles(NamedTuple):
@@ -82,6 +83,16 @@ def memory_left_in_container() -> float:
         page_cache = sum(int(statistics.get(key, 0)) for key in files.page_cache)
         left = min(left, limit - sum(_numbers(group / files.usage)) + page_cache)
     return left
+
+
+def memory_available() -> float:
+    """The bytes that the process can still take without swapping or passing a limit."""
+    words = _words(_MEMORY_INFO)
+    is_known = "MemAvailable:" in words  # It is on Linux.
+    machine = (
+        1024 * int(words[words.index("MemAvailable:") + 1]) if is_known else 0.7 * memory_limit()
+    )
+    return min(machine, memory_left_in_container())
 
 
 def has_gpu_share() -> bool:

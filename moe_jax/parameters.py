@@ -8,7 +8,7 @@ from typing import Literal
 import jax
 from flax import nnx
 
-from moe_jax.trees import named_leaves
+from moe_jax.trees import map_leaves, named_leaves
 
 Role = Literal["embedding", "head", "norm", "mixer", "dense", "router", "expert", "other"]
 # "expert" is the axis along which experts are stacked, and "embed" is the model's width.
@@ -61,7 +61,7 @@ def map_parameters[Tree](function: Callable[[jax.Array, ParamInfo], object], tre
                 return function(leaf, ParamInfo("other", (None,) * leaf.ndim))
             return function(leaf, info)
 
-        return jax.tree.map(visit_leaf, node)
+        return map_leaves(visit_leaf, node)
 
     return jax.tree.map(visit, tree, is_leaf=_is_variable)
 

@@ -16,7 +16,7 @@ vocabulary, E the number of experts and K the experts for each token."""
 
 # Each name within `moe_jax`, followed by those of its methods that are shown.
 SECTIONS = {
-    "Training, loading and saving": ["train", "load", "save", "export", "upcycle"],
+    "Training, loading and saving": ["train", "load", "save", "export", "quantize", "upcycle"],
     "Inference and analysis": ["Generator generate stream", "evaluate", "profile", "compress"],
     "Settings": ["Config", "ModelConfig", "MoEConfig"],
     "Modules": [

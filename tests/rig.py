@@ -9,13 +9,13 @@ from moe_jax.checkpoints.pieces import Pieces
 from moe_jax.config import Sampling
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
+from moe_jax.kernels.conversion import converted
 from moe_jax.offload.loading import load_for_engine
 from moe_jax.offload.store import ExpertStore
 from moe_jax.operations.candidates import copy_changed_experts
 from moe_jax.operations.policies import Policies
 from moe_jax.operations.settings import Settings
 from moe_jax.operations.tenants import Tenants
-from moe_jax.quantization.int8 import converted
 
 TEXT = np.random.default_rng(0).integers(0, 256, 40).tolist()
 ADMIN = {"admin": {"token": "t"}, "rollout": {"min_tokens": 3, "trial_every": 1, "max_kl": 9}}

@@ -7,11 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from moe_jax.checkpoints.hf_config import from_transformers
-from moe_jax.checkpoints.loading import LOW_PRECISION_DTYPES, held_in, read_config
-from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder
+from moe_jax.analysis.fit import Machine, on_machine
+from moe_jax.checkpoints.dtypes import (
+    FLOATS,
+    QUANTIZED,
+    DTypes,
+    dtype_name,
+    held_in,
+    is_low_precision,
+)
 from moe_jax.config import Config
-from moe_jax.errors import require
 from moe_jax.experts.forms import expert_form
 from moe_jax.model import Transformer, count_parameters
 from moe_jax.model.counts import expert_bytes, flops_per_token, kv_values
@@ -21,15 +26,12 @@ from moe_jax.parallel.exchange import rooms
 from moe_jax.parallel.memory import bytes_per_device
 from moe_jax.parallel.mesh import AXES, check_model_fits
 from moe_jax.parallel.placement import device_loads, place_layers
-from moe_jax.parallel.sharding import NO_MESH, as_used, placed
+from moe_jax.parallel.sharding import as_used, placed
 from moe_jax.parameters import named_infos
-from moe_jax.schema import Fields, flatten
+from moe_jax.schema import Fields
 from moe_jax.training.loss import LOGITS_AT_ONCE
 from moe_jax.training.program import gradient_shapes, state_shapes
-from moe_jax.training.start import model_fields, settle
 from moe_jax.trees import PyTree, count_bytes, named_leaves
-
-_USUAL_LENGTH = 2048
 
 
 def _device_tokens(config: Config) -> int:
@@ -147,40 +149,12 @@ def _on_serving_mesh(served: Transformer, mesh: AbstractMesh, load: np.ndarray |
     }
 
 
-def describe(source: str | None, fields: Fields) -> tuple[Config, str]:
-    """The config of a model with `fields` changed, or of `fields` alone, and its weights' dtype."""
-    if not source:
-        needs_files = fields.get("init_from") or fields.get("data.tokenizer", "bytes") != "bytes"
-        has_vocab = "model.vocab_size" in fields and not fields.get("init_from")
-        config = (
-            settle(fields).config if needs_files and not has_vocab else Config.from_dict(fields)
-        )
-        return config, config.model.dtype
-    folder, values = read_config(source)
-    if VERSION_KEY in values:
-        run = RunFolder(folder).read()
-        require(not run.changes, f"the config of {source} does not describe its model")
-        return Config.from_dict(flatten(run.config.to_dict()) | fields), "float32"
-    _, model, moe = from_transformers(values)
-    dtype = str(values.get("dtype") or values.get("torch_dtype") or "float32")
-    devices = (
-        fields.get("mesh.data", 1)
-        * fields.get("mesh.expert", 1)
-        * fields.get("optimizer.microbatches", 1)
-    )
-    usual = {
-        "model.dtype": "bfloat16" if dtype == "bfloat16" else "float32",
-        "moe.estimator": "straight_through",  # Which allows every k, and changes no count.
-        "data.batch_size": devices,
-        "data.seq_len": min(_USUAL_LENGTH, model.max_positions or _USUAL_LENGTH),
-    }
-    return Config.from_dict(model_fields(model, moe) | usual | fields), dtype
-
-
 def plan(
     config: Config,
     dtype: str,
     *,
+    stored: DTypes | None = None,
+    machine: Machine | None = None,
     device_memory: int = 80 * 10**9,
     disk_speed: int = 3 * 10**9,
     load: np.ndarray | None = None,
@@ -192,6 +166,8 @@ def plan(
     Args:
         config: the model, the mesh and the batch.
         dtype: of the weights in serving.
+        stored: what a quantised checkpoint has each weight in.
+        machine: whose CPU might serve it.
         device_memory: of one device.
         disk_speed: bytes a second.
         load: [L, E] from a usage profile.
@@ -204,7 +180,8 @@ def plan(
     moe = config.moe
     state = state_shapes(config, mesh)
     gradients = gradient_shapes(config, state.model, mesh)
-    served = held_in(state.model, dtype, NO_MESH)
+    is_as_stored = stored and dtype not in FLOATS + QUANTIZED
+    served = held_in(state.model, None if is_as_stored else dtype_name(dtype), stored)
     total, active = count_parameters(state.model)
     flops = flops_per_token(state.model, config.data.seq_len)
     training = {
@@ -213,7 +190,7 @@ def plan(
         "moments": 2 * bytes_per_device(gradients),
         "activations": _activation_bytes(config),
     }
-    kv_bytes = kv_values(served) * (2 if dtype in LOW_PRECISION_DTYPES else 4)
+    kv_bytes = kv_values(served) * (2 if is_low_precision(dtype) else 4)
     experts = [layer.experts for layer in served.moe_layers.values()]
     one_expert = expert_bytes(served)
     figures: Fields = {
@@ -242,6 +219,8 @@ def plan(
         "expert_bytes": one_expert,
         "expert_load_seconds": one_expert / disk_speed,
     }
+    if machine:
+        figures["on_cpu"] = on_machine(served, machine)
     served_on = AbstractMesh(tuple((serving_mesh or {}).get(axis, 1) for axis in AXES), AXES)
     if load is not None and expert_memory is not None:
         figures["tiers"] = _tiers(config, load, expert_memory, one_expert, served_on.size)

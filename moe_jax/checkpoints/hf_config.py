@@ -15,6 +15,7 @@ from moe_jax.schema import Fields, build_section, flatten
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 65536
+WITHOUT_NOISE = {"moe.noise_std": 0.0, "moe.learn_noise": False}  # As published routers are.
 _GENERATION_FILE = "generation_config.json"
 _TRAINED_LENGTH = "moe_jax_trained_length"  # transformers keeps a key that it does not know.
 _EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts")  # To transformers, these are one key.
@@ -31,6 +32,13 @@ def write_generation_settings(folder: Path, settings: Fields) -> None:
         file.write_text(json.dumps(settings, indent=2))
     else:
         file.unlink(missing_ok=True)
+
+
+def check_limits(layers: int, experts: int) -> None:
+    require(
+        layers <= MAX_LAYERS and experts <= MAX_EXPERTS,
+        f"the limits are {MAX_LAYERS:,} layers and {MAX_EXPERTS:,} experts",
+    )
 
 
 def _refuse_unsupported(family: Family, theirs: Fields) -> None:
@@ -54,23 +62,16 @@ def from_transformers(theirs: Fields) -> tuple[Family, ModelConfig, MoEConfig]:
             f"unknown model_type {name!r}; the families are {', '.join(FAMILIES.entries())}, "
             "and --plugin=FILE can register another"
         )
-    require(
-        not theirs.get("quantization_config"),
-        "the checkpoint is quantised (quantization_config); use the unquantised one",
-    )
     family = FAMILIES[name]()
     _refuse_unsupported(family, theirs)
     counts = [theirs[key] for key in _EXPERT_COUNT_KEYS if theirs.get(key) is not None]
     if counts:
         theirs = dict.fromkeys(_EXPERT_COUNT_KEYS, counts[0]) | theirs
     ours: Fields = {field: theirs.get(key.name, key.default) for field, key in family.keys.items()}
-    ours |= {"moe.noise_std": 0.0, "moe.learn_noise": False, "moe.d_model": ours["model.d_model"]}
+    ours |= WITHOUT_NOISE | {"moe.d_model": ours["model.d_model"]}
     ours |= family.fixed
     model, moe = _built(family, ours)
-    require(
-        model.num_layers <= MAX_LAYERS and moe.num_experts <= MAX_EXPERTS,
-        f"the limits are {MAX_LAYERS:,} layers and {MAX_EXPERTS:,} experts",
-    )
+    check_limits(model.num_layers, moe.num_experts)
     try:
         _refuse_unsupported(family, hf_rope.rope_table(theirs))
         ours |= family.read_layers(theirs, model.num_layers)

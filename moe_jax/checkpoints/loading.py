@@ -1,39 +1,36 @@
-"""`load`: a model from a run folder, a Hugging Face folder or the hub."""
+"""`load`: a model from a folder, a GGUF file or the hub."""
 
 import dataclasses
 import logging
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from moe_jax import hub
 from moe_jax.checkpoints.checkpoint import Checkpoint, InMemory
+from moe_jax.checkpoints.dtypes import dtype_name, held_in, is_low_precision
 from moe_jax.checkpoints.hf_config import read_generation_settings
 from moe_jax.checkpoints.published import Published
+from moe_jax.checkpoints.quantized_folder import QUANTIZED_KEY, QuantizedFolder
 from moe_jax.checkpoints.run_folder import VERSION_KEY
 from moe_jax.checkpoints.saved_step import SavedStep
 from moe_jax.config import Backend
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
-from moe_jax.errors import InputError, require
+from moe_jax.errors import InputError, import_extra, require
 from moe_jax.files import read_json
+from moe_jax.gguf_files import names_gguf
 from moe_jax.kernels.backends import check_device, target_platform
 from moe_jax.model import Transformer, model_shapes
 from moe_jax.model.surgery import with_moe_settings
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device, check_fits
 from moe_jax.parallel.sharding import AnyMesh, placed
-from moe_jax.parameters import ParamInfo, map_parameters
-from moe_jax.quantization.int8 import held_as
+from moe_jax.quantization import FORMATS
 from moe_jax.registry import with_default_arguments
 from moe_jax.schema import Fields
-from moe_jax.trees import Leaf
 from moe_jax.units import size_text
 
 log = logging.getLogger(__name__)
-
-_DTYPES = ("float32", "bfloat16", "float16", "int8")
-LOW_PRECISION_DTYPES = ("bfloat16", "int8")  # Off the CPU, these meet bfloat16 activations.
 
 Source = str | Path | Transformer
 
@@ -49,8 +46,10 @@ def read_config(source: str | Path) -> tuple[Path, Fields]:
             folder.parent.name != "checkpoints" or not folder.name.isdecimal(),
             f"name the run's folder, {folder.parent.parent}, and choose the step with --step",
         )
+        example = min((file.name for file in folder.glob("*.gguf")), default="FILE.gguf")
         raise InputError(
-            f"{source} has no config.json, so it is no run folder or Hugging Face model"
+            f"{source} has no config.json, so it is no run folder or Hugging Face model; "
+            f"a GGUF model is named by its file, as in {Path(source) / example}"
         )
     return folder, read_json(folder / "config.json")
 
@@ -59,11 +58,14 @@ def _opened(source: Source, step: int | None) -> Checkpoint:
     checkpoint: Checkpoint
     if isinstance(source, Transformer):
         checkpoint = InMemory(source)
+    elif names_gguf(source):
+        checkpoint = import_extra("moe_jax.checkpoints.gguf.reading", "hf").Gguf(source)
     else:
         folder, values = read_config(source)
         if VERSION_KEY in values:
             return SavedStep(folder, step)
-        checkpoint = Published(source, folder, values)
+        kind = QuantizedFolder if QUANTIZED_KEY in values else Published
+        checkpoint = kind(source, folder, values)
     require(step is None, f"{checkpoint.name} is no run folder, so it has no steps to choose from")
     return checkpoint
 
@@ -96,12 +98,11 @@ def find_tokenizer(checkpoint: Checkpoint, name: str | None = None) -> Tokenizer
     """The tokenizer of that `name`, or else the checkpoint's own if it has one."""
     folder = checkpoint.tokenizer_folder
     vocab_size = checkpoint.model.vocab_size
-    is_run_on_bytes = isinstance(checkpoint, SavedStep) and folder is None
     # A vocabulary may be padded, but not to twice its size.
     least = vocab_size // 2 if name and vocab_size > 4096 else 0
-    if not name and folder and any(folder.glob("tokenizer*")):
+    if not name and folder and (folder.is_file() or any(folder.glob("tokenizer*"))):
         name = str(folder.absolute())
-    elif not name and vocab_size != ByteTokenizer.vocab_size and not is_run_on_bytes:
+    elif not name and vocab_size != ByteTokenizer.vocab_size and not checkpoint.reads_bytes:
         return None
     tokenizer = load_tokenizer(name or "bytes")
     require(
@@ -128,28 +129,16 @@ def generation_settings(checkpoint: Checkpoint, tokenizer: str | None) -> Fields
     return checkpoint.generation
 
 
-def held_in(shapes: Transformer, dtype: str, mesh: AnyMesh) -> Transformer:
-    """The shapes of a model whose weights are in `dtype`, but for routers, norms and biases."""
-    require(dtype in _DTYPES, f"dtype must be one of {', '.join(_DTYPES)}, got {dtype!r}")
-    require(dtype != "int8" or mesh.size <= 1, "int8 needs one device, or the mesh= of inference")
-
-    def held(leaf: Leaf, info: ParamInfo) -> Leaf:
-        return held_as(leaf, dtype) if info.allows_low_precision else leaf
-
-    return map_parameters(held, shapes)
-
-
 def _dtype_name(checkpoint: Checkpoint, dtype: DTypeLike | None) -> str:
-    if dtype is None:
-        return checkpoint.dtype
-    return dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    return checkpoint.dtype if dtype is None else dtype_name(dtype)
 
 
 def require_floats(checkpoint: Checkpoint, dtype: DTypeLike | None, job: str) -> None:
-    require(
-        _dtype_name(checkpoint, dtype) != "int8",
-        f"{job} needs float weights; choose int8 where the model is run",
-    )
+    name = _dtype_name(checkpoint, dtype)
+    advice = "choose it where the model is run"
+    if dtype is None:
+        advice = "dtype bfloat16 or float32 dequantises the model as it is loaded"
+    require(name not in FORMATS, f"{job} needs float weights, not {name}; {advice}")
 
 
 def planned(
@@ -157,16 +146,24 @@ def planned(
 ) -> Transformer:
     """The model that `load` would give, as shapes with their dtypes and shardings."""
     name = _dtype_name(checkpoint, dtype)
+    is_quantized = name in FORMATS
+    require(
+        not is_quantized or mesh.size <= 1, f"{name} needs one device, or the mesh= of inference"
+    )
     trained_so = dtype is None and checkpoint.model.dtype == "bfloat16"
     # A CPU gains little from 16-bit activations, and they change which experts are chosen.
-    in_bfloat16 = (name in LOW_PRECISION_DTYPES or trained_so) and target_platform() != "cpu"
+    in_bfloat16 = (is_low_precision(name) or trained_so) and target_platform() != "cpu"
     config = dataclasses.replace(checkpoint.model, dtype="bfloat16" if in_bfloat16 else "float32")
     if checkpoint.like is None:
         shapes = model_shapes(config, checkpoint.moe)
     else:
         shapes = with_moe_settings(checkpoint.like, backend=checkpoint.moe.backend)
         shapes.config = config
-    return placed(held_in(shapes, name, mesh), mesh, over_data)
+    if is_quantized:
+        shapes = held_in(shapes, None if dtype is None else name, checkpoint.dtypes(shapes))
+    else:
+        shapes = held_in(shapes, name)
+    return placed(shapes, mesh, over_data)
 
 
 def read_model(checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> Transformer:
@@ -186,15 +183,15 @@ def load(
     backend: Backend | None = None,
     like: Transformer | None = None,
 ) -> Transformer:
-    """A model, from a run folder (even one still training), a Hugging Face folder or a hub name.
+    """A model, from its folder, a GGUF file or the hub, or from a run, even one still training.
 
     Under `jax.set_mesh`, each device reads only its own part. Otherwise the first reads all.
 
     Args:
-        source: the folder or name.
-        dtype: "float32", "bfloat16", "float16" or, for inference on one device, "int8", to hold
-            the weights in. By default, the checkpoint's. Routers, norms and biases are float32,
-            and on CPU so are activations.
+        source: the folder, the file or the hub name.
+        dtype: what to hold the weights in: "float32", "bfloat16", "float16" or, for inference on
+            one device, "int8" or "int4". By default they stay as the checkpoint has them. Routers,
+            norms and biases are float32, and on CPU so are activations.
         step: which of a run's checkpoints to read. By default, the newest.
         backend: "auto", "cpu", "xla" or "mosaic".
         like: a model of your own making, or just its shapes. The result is a copy of it that has

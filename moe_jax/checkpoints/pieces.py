@@ -4,52 +4,81 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import jax
-import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoints.checkpoint import Checkpoint
+from moe_jax.checkpoints.dtypes import dtypes_of, held_in
 from moe_jax.checkpoints.loading import planned
-from moe_jax.checkpoints.published import Published
-from moe_jax.checkpoints.tensors import Stored, read_into
+from moe_jax.checkpoints.located import Located
+from moe_jax.checkpoints.sources import Source, Stored, empty_like, read_into
 from moe_jax.experts import ExpertParams
-from moe_jax.parallel.sharding import NO_MESH
+from moe_jax.model import Transformer
+from moe_jax.parallel.sharding import NO_MESH, placed
 from moe_jax.parameters import named_infos
-from moe_jax.trees import named_leaves, with_leaves
+from moe_jax.trees import PyTree, named_leaves, with_leaves
 
 
 def one_after_another(file: Path, like: ExpertParams, offset: int = 0) -> tuple[Stored, ...]:
     """The places of an expert's arrays in a file that has them just as they are used."""
     places = []
-    for array in like:
+    for array in jax.tree.leaves(like):
         places.append(Stored(file, offset, array.shape, array.dtype))
         offset = places[-1].end
     return tuple(places)
 
 
-def read_expert(places: tuple[Stored, ...], like: ExpertParams) -> ExpertParams:
-    expert = jax.tree.map(lambda array: np.empty(array.shape, array.dtype), like)
-    for array, stored in zip(expert, places, strict=True):
-        read_into(array, stored)
+def as_bytes(weights: PyTree) -> bytes:
+    """What such a file has for them."""
+    return b"".join(array.tobytes() for array in jax.tree.leaves(weights))
+
+
+def read_expert(file: Path, like: ExpertParams) -> ExpertParams:
+    """From such a file."""
+    arrays = (stored.read() for stored in one_after_another(file, like))
+    return jax.tree.unflatten(jax.tree.structure(like), arrays)
+
+
+def _from_sources(sources: tuple[Source, ...], like: ExpertParams) -> ExpertParams:
+    expert = empty_like(like)
+    for weight, source in zip(expert, sources, strict=True):
+        read_into(weight, source)
     return expert
 
 
 class Pieces:
     """Reads a checkpoint a tensor or an expert at a time, as `load` would hold it in `dtype`.
 
+    With `like`, each weight instead gets the dtype that it has in that model.
+
     Attributes:
         model: the whole of it, as shapes.
         shapes: the same, by name.
         infos: each parameter's, by name.
+        expert_likes: by the number of each MoE layer, one of its experts as shapes.
     """
 
-    def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: DTypeLike | None = None,
+        like: Transformer | None = None,
+    ) -> None:
         self.checkpoint = checkpoint
         self.model = planned(checkpoint, dtype, NO_MESH)
+        if like is not None:
+            dtypes = {**dtypes_of(self.model), **dtypes_of(like)}
+            self.model = placed(held_in(self.model, None, dtypes), NO_MESH)
         self.shapes = named_leaves(self.model)
         self.infos = named_infos(self.model)
-        self.dtype = self.model.embedding.dtype
+        self.expert_likes: dict[int, ExpertParams] = {
+            number: jax.tree.map(
+                lambda stack: jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype),
+                layer.experts.params,
+            )
+            for number, layer in self.model.moe_layers.items()
+        }
         self._locations = {}
-        if isinstance(checkpoint, Published):
+        if isinstance(checkpoint, Located):
             self._locations = checkpoint.locations(self.model)
 
     @property
@@ -58,13 +87,7 @@ class Pieces:
         infos = self.infos.items()
         return [name for name, info in infos if info.role != "expert" and not info.training_only]
 
-    @property
-    def expert_like(self) -> ExpertParams:
-        """One expert, as shapes."""
-        stacks = next(iter(self.model.moe_layers.values())).experts.params
-        return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape[1:], s.dtype), stacks)
-
-    def _expert_names(self, layer: int) -> list[str]:
+    def expert_names(self, layer: int) -> list[str]:
         names = self.model.moe_layers[layer].experts.params.arrays
         return [f"blocks.{layer}.ffn.experts.{name}" for name in names]
 
@@ -72,18 +95,27 @@ class Pieces:
         with jax.set_mesh(None):
             return self.checkpoint.read({name: self.shapes[name] for name in names})
 
-    def places(self, layer: int) -> list[tuple[Stored, ...]]:
-        """Of each expert's arrays in a published checkpoint. A run has none that can be read so."""
+    def _sources(self, layer: int) -> list[tuple[Source, ...]]:
+        """Of each expert's weights. A run has none that can be read one by one."""
         if not self._locations:
             return []
-        by_array = (self._locations[name].by_expert for name in self._expert_names(layer))
-        return list(zip(*by_array, strict=True))
+        by_weight = (self._locations[name].by_expert for name in self.expert_names(layer))
+        return list(zip(*by_weight, strict=True))
+
+    def places(self, layer: int) -> list[tuple[Stored, ...]]:
+        """Of each expert's arrays, if all lie in the checkpoint just as they are used."""
+        dtypes = [weight.dtype for weight in self.expert_likes[layer]]
+        found = [
+            [source.places(dtype) for source, dtype in zip(sources, dtypes, strict=True)]
+            for sources in self._sources(layer)
+        ]
+        return [sum(own, ()) for own in found] if all(map(all, found)) else []
 
     def experts(self, layer: int, numbers: Iterable[int]) -> Iterator[ExpertParams]:
         """Each of those experts' weights. A run's are read a layer at a time."""
-        like = self.expert_like
-        if places := self.places(layer):
-            return (read_expert(places[expert], like) for expert in numbers)
-        names = self._expert_names(layer)
+        like = self.expert_likes[layer]
+        if sources := self._sources(layer):
+            return (_from_sources(sources[expert], like) for expert in numbers)
+        names = self.expert_names(layer)
         stacks = jax.device_get(self.weights(names))
         return (with_leaves(like, (stacks[name][expert] for name in names)) for expert in numbers)

@@ -9,10 +9,12 @@ from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.hf_config import read_generation_settings
 from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.errors import InputError, require
+from moe_jax.kernels.conversion import converted
 from moe_jax.model import Transformer
 from moe_jax.model.changes import changes_from_config
-from moe_jax.quantization.int8 import converted, held_as, is_int8
-from moe_jax.trees import named_leaves, with_leaves
+from moe_jax.parallel.sharding import NO_MESH, placed
+from moe_jax.quantization import held_as, is_quantized
+from moe_jax.trees import named_leaves, shardings_of, with_leaves
 
 
 class SavedStep(Checkpoint):
@@ -31,6 +33,7 @@ class SavedStep(Checkpoint):
             raise InputError(f"{path} has no checkpoint {which}")
         self.step = step or steps[-1]
         self.changes = stored.changes
+        reads_bytes = stored.config.data.tokenizer == "bytes"
         super().__init__(
             name=str(path),
             model=stored.config.model,
@@ -38,9 +41,8 @@ class SavedStep(Checkpoint):
             dtype="float32",
             folder=path,
             files=sorted((self.run.checkpoints.folder / str(self.step)).glob("model.*/*")),
-            tokenizer_folder=None
-            if stored.config.data.tokenizer == "bytes"
-            else self.run.tokenizer,
+            tokenizer_folder=None if reads_bytes else self.run.tokenizer,
+            reads_bytes=reads_bytes,
             generation=read_generation_settings(path),
         )
 
@@ -55,14 +57,15 @@ class SavedStep(Checkpoint):
 
     def read[Tree](self, like: Tree) -> Tree:
         wanted = named_leaves(like)
-        if not any(map(is_int8, wanted.values())):
+        if not any(map(is_quantized, wanted.values())):
             return self._restore(like)
-        # Floats that are to be int8 are read a block at a time, as all of them may not fit.
+        # Floats that are to be quantised are read a block at a time, as all of them may not fit.
         leaves = []
         for _, names in itertools.groupby(wanted, lambda name: name.split(".")[:2]):
-            floats = self._restore({name: held_as(wanted[name], "float32") for name in names})
+            shapes = {name: held_as(wanted[name], "float32") for name in names}
+            floats = self._restore(placed(shapes, NO_MESH))
             leaves += [
-                jax.device_put(converted(floats[name], leaf.dtype), leaf.sharding)
+                jax.device_put(converted(floats[name], leaf.dtype), shardings_of(leaf))
                 for name, leaf in wanted.items()
                 if name in floats
             ]

@@ -1,51 +1,35 @@
-"""Finds tensors in safetensors files, and reads any part of one straight into an array.
+"""Reads and writes the headers of safetensors files.
 
-The `safetensors` library would map the whole file, and does not say where a tensor lies in it.
+The `safetensors` library would map the whole file, does not say where a tensor lies in it, and
+writes only what is all in memory.
 """
 
 import json
-import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import DTypeLike
 
+from moe_jax.checkpoints.sources import Stored
 from moe_jax.errors import InputError, first_line
 from moe_jax.files import MAX_JSON_BYTES, read_json
-from moe_jax.quantization.int8 import converted
+from moe_jax.trees import Leaf, count_bytes
 
+_PAGE = 4096
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_PIECE_BYTES = 1 << 23  # How much is held on the side while it is converted or cut.
-_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-
-
-class Stored(NamedTuple):
-    """An array's place in a file."""
-
-    file: Path
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.nbytes
-
-    def rows(self, start: int, stop: int) -> Stored:
-        offset = self.offset + start * self.nbytes // self.shape[0]
-        return self._replace(offset=offset, shape=(stop - start, *self.shape[1:]))
-
-    def row(self, index: int) -> Stored:
-        return self.rows(index, index + 1)._replace(shape=self.shape[1:])
+FLOAT_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+DTYPES = FLOAT_DTYPES | {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "I8": "int8",
+    "U8": "uint8",
+    "I32": "int32",
+    "U32": "uint32",
+    "BOOL": "bool",
+}
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -72,9 +56,9 @@ def _header(path: Path) -> dict[str, Stored]:
     entries.pop("__metadata__", None)
     tensors = {}
     for name, entry in entries.items():
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in DTYPES:
             raise InputError(
-                f"{path} is quantised ({name} is {entry['dtype']}); use the unquantised checkpoint"
+                f"{path} is quantised in a way that is not read: {name} is {entry['dtype']}"
             )
         shape = tuple(entry["shape"])
         if not all(type(number) is int for number in (*shape, *entry["data_offsets"])):
@@ -82,7 +66,7 @@ def _header(path: Path) -> dict[str, Stored]:
         if min(shape, default=1) < 1:
             raise InputError(f"{path} is damaged: {name} has the empty shape {shape}")
         start, end = (8 + length + offset for offset in entry["data_offsets"])
-        tensors[name] = Stored(path, start, shape, jnp.dtype(_DTYPES[entry["dtype"]]))
+        tensors[name] = Stored(path, start, shape, jnp.dtype(DTYPES[entry["dtype"]]))
         if end > size:
             raise InputError(
                 f"{path} is truncated: it has {size:,} bytes, and {name} ends at {end:,}"
@@ -90,6 +74,23 @@ def _header(path: Path) -> dict[str, Stored]:
         if start < 8 + length or end - start != tensors[name].nbytes:
             raise InputError(f"{path} is damaged: the size of {name} does not fit its shape")
     return tensors
+
+
+def header_for(shapes: Mapping[str, Leaf]) -> bytes:
+    """What a file begins with, if those arrays follow in order. They then begin on a new page."""
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    entries = {}
+    end = 0
+    for name, array in shapes.items():
+        offsets = [end, end := end + count_bytes(array)]
+        entries[name] = {
+            "dtype": names[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _PAGE)
+    return len(text).to_bytes(8, "little") + text
 
 
 def find_tensors(folder: Path) -> dict[str, Stored]:
@@ -109,28 +110,3 @@ def find_tensors(folder: Path) -> dict[str, Stored]:
             raise InputError(f"{min(twice)} is in more than one file of {folder}")
         tensors |= found
     return tensors
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, alignment: int = 64) -> np.ndarray:
-    """An unfilled array. At this alignment, JAX on CPU takes it over without a copy."""
-    size = math.prod(shape) * jnp.dtype(dtype).itemsize
-    raw = np.empty(size + alignment, np.uint8)
-    start = -raw.ctypes.data % alignment
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def read_into(out: np.ndarray, stored: Stored, index: tuple[slice, ...] = (slice(None),)) -> None:
-    """out[...] = stored[index], in the dtype of `out`."""
-    stored = stored.rows(*index[0].indices(stored.shape[0])[:2])
-    if (out.shape, out.dtype) == (stored.shape, stored.dtype) and out.flags.c_contiguous:
-        with stored.file.open("rb") as file:
-            file.seek(stored.offset)
-            if file.readinto(out.reshape(-1).view(np.uint8).data) != stored.nbytes:
-                raise InputError(f"{stored.file} was truncated while it was being read")
-        return
-    step = max(1, _PIECE_BYTES * len(out) // stored.nbytes)
-    for start in range(0, len(out), step):
-        part = stored.rows(start, min(start + step, len(out)))
-        piece = np.empty(part.shape, part.dtype)
-        read_into(piece, part)
-        out[start : start + step] = converted(piece[:, *index[1:]], out.dtype)

@@ -10,9 +10,9 @@ from moe_jax.schema import Fields
 
 CHECKPOINT_FLAGS = {"model": str, "dtype": str, "step": int, "tokenizer": str}
 CHECKPOINT_HELP = """\
-  --model         A run folder, a Hugging Face folder, or a hub name: OWNER/MODEL[@REVISION].
-  --dtype         Of the weights: float32, bfloat16, float16, or int8, which is fastest and only for
-                  inference. Default: the checkpoint's.
+  --model         A run or model folder, a GGUF file, or on the hub OWNER/MODEL[/FILE][@REVISION].
+  --dtype         Of the weights: float32, bfloat16 or float16; or, only for inference, int8 or
+                  int4, which is the smallest and fastest. Default: the checkpoint's.
   --step          Which of a run's checkpoints to read. Default: the newest.
   --tokenizer     bytes, a hub name or a folder. Default: the model's own."""
 MODEL_FLAGS = CHECKPOINT_FLAGS | {"backend": str}
@@ -22,7 +22,8 @@ MODEL_HELP = f"""\
 
 CACHE_FLAGS = {"expert_memory": str, "profile": str}
 CACHE_HELP = """\
-  --expert_memory A budget for each device, such as 600MB. Other experts are read when needed.
+  --expert_memory A budget for each device, such as 600MB, or auto for what the free memory holds.
+                  Other experts are read when they are needed.
   --profile       A folder from `moe-jax profile`, to pin the most used experts in that budget."""
 MESH_FLAGS = {"mesh": str}
 MESH_HELP = """\

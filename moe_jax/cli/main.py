@@ -30,6 +30,7 @@ COMMANDS = {
     "rollout": "Replace a running server's experts, in stages",
     "tenants": "Train an embedding that steers each tenant's routing",
     "compress": "Write a model with fewer experts",
+    "quantize": "Write a model in 4 or 8 bits",
     "export": "Write a model as a folder for transformers, or a GGUF file",
 }
 

@@ -6,10 +6,12 @@ import json
 from moe_jax.cli.config_flags import parse_settings
 from moe_jax.config import Config
 from moe_jax.errors import require
+from moe_jax.limits import memory_available
 from moe_jax.schema import Fields
 from moe_jax.units import parse_size, size_text
 
 _SIZES = {"device_memory": "80GB", "disk_speed": "3GB", "expert_memory": None}
+_SIZES |= {"memory": None, "memory_speed": None}
 _FLAGS = {"model": str, "dtype": str, "profile": str, "mesh": str, "json": bool}
 _FLAGS |= dict.fromkeys(_SIZES, str)
 
@@ -17,13 +19,16 @@ _FLAGS |= dict.fromkeys(_SIZES, str)
 def usage() -> str:
     return """Usage: moe-jax plan [--model=M] [--config=FILE] [--config.FIELD=VALUE ...] [--json]
 
-Counts what a model costs to train and to serve. It reads no weights.
+Counts what a model costs to train and to serve, whether it fits this machine, and how fast its CPU
+should decode. It reads and downloads no weights.
 
-  --model           A run folder, a hub name, or a folder with a Hugging Face config.json.
+  --model           A run folder, a hub name, a GGUF file, or a folder with a config.json.
   --config          A config file. It and --config.FIELD flags set the mesh, the batch or any size.
   --dtype           Of the weights in serving. Default: the checkpoint's, or else model.dtype.
   --device_memory   Of one device. Default: 80GB.
   --disk_speed      Bytes read in a second. Default: 3GB.
+  --memory          That is free for serving on a CPU. Default: this machine's.
+  --memory_speed    Bytes that the CPU reads from memory in a second. Default: measured here.
   --mesh            The devices to serve on, as in expert=4,model=2: which experts each one holds.
   --profile         A folder from `moe-jax profile`. With --mesh, hot experts get replicas.
   --expert_memory   With --profile, a budget such as 600MB: which experts are kept in it.
@@ -60,6 +65,18 @@ def _serving_rows(config: Config, sizes: dict[str, int], figures: Fields) -> dic
     return {name: text.format(**texts, **others) for name, text in rows.items()}
 
 
+def _cpu_rows(own: Fields) -> dict[str, str]:
+    if own["fits"] == "no":
+        return {"fits": "no"}
+    rows = {"fits": "yes, whole"}
+    read = f"{size_text(own['bytes_read_per_token'])} at {size_text(own['memory_speed'])}/s"
+    if own["expert_memory"]:
+        rows["fits"] = f"with --expert_memory=auto, which keeps {size_text(own['expert_memory'])}"
+        read += f", of which about {size_text(own['disk_bytes_per_token'])} from disk"
+    speed = f"up to about {own['tokens_per_second']:,.{int(own['tokens_per_second'] < 10)}f}"
+    return rows | {"read for a token": read, "decode": f"{speed} tokens a second"}
+
+
 def _placement_rows(placement: list[Fields]) -> dict[str, str]:
     rows = {}
     for own in placement:
@@ -83,6 +100,8 @@ def _as_text(config: Config, sizes: dict[str, int], figures: Fields) -> str:
     if config.mesh.shape != (1, 1, 1):
         sections["Sent by each device in a step"] = in_bytes("traffic_bytes_per_step")
     sections[f"Serving in {figures['dtype']}"] = _serving_rows(config, sizes, figures)
+    on_cpu = figures["on_cpu"]
+    sections[f"On a CPU with {size_text(on_cpu['memory'])} free"] = _cpu_rows(on_cpu)
     if figures.get("placement"):
         sections["The experts on each device, with | between devices"] = _placement_rows(
             figures["placement"]
@@ -114,20 +133,31 @@ def main(argv: list[str]) -> int:
     sizes = {
         name: parse_size(text, f"--{name}") for name, text in texts.items() if text is not None
     }
-    require(
-        sizes["device_memory"] and sizes["disk_speed"],
-        "--device_memory and --disk_speed must be above 0",
-    )
+    for name in sizes.keys() - {"expert_memory"}:
+        require(sizes[name], f"--{name} must be above 0")
 
-    from moe_jax.analysis.plan import describe, plan  # Slow, so only once the flags are good.
+    # These are slow, so only once the flags are good.
+    from moe_jax.analysis.described import describe
+    from moe_jax.analysis.fit import Machine, measure_memory_speed
+    from moe_jax.analysis.plan import plan
+    from moe_jax.checkpoints.dtypes import dtype_name
     from moe_jax.offload.usage import read_usage
     from moe_jax.parallel.mesh import parse_mesh
 
-    config, dtype = describe(given.get("model"), fields)
+    config, dtype, stored = describe(given.get("model"), fields)
+    machine = Machine(
+        sizes.pop("memory", 0) or memory_available(),
+        sizes.pop("memory_speed", 0) or measure_memory_speed(),
+        sizes["disk_speed"],
+    )
     load = None
     if "profile" in given:
         load = read_usage(given["profile"], config.model.moe_layers, config.moe.num_experts)
     mesh = parse_mesh(given["mesh"]) if "mesh" in given else None
-    figures = plan(config, given.get("dtype", dtype), load=load, serving_mesh=mesh, **sizes)
+    if "dtype" in given:
+        dtype = dtype_name(given["dtype"])
+    figures = plan(
+        config, dtype, stored=stored, machine=machine, load=load, serving_mesh=mesh, **sizes
+    )
     print(json.dumps(figures) if given.get("json") else _as_text(config, sizes, figures))
     return 0

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,7 +18,10 @@ from moe_jax.data.chat import Chat, adapted
 from moe_jax.data.chat_template import ChatTemplate
 from moe_jax.data.documents import PIECE_CHARS
 from moe_jax.errors import InputError, TooLong, first_line, import_extra, require
+from moe_jax.gguf_files import find_gguf, names_gguf
 from moe_jax.hub import split_revision
+
+_Inner = Any  # A tokenizer of transformers, which is optional.
 
 _NEVER = "(?!)"  # A pattern that matches nothing.
 
@@ -164,23 +167,39 @@ def _any_of(names: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or _NEVER
 
 
+def _pretrained(name: str) -> _Inner:
+    transformers = _transformers()
+    source, revision = (name, None) if Path(name).exists() else split_revision(name)
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=False
+        )
+    except Exception as error:  # The hub, the network and each parser raise their own kinds.
+        if Path(name).is_dir():
+            cause = "the folder has no tokenizer that loads"
+        elif name.startswith((".", "/")) and not Path(name).exists():
+            cause = "no such folder"
+        else:
+            cause = first_line(error)
+        raise InputError(f"cannot load the tokenizer {name}: {cause}") from None
+
+
+def _from_gguf(name: str) -> _Inner:
+    transformers = _transformers()
+    gguf_tokenizer = import_extra("moe_jax.data.gguf_tokenizer", "hf")
+    header = next(iter(find_gguf(name, download=False).headers.values()))
+    try:
+        return transformers.PreTrainedTokenizerFast(
+            **gguf_tokenizer.tokenizer_arguments(header.metadata)
+        )
+    except Exception as error:  # A damaged vocabulary may raise anything.
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"cannot load the tokenizer in {name}: {cause}") from None
+
+
 class HuggingFaceTokenizer:
     def __init__(self, name: str) -> None:
-        transformers = _transformers()
-        source, revision = (name, None) if Path(name).exists() else split_revision(name)
-        try:
-            self._inner = transformers.AutoTokenizer.from_pretrained(
-                source, revision=revision, trust_remote_code=False
-            )
-        except Exception as error:  # The hub, the network and each parser raise their own kinds.
-            if Path(name).is_dir():
-                cause = "the folder has no tokenizer that loads"
-            elif name.startswith((".", "/")) and not Path(name).exists():
-                cause = "no such folder"
-            else:
-                cause = first_line(error)
-            raise InputError(f"cannot load the tokenizer {name}: {cause}") from None
-        inner = self._inner
+        self._inner = inner = _from_gguf(name) if names_gguf(name) else _pretrained(name)
         ends = [
             i for i in (inner.eos_token_id, inner.sep_token_id, inner.bos_token_id) if i is not None
         ]
@@ -299,5 +318,5 @@ class HuggingFaceTokenizer:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, or a Hugging Face tokenizer's hub name or folder."""
+    """`bytes`, a Hugging Face tokenizer's hub name or folder, or a GGUF file."""
     return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from moe_jax.experts import grouped
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.kernels.products import einsum, sum_of_products
+from moe_jax.quantization import is_quantized
 
 _MAX_TOKENS = 64  # Up to here, reading an expert takes longer than multiplying all tokens by it.
 _MAX_READS = 4  # For each expert that can be needed.
@@ -53,7 +54,9 @@ def slot_outputs(params: ExpertParams, x: jax.Array, experts: jax.Array) -> jax.
     is_real = (experts >= 0) & (experts < count)
     # Skipped slots all read one expert, which the device's cache then has.
     chosen = jnp.where(is_real, experts, 0)
-    if experts.size <= count:
+    # A product with all tokens would first write out weights that have scales by group as floats.
+    has_groups = any(is_quantized(matrix) and matrix.dtype.block for matrix in params.matrices)
+    if experts.size <= count * (_MAX_READS if has_groups else 1):
         rows = jnp.repeat(x, experts.shape[1], axis=0)
         outputs, _ = grouped.forward(params.form, _Slots(params, chosen.ravel()), rows, 1)
         outputs = outputs.reshape(*experts.shape, -1)

@@ -25,7 +25,7 @@ def bias_name(matrix: str) -> str:
 class Expert(abc.ABC):
     """The form of a feed-forward block: y = down · activation(W₁·x, W₂·x, …).
 
-    A subclass gives the activation. Gradients, sharding, int8 and the expert cache follow from it.
+    A subclass gives the activation. Gradients, sharding, quantisation and caching follow from it.
     Routed experts, shared experts and dense layers all have the same form. A form has no weights of
     its own, and any attributes that it sets must be plain values, such as numbers.
 

@@ -9,6 +9,7 @@ from flax import serialization
 from jax.typing import ArrayLike, DTypeLike
 
 from moe_jax.experts.forms import OUTPUT, Expert, SwiGLU
+from moe_jax.quantization import is_quantized
 from moe_jax.trees import PyTree
 
 _SWIGLU = SwiGLU()
@@ -56,6 +57,10 @@ class ExpertParams:
     def __iter__(self) -> Iterator[jax.Array]:
         return iter(self.arrays.values())
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(map(is_quantized, self.matrices))
+
     def __repr__(self) -> str:
         return f"ExpertParams(form={self.form}, **{self.arrays})"
 
@@ -84,7 +89,7 @@ class ExpertParams:
         if not fits:
             raise ValueError(f"expert weights must be {layout}, got {shapes}")
         for array in self:
-            if not jnp.issubdtype(array.dtype, jnp.floating):
+            if is_quantized(array) or not jnp.issubdtype(array.dtype, jnp.floating):
                 raise ValueError(f"expert weights must be floats, got {array.dtype}")
 
     def astype(self, dtype: DTypeLike) -> Self:

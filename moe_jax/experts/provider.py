@@ -10,7 +10,6 @@ from jax.sharding import PartitionSpec
 
 from moe_jax.experts.apply import backend_module, expert_backend, for_inputs
 from moe_jax.experts.params import ExpertParams, Inputs
-from moe_jax.quantization.int8 import is_int8
 from moe_jax.trees import Array
 
 
@@ -23,7 +22,9 @@ class InPlace:
     """
 
     like: ExpertParams  # Of no experts, for their form, shapes and dtype.
-    addresses: Array  # [E, 8] uint32: the 64-bit addresses of gate, up, down and an int64 state
+    # [E, 20] uint32, which are 64-bit addresses: three for the arrays of each of gate, up and down,
+    # and then that of an int64 state.
+    addresses: Array
 
 
 @jax.tree_util.register_dataclass
@@ -45,17 +46,18 @@ def _in_cpu_kernel(
 ) -> tuple[jax.Array, jax.Array]:
     from moe_jax.experts.cpu import gate_curve, kernel  # Numba is slow to import.
 
-    weights: tuple[Array, ...]
-    if isinstance(provider, InPlace):
-        form = provider.like.form
-        weights = (provider.like.matrices[0], provider.addresses)
-    else:
-        assert isinstance(provider, ExpertParams)
-        form = provider.form
-        weights = tuple(provider)
-    tokens = x.astype(jnp.float32)
+    assert not isinstance(provider, Spread)
+    params = provider.like if isinstance(provider, InPlace) else provider
     y, _, norms = kernel.forward(
-        experts.size, weights, gate_curve(form), tokens, experts, gates, save=False, guard=guard
+        experts.size,
+        tuple(params),
+        gate_curve(params.form),
+        x.astype(jnp.float32),
+        experts,
+        gates,
+        save=False,
+        guard=guard,
+        places=provider.addresses if isinstance(provider, InPlace) else None,
     )
     return y.astype(x.dtype), norms
 
@@ -68,7 +70,7 @@ def _uses_cpu_kernel(provider: Provider, backend: str, x: jax.Array) -> bool:
 
 def is_for_inference(provider: Provider) -> bool:
     """Whether only `apply_provided` can run it."""
-    return not isinstance(provider, ExpertParams) or is_int8(provider.matrices[0])
+    return not isinstance(provider, ExpertParams) or provider.is_quantized
 
 
 def _device_backend(
@@ -76,7 +78,7 @@ def _device_backend(
 ) -> tuple[ModuleType, ExpertParams]:
     """The backend that serves it outside the CPU kernel, and the weights as that takes them."""
     assert isinstance(provider, ExpertParams)
-    if is_int8(provider.matrices[0]):
+    if provider.is_quantized:
         return backend_module("xla"), provider
     chosen = expert_backend(backend, provider.form, x.dtype)
     return backend_module(chosen), for_inputs(provider, x.dtype)
@@ -124,7 +126,7 @@ def apply_provided(
     run = functools.partial(_on_one_device, backend=backend, distinct=distinct, guard=guard)
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty and isinstance(provider, Spread):  # The caller has set none.
-        own = jax.typeof(provider.params.matrices[0]).sharding.mesh
+        own = jax.typeof(jax.tree.leaves(provider)[0]).sharding.mesh
         with jax.sharding.use_abstract_mesh(own):
             return apply_provided(provider, x, experts, gates, backend, distinct, guard)
     if mesh.size <= 1 or mesh.manual_axes:

@@ -8,7 +8,6 @@ from moe_jax.experts import grouped
 from moe_jax.experts.params import Inputs
 from moe_jax.experts.rows import sort_by_expert, take_rows
 from moe_jax.kernels.products import precision_for
-from moe_jax.quantization.int8 import converted
 
 
 def _dimensions(left: int, right: int, group_axes: list[int]) -> lax.RaggedDotDimensionNumbers:
@@ -38,7 +37,7 @@ class _SortedGroups:
         )
 
     def _through(self, rows: jax.Array, matrix: str, summed_axis: int) -> jax.Array:
-        weights = converted(self._params.arrays[matrix], rows.dtype)
+        weights = self._params.arrays[matrix].astype(rows.dtype)
         y = self._dot(rows, weights, _dimensions(1, summed_axis, [0]))
         return jnp.where(self._is_real[:, None], y, 0)  # Rows of no group may hold anything.
 

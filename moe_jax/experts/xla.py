@@ -67,10 +67,9 @@ class _TileGroups:
     """The grouped products of one step's tiles, whose rows are [G, size, width]."""
 
     def __init__(self, inputs: Inputs, bits: ExpertParams, experts: jax.Array) -> None:
-        self._weights = {
-            name: bits.arrays[name][experts].view(array.dtype)
-            for name, array in inputs.params.arrays.items()
-        }
+        self._weights = jax.tree.map(
+            lambda own, array: own[experts].view(array.dtype), bits.arrays, inputs.params.arrays
+        )
 
     def product(self, rows: jax.Array, matrix: str) -> jax.Array:
         return einsum("gti,goi->gto", rows, self._weights[matrix])

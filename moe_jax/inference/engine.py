@@ -17,7 +17,7 @@ from moe_jax.inference.runner import Batch, Runner
 from moe_jax.inference.sampler import draw_on_host
 from moe_jax.inference.scheduler import Parts, Scheduler
 from moe_jax.inference.sequence import Sequence
-from moe_jax.inference.shapes import Shapes, padded_count
+from moe_jax.inference.shapes import Shapes, device_budget, padded_count
 from moe_jax.inference.steering import Steering, Tables
 from moe_jax.model import Transformer
 from moe_jax.model.causality import require_tokenwise_routers
@@ -77,6 +77,7 @@ class Engine:
         self.eos_tokens = frozenset(i for i in eos_tokens if i < model.config.vocab_size)
         self.records = records or observer is not None
         is_static = any(block.mixer.reads_whole_table(model.config.dtype) for block in model.blocks)
+        chunk = chunk or min(device_budget(experts=experts).chunk, self.cache_tokens)
         self._shapes = Shapes(max_batch, chunk, pages_for(self.max_length), is_static)
         self._observer = observer
         self.runner = Runner(

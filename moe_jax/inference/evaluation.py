@@ -66,7 +66,7 @@ def window_length(checkpoint: Checkpoint, seq_len: int | None) -> int:
 def scoring_engine(
     loaded: Loaded, length: int, observer: Observer | None = None, tables: Tables | None = None
 ) -> Engine:
-    chunk = max(SCORED_AT_ONCE, device_budget().chunk)
+    chunk = max(SCORED_AT_ONCE, device_budget(experts=loaded.cache).chunk)
     cache_tokens = 2 * length + chunk + _MAX_BATCH * PAGE_SIZE
     return Engine(
         loaded.model,

@@ -6,6 +6,8 @@ from moe_jax.inference.block_manager import pages_for
 from moe_jax.inference.programs import SCORED_AT_ONCE
 from moe_jax.inference.scheduler import Parts
 from moe_jax.kernels.backends import target_platform
+from moe_jax.offload.budget import LONG_CHUNK
+from moe_jax.offload.cache import ExpertCache
 
 _PREFILL_SIZES = (16, 64, 256, 512, 2048)  # Padding costs time too.
 _TABLE_WIDTHS = (16, 64, 256)
@@ -18,11 +20,13 @@ class Budget(NamedTuple):
     shared_chunk: int  # Of prefill, while clients are waiting for the tokens of other sequences.
 
 
-def device_budget(max_batch: int = 0) -> Budget:
+def device_budget(max_batch: int = 0, experts: ExpertCache | None = None) -> Budget:
     """A CPU's step takes longer with every token. An accelerator needs hundreds for each expert
-    before its arithmetic takes longer than reading the weights."""
+    before its arithmetic takes longer than reading the weights. So does a CPU that reads them from
+    disk."""
     if target_platform() == "cpu":
-        return Budget(256, 32)
+        reads_disk = experts is not None and not experts.holds_all
+        return Budget(LONG_CHUNK, 256) if reads_disk else Budget(512, 32)
     return Budget(8192, max(256, 512 - max_batch))  # With the tokens of decode, it fills a shape.
 
 
@@ -35,7 +39,7 @@ class Shapes:
 
     Args:
         max_batch: how many sequences run at once.
-        chunk: the most tokens in a step. By default, what suits the device.
+        chunk: the most tokens in a step.
         max_pages: of one sequence.
         trims_table: whether attention's work follows the table's width.
 
@@ -46,10 +50,8 @@ class Shapes:
         widths: all widths of the page table.
     """
 
-    def __init__(
-        self, max_batch: int, chunk: int | None, max_pages: int, trims_table: bool
-    ) -> None:
-        self.chunk = max(chunk or device_budget().chunk, 2 * max_batch)
+    def __init__(self, max_batch: int, chunk: int, max_pages: int, trims_table: bool) -> None:
+        self.chunk = max(chunk, 2 * max_batch)
         decode_sizes = {padded_count(count + 1) for count in range(max_batch)}
         self.counts = sorted({min(max_batch, size) for size in decode_sizes})
         self._prefill_sizes = [size for size in _PREFILL_SIZES if size < self.chunk] + [self.chunk]

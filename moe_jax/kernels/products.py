@@ -1,14 +1,14 @@
 """Products in plain JAX with weights [..., out, in] of any dtype, summed in at least float32.
 
-An int8 row's scale is applied to its result. XLA can then widen the codes inside the product,
-where it would otherwise write out all of the scaled weights first.
+Each is written so that XLA dequantises inside the product where it can, instead of writing out all
+of the weights as floats first.
 """
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from moe_jax.quantization.int8 import codes_and_scales
+from moe_jax.quantization import Weight, is_quantized
 
 
 def precision_for(dtype: DTypeLike) -> str | None:
@@ -20,22 +20,32 @@ def precision_for(dtype: DTypeLike) -> str | None:
     return chosen or ("highest" if jnp.dtype(dtype) == jnp.float32 else None)
 
 
-def einsum(spec: str, rows: jax.Array, weights: jax.Array) -> jax.Array:
-    """For int8 weights, the result must end in their axis `out`, after the axis of the rows."""
-    codes, scales = codes_and_scales(weights)
+def _values_and_scales(weights: Weight) -> tuple[jax.Array, jax.Array | None]:
+    """[..., out, in], and any scales [..., out] of whole rows that are left for the result."""
+    if not is_quantized(weights):
+        return jnp.asarray(weights), None
+    if weights.dtype.block:
+        return weights.astype(jnp.float32), None
+    return weights.levels()[..., : weights.shape[-1]], weights.factors()[..., 0, 0]
+
+
+def einsum(spec: str, rows: jax.Array, weights: Weight) -> jax.Array:
+    """With quantised weights, it must be of the form ...ti,...oi->...to."""
+    values, scales = _values_and_scales(weights)
     y = jnp.einsum(
         spec,
         rows,
-        codes.astype(rows.dtype),
+        values.astype(rows.dtype),
         precision=precision_for(rows.dtype),
         preferred_element_type=jnp.promote_types(rows.dtype, jnp.float32),
     )
     return y if scales is None else y * jnp.broadcast_to(scales[..., None, :], y.shape)
 
 
-def sum_of_products(rows: jax.Array, stack: jax.Array, numbers: jax.Array) -> jax.Array:
+def sum_of_products(rows: jax.Array, stack: Weight, numbers: jax.Array) -> jax.Array:
     """Each row [N, in] through its own matrix of a stack. XLA fuses a sum with that lookup."""
-    codes, scales = codes_and_scales(stack.at[numbers].get(mode="promise_in_bounds"))
+    own = jax.tree.map(lambda array: array.at[numbers].get(mode="promise_in_bounds"), stack)
+    values, scales = _values_and_scales(own)
     dtype = jnp.promote_types(rows.dtype, jnp.float32)
-    y = jnp.sum(codes.astype(dtype) * rows[:, None].astype(dtype), axis=-1)
+    y = jnp.sum(values.astype(dtype) * rows[:, None].astype(dtype), axis=-1)
     return y if scales is None else y * scales

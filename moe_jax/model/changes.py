@@ -9,7 +9,6 @@ from flax import nnx
 from moe_jax.errors import InputError, require
 from moe_jax.experts import Expert
 from moe_jax.model.transformer import Transformer, model_shapes
-from moe_jax.quantization.int8 import held_as, is_int8
 from moe_jax.trees import named_leaves
 
 _OF_FLAX = ("_pytree__", "_object__")
@@ -40,7 +39,7 @@ def _description(model: Transformer) -> dict[str, object]:
             if is_setting and not attribute.startswith(_OF_FLAX):
                 found |= _settings(f"{name}.{attribute}", value)
     for name, leaf in named_leaves(model).items():
-        found[f"model.{name}"] = held_as(leaf, "float32").shape if is_int8(leaf) else leaf.shape
+        found[f"model.{name}"] = leaf.shape
     return found
 
 

@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 from flax import nnx
 
 from moe_jax.model.transformer import Transformer
 from moe_jax.parameters import ParamInfo, named_infos
-from moe_jax.quantization.int8 import held_as
 from moe_jax.trees import count_bytes, named_leaves
 
 
@@ -19,10 +17,7 @@ class ParameterCounts(NamedTuple):
 def _sizes(model: Transformer) -> list[tuple[ParamInfo, int]]:
     params = nnx.state(model, nnx.Param)
     infos = named_infos(params)
-    return [
-        (infos[name], held_as(leaf, "float32").size if infos[name].is_matrix else leaf.size)
-        for name, leaf in named_leaves(params).items()
-    ]
+    return [(infos[name], leaf.size) for name, leaf in named_leaves(params).items()]
 
 
 def _active_size(model: Transformer, info: ParamInfo, size: int) -> int:
@@ -46,9 +41,9 @@ def flops_per_token(model: Transformer, seq_len: int) -> int:
 
 
 def expert_bytes(model: Transformer) -> int:
-    """Bytes of one routed expert, or 0 for a dense model."""
-    first_layer = [layer.experts for layer in model.moe_layers.values()][:1]
-    return count_bytes(jax.tree.leaves(first_layer)) // model.moe.num_experts
+    """Bytes of the largest routed expert, or 0 for a dense model."""
+    stacks = (count_bytes(layer.experts.params) for layer in model.moe_layers.values())
+    return max(stacks, default=0) // model.moe.num_experts
 
 
 def kv_values(model: Transformer) -> int:

@@ -9,10 +9,12 @@ from flax import nnx
 from moe_jax.kernels.backends import uses_cpu_inference_kernels
 from moe_jax.kernels.products import einsum
 from moe_jax.parameters import Axis, ParamInfo, Role
+from moe_jax.quantization import Weight, is_quantized
 
 _FEW_ROWS = 64  # Up to here a product is bound by memory, which XLA's CPU product reads slowly.
 
 Arrays = tuple[jax.Array, ...]
+Weights = tuple[Weight, ...]
 
 
 def random_param(
@@ -32,14 +34,14 @@ def zero_param(shape: tuple[int, ...], role: Role, axes: tuple[Axis, ...]) -> nn
     return nnx.Param(jnp.zeros(shape, jnp.float32), info=ParamInfo(role, axes))
 
 
-def _products(x: jax.Array, weights: Arrays) -> Arrays:
+def _products(x: jax.Array, weights: Weights) -> Arrays:
     rows = x.reshape(-1, x.shape[-1])
     results = (einsum("ti,oi->to", rows, weight) for weight in weights)
     return tuple(y.astype(x.dtype).reshape(*x.shape[:-1], y.shape[-1]) for y in results)
 
 
 @jax.custom_jvp
-def _products_in_cpu_kernel(x: jax.Array, weights: Arrays) -> Arrays:
+def _products_in_cpu_kernel(x: jax.Array, weights: Weights) -> Arrays:
     from moe_jax.kernels.cpu.linear import products  # Numba is slow to import.
 
     rows = x.reshape(-1, x.shape[-1])
@@ -49,18 +51,18 @@ def _products_in_cpu_kernel(x: jax.Array, weights: Arrays) -> Arrays:
 _products_in_cpu_kernel.defjvp(lambda primals, tangents: jax.jvp(_products, primals, tangents))
 
 
-def reads_in_place(x: jax.Array, weight: jax.Array, backend: str) -> bool:
-    """Whether the CPU kernel serves a product. XLA would first widen all of a 16-bit weight."""
-    fits = x.size > 0 and weight.itemsize <= 4
-    gains = weight.itemsize < 4 or x.size <= _FEW_ROWS * x.shape[-1]
+def reads_in_place(x: jax.Array, weight: Weight, backend: str) -> bool:
+    """Whether the CPU kernel serves a product. XLA would first widen all of a narrow weight."""
+    size = 1 if is_quantized(weight) else weight.itemsize
+    fits = x.size > 0 and size <= 4
+    gains = size < 4 or x.size <= _FEW_ROWS * x.shape[-1]
     return fits and gains and uses_cpu_inference_kernels(backend, x.dtype)
 
 
 def linear(x: jax.Array, *weights: nnx.Param, backend: str) -> Arrays:
     """x [..., in] times each of the weights, in the dtype of x."""
     arrays = tuple(weight[...] for weight in weights)
-    suits_kernel = len(arrays) <= 3 and len({array.dtype for array in arrays}) == 1
-    if suits_kernel and reads_in_place(x, arrays[0], backend):
+    if len(arrays) <= 3 and all(reads_in_place(x, array, backend) for array in arrays):
         return _products_in_cpu_kernel(x, arrays)
     return _products(x, arrays)
 

@@ -10,13 +10,13 @@ from moe_jax.config import MoEConfig
 from moe_jax.errors import require
 from moe_jax.model.changes import changes_from_config, require_as_configured
 from moe_jax.model.transformer import Transformer, model_shapes
-from moe_jax.quantization.int8 import is_int8
+from moe_jax.quantization import is_quantized
 from moe_jax.trees import PyTree, named_leaves, with_leaves
 
 
 def with_moe_settings(model: Transformer, **changes: PyTree) -> Transformer:
     """The same modules and weights, with some fields of the `MoEConfig` changed throughout."""
-    copy = with_leaves(model, jax.tree.leaves(model))
+    copy = with_leaves(model, named_leaves(model).values())
     for _, module in nnx.iter_modules(copy):
         for name, value in list(vars(module).items()):
             if isinstance(value, MoEConfig):
@@ -74,7 +74,8 @@ def upcycle(dense: Transformer, num_experts: int = 8, top_k: int = 2, seed: int 
     Its experts are copies and its gates sum to 1, so its new, random routers change nothing yet.
     """
     require(not dense.moe_layers, "only a dense model can be upcycled")
-    require(not is_int8(dense.embedding[...]), "an int8 model cannot be upcycled; load floats")
+    has_floats = not any(map(is_quantized, named_leaves(dense).values()))
+    require(has_floats, "a quantised model cannot be upcycled; load it with dtype='float32'")
     require_as_configured(dense, "upcycling")
     config = dataclasses.replace(dense.config, dense_layers=())
     moe = MoEConfig(

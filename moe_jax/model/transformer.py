@@ -21,7 +21,7 @@ from moe_jax.model.depth import run_blocks
 from moe_jax.model.layers import RMSNorm, linear, random_param, reads_in_place
 from moe_jax.model.moe import MoE, RoutingOptions
 from moe_jax.parallel.sharding import NO_MESH, gathered, split_by_token, with_auto_axes
-from moe_jax.quantization.int8 import converted
+from moe_jax.quantization import is_quantized
 from moe_jax.routing import Controls, Routing
 from moe_jax.routing.record import routing_specs
 from moe_jax.trees import Array
@@ -133,7 +133,9 @@ class Transformer(nnx.Module):
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[B, S] -> [B, S, D], the first block's input."""
-        x = converted(_rows(gathered(self.embedding)[...], tokens), self.config.dtype)
+        table = gathered(self.embedding)[...]
+        rows = table.rows(tokens) if is_quantized(table) else _rows(table, tokens)
+        x = rows.astype(self.config.dtype).reshape(*tokens.shape, -1)
         return split_by_token(x * self.config.embedding_scale)
 
     def unembed(self, x: jax.Array) -> jax.Array:

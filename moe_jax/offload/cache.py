@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from jax.sharding import Mesh
 
-from moe_jax.checkpoints.tensors import Stored
+from moe_jax.checkpoints.sources import Stored
 from moe_jax.errors import RunError, first_line
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.apply import expert_backend
@@ -41,12 +41,25 @@ class Counts:
     busy_seconds: float = 0  # Of reads themselves.
 
 
+def _is_in_place(like: ExpertParams, backend: str, mesh: Mesh | None) -> bool:
+    may_be = mesh is None and backend in ("auto", "cpu")
+    return may_be and expert_backend(backend, like.form, np.float32) == "cpu"
+
+
+def slot_bytes(files: ExpertFiles, backend: str, mesh: Mesh | None) -> int:
+    """What an `ExpertCache` needs for each expert that it holds."""
+    like = files.likes[0]
+    room = max(Layout.of(places, like).room for places in files.places)
+    is_in_place = _is_in_place(like, backend, mesh)
+    return room if is_in_place else max(room, DevicePool.slot_bytes(files.likes))
+
+
 class ExpertCache:
     """Use it within a `step`. A layer's experts are valid until it is asked for another's.
 
     Args:
         files: where the experts are.
-        like: arrays [0, ...] of a layer's experts.
+        likes: arrays [0, ...] of each MoE layer's experts.
         slots: how many experts the pool holds.
         load: [L, E] from a usage profile, or zeros. The pool starts with the most used.
         backend: that will run them.
@@ -56,12 +69,13 @@ class ExpertCache:
         predictor: what to prefetch by, if anything.
         barred: [L, E] the experts that no token gets for now.
         unreadable: the keys whose last read failed.
+        holds_all: whether it has room for every expert.
     """
 
     def __init__(
         self,
         files: ExpertFiles,
-        like: ExpertParams,
+        likes: list[ExpertParams],
         slots: int,
         load: np.ndarray,
         backend: str,
@@ -69,20 +83,24 @@ class ExpertCache:
     ) -> None:
         self.files = files
         self._num_experts = load.shape[1]
-        self._layouts = layouts = [Layout.of(matrices) for matrices in files.places]
+        self._likes = likes
+        self._layouts = layouts = [
+            Layout.of(places, likes[key // self._num_experts])
+            for key, places in enumerate(files.places)
+        ]
+        self.holds_all = slots >= load.size
         self.predictor: Predictor | None = Lookahead()
         self.barred = np.zeros(load.shape, bool)
         self.unreadable = set[int]()
         self._disk = Disk([span for layout in layouts for span in layout.spans])
         weakref.finalize(self, self._disk.close).atexit = False
         self._pool: HostPool | DevicePool
-        may_be_in_place = mesh is None and backend in ("auto", "cpu")
-        if may_be_in_place and expert_backend(backend, like.form, np.float32) == "cpu":
+        if _is_in_place(likes[0], backend, mesh):
             room = max(layout.room for layout in layouts)
-            self._pool = HostPool(slots, room, like, self._num_experts)
+            self._pool = HostPool(slots, room, self._num_experts)
         else:
             direct = reads_directly(self._disk, layouts[0].spans, devices_of(mesh)[0])
-            self._pool = DevicePool(slots, like, mesh, direct)
+            self._pool = DevicePool(slots, likes, mesh, direct)
         self._stepping = threading.Lock()
         self._counting = threading.Lock()
         self._residency = Residency(assign_tiers(load, slots))
@@ -100,7 +118,7 @@ class ExpertCache:
             keys = start[first : first + _WARM_BATCH]
             self._disk.add(self._jobs(keys), urgent=True)
             self._wait_for(self._residency.slot[keys])
-            self._pool.provide(self._residency.slot[keys[:1]])
+            self._pool.provide(self._residency.slot[keys[:0]], likes[0])
         if self.last_error:
             raise RunError(self.last_error)
         self.counts = Counts()
@@ -206,7 +224,7 @@ class ExpertCache:
         self._asked_at = now
         self._awaited = slots
         places = np.full(self._num_experts, -1, np.int32)
-        provider, places[wanted] = self._pool.provide(slots)
+        provider, places[wanted] = self._pool.provide(slots, self._likes[layer])
         return provider, places[:, None]
 
     def prefetch(self, layer: int, ahead: np.ndarray | None) -> None:
@@ -235,11 +253,11 @@ class ExpertCache:
         keys = layer * self._num_experts + experts
         self._fetch(keys)
         self._wait_for(self._residency.slot[keys])
-        return self._pool.provide(self._residency.slot[keys])
+        return self._pool.provide(self._residency.slot[keys], self._likes[layer])
 
     def move(self, key: int, places: tuple[Stored, ...]) -> None:
         """Has an expert read anew at its next use, from what those places on disk now hold."""
-        layout = Layout.of(places)
+        layout = Layout.of(places, self._layouts[key].like)
         self._settle_prefetches(np.zeros(0, int))
         slot = self._residency.slot[key]
         self._wait_for([slot] if slot >= 0 else [])

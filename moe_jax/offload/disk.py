@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from moe_jax.checkpoints.tensors import aligned_empty
+from moe_jax.checkpoints.sources import aligned_empty
 
 BLOCK = 4096  # Direct reads need their offset, length and memory aligned to this.
 _THREADS = 4

@@ -16,9 +16,10 @@ from flax import nnx
 
 from moe_jax.errors import InputError, first_line, require
 from moe_jax.files import replacing
+from moe_jax.kernels.conversion import converted
 from moe_jax.model import Transformer
 from moe_jax.offload.prefetch import Step
-from moe_jax.quantization.int8 import converted
+from moe_jax.quantization import is_quantized
 from moe_jax.trees import named_leaves, with_leaves
 
 log = logging.getLogger(__name__)
@@ -107,7 +108,7 @@ class History:
     """
 
     def __init__(self, model: Transformer, with_lookahead: bool, file: Path | None = None) -> None:
-        self._embedding = np.asarray(model.embedding[...])
+        self._embedding = jax.tree.map(np.asarray, model.embedding[...])
         self._joins = with_lookahead
         self._file = file
         self._shape = (len(model.moe_layers), model.moe.num_experts)
@@ -148,7 +149,9 @@ class History:
             log.error("Cannot save the history predictor: %s", first_line(error))
 
     def _inputs(self, tokens: np.ndarray, before: np.ndarray) -> np.ndarray:
-        embedded = np.array(converted(self._embedding[tokens], np.float32))
+        table = self._embedding
+        rows = table.rows(tokens) if is_quantized(table) else table[tokens]
+        embedded = np.array(converted(rows, np.float32)).reshape(*tokens.shape, -1)
         embedded /= np.sqrt(np.mean(embedded**2, -1, keepdims=True)) + 1e-9
         return np.concatenate([embedded, before.reshape(*tokens.shape, -1)], -1, dtype=np.float32)
 

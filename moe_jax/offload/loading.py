@@ -17,14 +17,14 @@ from moe_jax.errors import require
 from moe_jax.experts import ExpertParams
 from moe_jax.kernels.backends import target_platform
 from moe_jax.model import Transformer
-from moe_jax.offload.cache import ExpertCache
+from moe_jax.offload.budget import least_budget, room_for_experts, working_bytes
+from moe_jax.offload.cache import ExpertCache, slot_bytes
 from moe_jax.offload.expert_files import ExpertFiles
-from moe_jax.offload.pools import Layout
 from moe_jax.offload.residency import count_slots
 from moe_jax.offload.slots import spread_stacks
 from moe_jax.offload.usage import read_usage
-from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device, check_fits
-from moe_jax.parallel.mesh import MeshOption, inference_mesh
+from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device, check_fits, free_bytes
+from moe_jax.parallel.mesh import MeshOption, devices_of, inference_mesh
 from moe_jax.parallel.placement import place_layers, slots_of
 from moe_jax.parallel.sharding import AnyMesh, as_used
 from moe_jax.parameters import named_infos
@@ -63,7 +63,8 @@ def _without_experts(pieces: Pieces, dense: _Shapes, mesh: Mesh | None) -> Trans
     place = mesh and NamedSharding(mesh, PartitionSpec())
     for name, stack in pieces.shapes.items():
         if name not in dense:
-            weights[name] = jax.device_put(np.empty((0, *stack.shape[1:]), stack.dtype), place)
+            empty = jax.tree.map(lambda own: np.empty((0, *own.shape[1:]), own.dtype), stack)
+            weights[name] = jax.device_put(empty, place)
     return with_leaves(pieces.model, (weights[name] for name in pieces.shapes))
 
 
@@ -82,7 +83,8 @@ def _spread_over(mesh: Mesh, pieces: Pieces, load: np.ndarray | None) -> Transfo
     count = pieces.checkpoint.moe.num_experts
     placements = place_layers(len(layers), count, mesh.size, load)
     dense = dense_shapes(pieces.model, mesh)
-    expert_bytes = sum(holds.shape[1] * count_bytes(pieces.expert_like) for holds in placements)
+    pairs = zip(placements, pieces.expert_likes.values(), strict=True)
+    expert_bytes = sum(holds.shape[1] * count_bytes(like) for holds, like in pairs)
     advice = "; use more devices, or --expert_memory"
     check_fits(dense, "for its weights", advice, expert_bytes)
     if (size := bytes_per_device(dense) + expert_bytes) > NOTICEABLE_BYTES:
@@ -102,7 +104,7 @@ def _spread_over(mesh: Mesh, pieces: Pieces, load: np.ndarray | None) -> Transfo
 
 def _behind_a_cache(pieces: Pieces, budget: int, load: np.ndarray, mesh: Mesh | None) -> Loaded:
     files = ExpertFiles(pieces)
-    room = max(Layout.of(matrices).room for matrices in files.places)
+    room = slot_bytes(files, pieces.model.moe.backend, mesh)
     devices = mesh.size if mesh else 1
     slots = count_slots(budget, room, len(load), load.shape[1], devices)
     dense = dense_shapes(pieces.model, mesh)
@@ -110,8 +112,30 @@ def _behind_a_cache(pieces: Pieces, budget: int, load: np.ndarray, mesh: Mesh | 
     check_fits(dense, "for its dense weights and --expert_memory", more_bytes=pool_bytes)
     files.fill()
     model = _without_experts(pieces, dense, mesh)
-    params = next(iter(model.moe_layers.values())).experts.params
-    return Loaded(model, ExpertCache(files, params, slots, load, model.moe.backend, mesh))
+    likes = [layer.experts.params for layer in model.moe_layers.values()]
+    return Loaded(model, ExpertCache(files, likes, slots, load, model.moe.backend, mesh))
+
+
+def _fitting_budget(pieces: Pieces, mesh: Mesh | None, kv_bytes: int | None) -> int | None:
+    """What is left for experts on each device, or None if all of them fit."""
+    model = pieces.model
+    devices = devices_of(mesh)
+    free = free_bytes(devices)
+    dense = bytes_per_device(dense_shapes(model, mesh))
+    budget = room_for_experts(free, dense, working_bytes(model, kv_bytes))
+    experts = count_bytes([layer.experts.params for layer in model.moe_layers.values()]) / len(
+        devices
+    )
+    if not experts or budget >= experts:
+        return None
+    least = least_budget(model) / len(devices)
+    require(
+        budget >= least,
+        f"the model needs about {size_text(free - budget + least)} with its experts on disk, and "
+        f"{size_text(free)} are free; try --dtype=int4, or a server with less --kv_memory",
+    )
+    log.info("Keeping %s of %s of experts in memory", size_text(budget), size_text(experts))
+    return budget
 
 
 def load_for_engine(
@@ -121,9 +145,10 @@ def load_for_engine(
     profile: str | Path | None = None,
     reserved: np.ndarray | None = None,
     mesh: MeshOption | None = None,
+    kv_bytes: int | None = None,
 ) -> Loaded:
     """The arguments are those of `Generator`. Experts that are True in `reserved` [L, E] stay in
-    the cache."""
+    the cache, and a budget of "auto" leaves room for `kv_bytes` of KV cache."""
     mesh = inference_mesh(mesh)
     dtype = _engine_dtype(checkpoint, dtype)
     layers = checkpoint.model.moe_layers
@@ -132,6 +157,8 @@ def load_for_engine(
     require(has_use or profile is None, "--profile needs --expert_memory or --mesh")
     load = read_usage(profile, layers, count) if profile else None
     with jax.set_mesh(None):
+        if str(expert_memory).lower() == "auto":
+            expert_memory = _fitting_budget(Pieces(checkpoint, dtype), mesh, kv_bytes)
         if expert_memory is None and mesh is None:
             return Loaded(read_model(checkpoint, dtype))
         if expert_memory is None and mesh is not None:

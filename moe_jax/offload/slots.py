@@ -11,7 +11,7 @@ from moe_jax.experts.rows import as_bits
 from moe_jax.parallel.mesh import mesh_of
 
 
-def spread_stacks(parts: list[ExpertParams], mesh: Mesh) -> ExpertParams:
+def spread_stacks[Stacks](parts: list[Stacks], mesh: Mesh) -> Stacks:
     """Joins each device's own stacks, in the mesh's order, without copying them."""
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 

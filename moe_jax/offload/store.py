@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from moe_jax.checkpoints.pieces import Pieces, one_after_another, read_expert
-from moe_jax.checkpoints.tensors import Stored
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.provider import Provider, Spread, apply_provided
 from moe_jax.model.feed_forward import Experts
@@ -95,11 +94,13 @@ class ExpertStore:
         layer, expert = divmod(key, self.shape[1])
         return expert_outputs(self.loaded, layer, [expert], x)[0]
 
-    def _places(self, file: Path) -> tuple[Stored, ...]:
-        return one_after_another(file, self.pieces.expert_like)
+    def like(self, key: int) -> ExpertParams:
+        """Its weights, as shapes."""
+        return self.pieces.expert_likes[self.layers[key // self.shape[1]]]
 
-    def read_file(self, file: Path) -> ExpertParams:
-        return read_expert(self._places(file), self.pieces.expert_like)
+    def read_file(self, key: int, file: Path) -> ExpertParams:
+        """A version of it."""
+        return read_expert(file, self.like(key))
 
     def read_original(self, key: int) -> ExpertParams:
         """Its weights in the checkpoint."""
@@ -107,7 +108,7 @@ class ExpertStore:
         return next(self.pieces.experts(self.layers[layer], [expert]))
 
     def _read(self, key: int, file: Path | None) -> ExpertParams:
-        return self.read_file(file) if file else self.read_original(key)
+        return self.read_file(key, file) if file else self.read_original(key)
 
     def read(self, key: int) -> ExpertParams:
         """Its weights as they are on disk."""
@@ -134,7 +135,8 @@ class ExpertStore:
         """Makes a file, or else the checkpoint, the source of an expert. Or it raises."""
         if cache := self.loaded.cache:
             self.changes += 1
-            cache.move(key, self._places(file) if file else cache.files.places[key])
+            own = one_after_another(file, self.like(key)) if file else cache.files.places[key]
+            cache.move(key, own)
         else:
             self.put(key, self._read(key, file))
         if file:

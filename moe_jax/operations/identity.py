@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.checkpoints.checkpoint import Checkpoint
-from moe_jax.checkpoints.pieces import Pieces
+from moe_jax.checkpoints.pieces import Pieces, as_bytes
 from moe_jax.errors import require
 from moe_jax.files import read_json
 from moe_jax.model import Transformer
@@ -42,14 +43,23 @@ def check_made_for(model: Transformer, file: Path, command: str) -> None:
     )
 
 
+def served_digest(model: Transformer, shapes: Sequence[tuple[tuple[int, ...], object]]) -> str:
+    """SHA-256 of the routers, and of the shapes and dtypes in an expert's file. It is quick."""
+    digest = hashlib.sha256()
+    for layer in model.moe_layers.values():
+        for weight in jax.tree.leaves(layer.router.weight):
+            digest.update(np.asarray(weight).tobytes())
+    digest.update(repr(shapes).encode())
+    return digest.hexdigest()
+
+
 def weights_digest(checkpoint: Checkpoint) -> str:
     """SHA-256 of all that inference uses, in the checkpoint's dtype. It reads a part at a time."""
     pieces = Pieces(checkpoint)
     digest = hashlib.sha256()
     for name in sorted(pieces.dense_names):
-        digest.update(np.asarray(pieces.weights([name])[name]).tobytes())
+        digest.update(as_bytes(pieces.weights([name])))
     for layer in checkpoint.model.moe_layers:
         for matrices in pieces.experts(layer, range(checkpoint.moe.num_experts)):
-            for matrix in matrices:
-                digest.update(matrix.tobytes())
+            digest.update(as_bytes(matrices))
     return digest.hexdigest()

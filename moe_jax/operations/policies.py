@@ -12,6 +12,7 @@ from moe_jax.inference.runner import Batch, Runner
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.steering import Tables, neutral_tables, with_candidate
 from moe_jax.offload.store import ExpertStore
+from moe_jax.operations.candidates import as_candidate
 from moe_jax.operations.health import MAX_NEIGHBOURS, Health
 from moe_jax.operations.identity import check_made_for
 from moe_jax.operations.qos import QoS
@@ -59,9 +60,8 @@ class Policies:
         if self.rollout:
             self.rollout.health = self.health
         self._width = MAX_NEIGHBOURS if self.health and self.health.neighbours else 1
-        self._no_candidate = jax.tree.map(
-            lambda array: np.zeros((1, *array.shape), array.dtype), store.pieces.expert_like
-        )
+        zeros = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), store.like(0))
+        self._no_candidate = as_candidate(store, zeros)
         self.steers = bool(self.health or self.rollout or plan or settings.tenants)
         self._steered_by: tuple[object, ...] = ()
         self.can_serve = np.ones(len(tenants.names), bool)

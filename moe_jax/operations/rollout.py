@@ -1,6 +1,5 @@
 """Replaces experts under traffic, one at a time and in stages."""
 
-import hashlib
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +14,16 @@ from moe_jax.experts import ExpertParams
 from moe_jax.files import read_versioned, replacing
 from moe_jax.inference.runner import Batch, Runner
 from moe_jax.offload.store import ExpertStore, outputs_of
-from moe_jax.operations.candidates import EXPERT_FILE, is_in_checkpoint, is_original, is_whole
+from moe_jax.operations.candidates import (
+    EXPERT_FILE,
+    as_candidate,
+    is_in_checkpoint,
+    is_original,
+    is_whole,
+)
 from moe_jax.operations.health import Health, is_finite, probe_inputs
-from moe_jax.operations.identity import weights_digest
+from moe_jax.operations.identity import served_digest, weights_digest
+from moe_jax.operations.old_int8 import converted_file, old_digest
 from moe_jax.operations.settings import RolloutSettings
 from moe_jax.operations.trials import Evidence
 from moe_jax.routing import Routing
@@ -53,14 +59,14 @@ class State(pydantic.BaseModel):
 
 
 def _digest(store: ExpertStore) -> str:
-    """SHA-256 of the routers and the experts' dtype. It is quick, and the oldest states have it."""
-    digest = hashlib.sha256()
-    for layer in store.loaded.model.moe_layers.values():
-        for weight in jax.tree.leaves(layer.router.weight):
-            digest.update(np.asarray(weight).tobytes())
-    shapes = [(array.shape, array.dtype) for array in store.pieces.expert_like]
-    digest.update(repr(shapes).encode())
-    return digest.hexdigest()
+    """Of the routers and the experts' dtypes. Even the oldest states have it."""
+    shapes = []
+    for like in {
+        jax.tree.structure(like): like for like in store.pieces.expert_likes.values()
+    }.values():
+        for weight in like:
+            shapes += [(array.shape, weight.dtype) for array in jax.tree.leaves(weight)]
+    return served_digest(store.loaded.model, shapes)
 
 
 class Rollout:
@@ -114,7 +120,8 @@ class Rollout:
             )
         except pydantic.ValidationError:
             raise InputError(f"{file} is damaged") from None
-        if state.model != digest:
+        is_old_int8 = state.model == old_digest(self._store)
+        if state.model != digest and not is_old_int8:
             require(
                 not self._needed(state),
                 f"{file} has new experts of another model or --dtype. Start with those flags, "
@@ -123,8 +130,18 @@ class Rollout:
             return State(model=digest)
         for name in self._needed(state):
             require(is_whole(self.folder / name), f"{self.folder / name} is missing or damaged")
+        if is_old_int8:
+            state = self._with_converted_files(state, digest)
         state.stage = min(state.stage, len(self._settings.stages) - 1)
         return self._on_these_weights(state) if self._needed(state) else state
+
+    def _with_converted_files(self, state: State, digest: str) -> State:
+        """The old files stay until the state is next saved, so a kill here loses nothing."""
+        names = {n: converted_file(self._store, self.folder / n) for n in self._needed(state)}
+        state.model = digest
+        state.installed = {key: names[name] for key, name in state.installed.items()}
+        state.experts = [(key, names.get(name, name)) for key, name in state.experts]
+        return state
 
     def _on_these_weights(self, state: State) -> State:
         """Refuses to mix a state's experts into another checkpoint than they were tried with."""
@@ -168,10 +185,10 @@ class Rollout:
                     self.health.check_anew(key)
         if state.status == "running":
             key, name = state.experts[state.done]
-            self.candidate = key, self._weights(name)
+            self.candidate = key, self._weights(key, name)
 
-    def _weights(self, name: str) -> ExpertParams:
-        return jax.tree.map(lambda array: array[None], self._store.read_file(self.folder / name))
+    def _weights(self, key: int, name: str) -> ExpertParams:
+        return as_candidate(self._store, self._store.read_file(key, self.folder / name))
 
     def _patiently(self, action: Callable[[], None]) -> None:
         """A full or failing disk must not stop the server."""
@@ -254,7 +271,7 @@ class Rollout:
         model = self._store.loaded.model
         inputs = probe_inputs(model.config.d_model)
         for key, name in experts:
-            outputs = outputs_of(self._weights(name), [0], inputs, model.moe.backend)
+            outputs = outputs_of(self._weights(key, name), [0], inputs, model.moe.backend)
             if not is_finite(outputs) or not (outputs.any() or is_original(name)):
                 self.stop(
                     "rolled back", f"{self._store.name(key)} gives zeros or non-finite values"

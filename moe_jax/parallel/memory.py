@@ -1,11 +1,12 @@
 """Whether arrays will fit, judged before any is made."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 
 from moe_jax.errors import InputError
-from moe_jax.limits import GPU_SHARE, has_gpu_share, memory_limit
+from moe_jax.limits import GPU_SHARE, has_gpu_share, memory_available, memory_limit
 from moe_jax.trees import PyTree
 
 NOTICEABLE_BYTES = 10**9  # Reading or writing more takes long enough to say so.
@@ -34,6 +35,14 @@ def check_fits(shapes: PyTree, purpose: str, advice: str = "", more_bytes: int =
             f"the model needs {needed / 1e9:,.1f} GB {purpose} on each device, "
             f"and a device has {available / 1e9:,.1f} GB{advice}{_larger_share(devices[0])}"
         )
+
+
+def free_bytes(devices: Sequence[jax.Device]) -> float:
+    """On each of those devices. Those of a CPU share the machine's memory."""
+    statistics = devices[0].memory_stats() or {}
+    if "bytes_limit" not in statistics:
+        return memory_available() / len(devices)
+    return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
 
 
 def check_room(device: jax.Device, needed: int, name: str, advice: str) -> None:

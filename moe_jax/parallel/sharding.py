@@ -13,7 +13,6 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.experts import ExpertParams
 from moe_jax.parameters import ParamInfo, map_parameters
-from moe_jax.quantization.int8 import is_int8
 from moe_jax.trees import Leaf, PyTree
 
 TOKEN_AXES = ("data", "expert")
@@ -70,8 +69,6 @@ def _parameter_spec(mesh: AnyMesh, leaf: Leaf, info: ParamInfo, storage: Axes) -
     if "expert" in axes:
         storage = tuple(axis for axis in storage if axis != "expert")
     wide = next((i for i, axis in enumerate(axes) if axis in _SPLIT_OVER_MODEL), None)
-    if wide == len(shape) - 1 and is_int8(leaf):  # Each of its rows must stay with its scale.
-        wide -= 1
     if wide is not None and shape[wide] % axes_size(mesh, ("model",)) == 0:
         splits[wide] = ("model",)
     elif storage:  # A router, or a vocabulary of an awkward size: used whole, but stored split.
@@ -84,8 +81,10 @@ def _parameter_spec(mesh: AnyMesh, leaf: Leaf, info: ParamInfo, storage: Axes) -
 def _map_specs[Tree](
     function: Callable[[PyTree, PartitionSpec], object], tree: Tree, mesh: AnyMesh, storage: Axes
 ) -> Tree:
-    def visit(leaf: Leaf, info: ParamInfo) -> object:
-        return function(leaf, _parameter_spec(mesh, leaf, info, storage))
+    def visit(weight: PyTree, info: ParamInfo) -> object:
+        return jax.tree.map(
+            lambda leaf: function(leaf, _parameter_spec(mesh, leaf, info, storage)), weight
+        )
 
     def visit_node(node: PyTree) -> PyTree:
         if not isinstance(node, ExpertParams):

@@ -1,6 +1,7 @@
 """The administrator's API. It exists only if the config file has a token for it."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable
 from typing import Literal
 
@@ -13,7 +14,7 @@ from moe_jax.errors import first_line, require
 from moe_jax.operations.candidates import copy_changed_experts
 from moe_jax.operations.policies import Policies
 from moe_jax.operations.rollout import Rollout
-from moe_jax.quantization.int8 import converted
+from moe_jax.quantization import is_quantized
 from moe_jax.serving.guards import check_admin, read_json
 from moe_jax.serving.protocol import Refusal, Strict
 from moe_jax.serving.service import Service, json_response
@@ -38,9 +39,13 @@ def _inject(policies: Policies, fault: _Fault) -> None:
     require(fault.layer in store.layers and fault.expert < count, "there is no such expert")
     key = store.layers.index(fault.layer) * count + fault.expert
     weights = store.read(key)
+    down = weights.down
+    values = down.scales if is_quantized(down) else down
     with np.errstate(all="ignore"):
-        down = converted(weights.down, np.float32) * _FACTORS[fault.kind]
-        store.put(key, weights.replace(down=converted(down, weights.down.dtype)))
+        damaged = (values.astype(np.float32) * _FACTORS[fault.kind]).astype(values.dtype)
+    if is_quantized(down):
+        damaged = dataclasses.replace(down, scales=damaged)
+    store.put(key, weights.replace(down=damaged))
 
 
 def _rollout(policies: Policies) -> Rollout:

@@ -51,7 +51,7 @@ def _dtype_of_rolled_out(checkpoint: Checkpoint, settings: Settings) -> str | No
     files = list(settings.state.glob("expert-*.bin")) if settings.state else []
     if not (files and checkpoint.model.moe_layers and checkpoint.dtype == "float32"):
         return None
-    size = count_bytes(Pieces(checkpoint).expert_like)
+    size = count_bytes(next(iter(Pieces(checkpoint).expert_likes.values())))
     return "float32" if any(file.stat().st_size == size for file in files) else None
 
 
@@ -77,7 +77,9 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
     if not service.tokenizer.chat_template:  # Otherwise its renderer starts while the model loads.
         log.info("The model has no chat template, so only /v1/completions will answer")
     dtype = dtype or _dtype_of_rolled_out(checkpoint, settings)
-    loaded = load_for_engine(checkpoint, dtype, expert_memory, profile, tenants.reserved, mesh)
+    loaded = load_for_engine(
+        checkpoint, dtype, expert_memory, profile, tenants.reserved, mesh, kv_bytes
+    )
     config = loaded.model.config
     page = PAGE_SIZE * max(1, kv_values(loaded.model)) * jnp.dtype(config.dtype).itemsize
     require(kv_bytes >= page, f"--kv_memory must be at least {page} bytes, for {PAGE_SIZE} tokens")
@@ -91,7 +93,7 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
 
     policies = None
     if config.moe_layers:
-        store = ExpertStore(loaded, Pieces(checkpoint, loaded.model.embedding.dtype))
+        store = ExpertStore(loaded, Pieces(checkpoint, like=loaded.model))
         policies = Policies(
             store, settings, tenants, default_sensors(kv_memory_use), time.monotonic
         )
@@ -108,7 +110,7 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
         [service.tokenizer.separator, *config.end_tokens],
         max_batch=max_batch,
         cache_tokens=pages * PAGE_SIZE,
-        shared_chunk=device_budget(max_batch).shared_chunk,
+        shared_chunk=device_budget(max_batch, loaded.cache).shared_chunk,
         prefix_cache=prefix_cache,
         experts=loaded.cache,
         max_length=context,

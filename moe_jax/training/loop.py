@@ -11,8 +11,8 @@ from pathlib import Path
 import jax
 import optax
 
+from moe_jax.checkpoints.dtypes import held_in
 from moe_jax.checkpoints.hf_config import write_generation_settings
-from moe_jax.checkpoints.loading import held_in
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
 from moe_jax.config import Config
 from moe_jax.data import Corpus, open_corpus, training_rows
@@ -73,7 +73,7 @@ def train(
         if model and start.changes:
             names = (field.removeprefix("moe.") for field in MOE_KNOB_FIELDS)
             knobs = {name: getattr(config.moe, name) for name in names}
-            like = held_in(with_moe_settings(shapes_of(model), **knobs), "float32", mesh)
+            like = held_in(with_moe_settings(shapes_of(model), **knobs), "float32")
         program = Program(config, mesh, OwnParts(like, optimizer))
         program.check_memory()
         is_causal = trains_causally(program.shapes.model)

@@ -15,7 +15,7 @@ import numpy as np
 from common import GRANITE, questions, table
 
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
-from moe_jax.checkpoints.tensors import aligned_empty
+from moe_jax.checkpoints.sources import aligned_empty
 from moe_jax.config import Sampling
 from moe_jax.data.chat import Chat
 from moe_jax.inference.engine import Engine

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax import ModelConfig, MoEConfig
-from moe_jax.checkpoints.loading import held_in
+from moe_jax.checkpoints.dtypes import held_in
 from moe_jax.config import Sampling
 from moe_jax.inference.engine import Engine
 from moe_jax.inference.sequence import Sequence
@@ -38,7 +38,7 @@ def random_model(layers, backend="auto"):
         dtype="bfloat16",
     )
     moe = MoEConfig(num_experts=EXPERTS, top_k=TOP_K, d_expert=EXPERT_WIDTH, backend=backend)
-    shapes = held_in(model_shapes(config, moe), "bfloat16", jax.sharding.get_abstract_mesh())
+    shapes = held_in(model_shapes(config, moe), "bfloat16")
     seeds = iter(range(1 << 20))
 
     def fill(leaf, info):

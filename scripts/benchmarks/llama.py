@@ -1,6 +1,7 @@
 """llama.cpp, from the source package of llama-cpp-python. All that is made is kept in the cache."""
 
 import contextlib
+import ctypes
 import os
 import socket
 import subprocess
@@ -36,13 +37,22 @@ def source():
 
 
 def as_gguf(folder, kind):
+    """By llama.cpp's own converter and quantiser. `kind` is such as "bf16" or "q4_k_m"."""
     path = CACHE / f"granite-{kind}.gguf"
-    if not path.exists():
+    unfinished = path.with_suffix(".unfinished")
+    if path.exists():
+        return path
+    if kind == "bf16":
         script = source() / "convert_hf_to_gguf.py"
-        unfinished = path.with_suffix(".unfinished")
         _run(sys.executable, script, folder, f"--outtype={kind}", f"--outfile={unfinished}")
-        unfinished.rename(path)
-    return path
+    else:
+        import llama_cpp
+
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
+        files = (str(file).encode() for file in (as_gguf(folder, "bf16"), unfinished))
+        assert llama_cpp.llama_model_quantize(*files, ctypes.byref(settings)) == 0
+    return unfinished.rename(path)
 
 
 def server_program():

@@ -125,7 +125,8 @@ def engine():
     for count in (1, 16):
         step = Step(count, count, CONTEXT)
         add(f"Qwen3, decode of {count}, served", QWEN3, step._replace(is_served=True))
-        add(f"Qwen3, decode of {count}, int8", QWEN3, step._replace(dtype="int8"))
+        for dtype in ("int8", "int4"):
+            add(f"Qwen3, decode of {count}, {dtype}", QWEN3, step._replace(dtype=dtype))
         add(f"Qwen3, decode of {count}, xla", QWEN3, step._replace(backend="xla"))
     add("Granite, decode of 16, xla", GRANITE, Step(16, 16, CONTEXT, backend="xla"))
     windowed = GRANITE | {"model.sliding_window": 512}

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from targets import tracing_for
 
-from moe_jax.checkpoints.loading import held_in
+from moe_jax.checkpoints.dtypes import held_in
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.forms import expert_form
 from moe_jax.experts.placement import Placement
@@ -22,7 +22,7 @@ from moe_jax.model import model_shapes
 from moe_jax.model.mixers import Places
 from moe_jax.operations.health import MAX_NEIGHBOURS
 from moe_jax.parallel.placement import place_experts, slots_of
-from moe_jax.parallel.sharding import NO_MESH, as_used, head_axes
+from moe_jax.parallel.sharding import as_used, head_axes
 from moe_jax.trees import shapes_of
 
 MAX_BATCH = 16
@@ -59,7 +59,7 @@ def stage_model(config, step, mesh):
     activations = "float32" if step.dtype == "float32" else "bfloat16"
     sizes = dataclasses.replace(config.model, num_layers=STAGE_BLOCKS, dtype=activations)
     moe = dataclasses.replace(config.moe, backend=step.backend)
-    model = held_in(model_shapes(sizes, moe), step.dtype, NO_MESH)
+    model = held_in(model_shapes(sizes, moe), step.dtype)
     if mesh.size > 1:
         slots = slots_of(place_experts(moe.num_experts, mesh.size), moe.num_experts)
         for layer in model.moe_layers.values():
@@ -71,12 +71,12 @@ def engine_programs(config, step, mesh):
     def integers(*shape):
         return np.zeros(shape, np.int32)
 
-    model = stage_model(config, step, mesh)
-    dtype = model.config.dtype
     size = step.tokens
     with tracing_for(mesh):
+        model = stage_model(config, step, mesh)
+        dtype = model.config.dtype
         is_static = model.blocks[0].mixer.reads_whole_table(dtype)
-        widths = Shapes(MAX_BATCH, None, pages_for(MAX_LENGTH), is_static).widths
+        widths = Shapes(MAX_BATCH, size, pages_for(MAX_LENGTH), is_static).widths
         width = next(width for width in widths if width >= pages_for(step.context))
         places = Places(
             integers(size), integers(size), integers(MAX_BATCH, width), integers(MAX_BATCH)

@@ -147,3 +147,32 @@ def test_tiers_follow_a_profile(command, tmp_path):
     assert uses == [[11, 12], list(range(3, 11)), [1, 2]]
     assert "On disk: 2 experts" in command(*flags)[1]
     assert "of another model" in command(*flags, "--config.model.num_layers=4")[2]
+
+
+@pytest.mark.parametrize(
+    ("memory", "fits"), [("64GB", "whole"), ("8GB", "with the expert cache"), ("3GB", "no")]
+)
+def test_it_says_whether_a_model_fits_and_how_fast_it_decodes(memory, fits, command, tmp_path):
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128}
+    speeds = "--memory_speed=40GB", "--disk_speed=2GB"
+    own = planned(command, tmp_path, config, "--dtype=int4", f"--memory={memory}", *speeds)[
+        "on_cpu"
+    ]
+    experts = 48 * 8 * 3 * 768 * 2048 * 4.625 / 8
+    others = 48 * 2048 * (2 * 4096 + 2 * 512 + 4 * 128) + 151936 * 2048
+    assert own["bytes_read_per_token"] == pytest.approx(experts + others, 0.005)
+    assert own["fits"] == fits
+    if fits == "whole":
+        assert own["tokens_per_second"] == pytest.approx(40e9 / (experts + others), 0.005)
+    elif fits != "no":
+        assert 3e9 < own["expert_memory"] < 6e9
+        assert 2e9 / experts < own["tokens_per_second"] < 2 * 2e9 / experts
+
+
+def test_a_quantised_model_is_planned_as_it_loads(model_folder, command, tmp_path):
+    moe_jax.quantize(model_folder, tmp_path / "int4", max_tokens=0)
+    moe_jax.export(model_folder, tmp_path / "m.gguf", dtype="bfloat16")
+    for source in (tmp_path / "int4", tmp_path / "m.gguf"):
+        figures = json.loads(command("plan", f"--model={source}", "--json")[1])
+        loaded = jax.tree.leaves(moe_jax.load(source))
+        assert figures["weight_bytes"] == sum(leaf.nbytes for leaf in loaded)

@@ -74,6 +74,14 @@ def test_llama_cpp_computes_the_same_logits(family, dtype, in_llama_cpp, tmp_pat
     assert_close(np.array(logits), expected, 1e-4 if dtype == "float32" else 0.1)
 
 
+@pytest.mark.parametrize("family", CASES)
+def test_it_is_read_back(family, tmp_path):
+    model = random_model(CASES[family] | {"model.rope_scaling.original_positions": 8192})
+    moe_jax.export(model, tmp_path / "m.gguf")
+    tokens = [list(range(40))]
+    assert_close(moe_jax.load(tmp_path / "m.gguf")(tokens).logits, model(tokens).logits)
+
+
 def trained_tokenizer(kind, folder):
     words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s"
     words += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -112,6 +120,17 @@ def test_llama_cpp_finds_the_same_tokens(kind, in_llama_cpp, tmp_path):
     moe_jax.export(model, tmp_path / "m.gguf", tokenizer=tokenizer)
     tokens, _ = in_llama_cpp(tmp_path / "m.gguf", TEXT)
     assert tokens == load_tokenizer(tokenizer).encode_prompt(TEXT)
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "smollm", "qwen2", "llama-bpe", "sentencepiece"])
+def test_its_tokenizer_is_read_back(kind, tmp_path):
+    tokenizer = trained_tokenizer(kind, tmp_path)
+    moe_jax.export(
+        random_model({"model.vocab_size": 340}), tmp_path / "m.gguf", tokenizer=tokenizer
+    )
+    ours, original = map(load_tokenizer, (str(tmp_path / "m.gguf"), tokenizer))
+    assert ours.encode_prompt(TEXT) == original.encode_prompt(TEXT)
+    assert ours.decode(ours.encode_prompt("a naïve 猫")) == "a naïve 猫"
 
 
 def test_the_gguf_library_reads_the_commands_file(model_folder, tmp_path, command):

@@ -59,8 +59,8 @@ DAMAGE = {
     r"is \(2, 2\), and its config needs \(16, 32\)": lambda f: edit_tensors(
         f, **{UP: np.eye(2, dtype="f")}
     ),
-    "quantised .* is I8": lambda f: edit_tensors(f, **{UP: np.zeros((16, 32), np.int8)}),
-    "quantised .quantization_config": lambda f: edit_config(f, quantization_config={"bits": 4}),
+    "quantised .* is int8": lambda f: edit_tensors(f, **{UP: np.zeros((16, 32), np.int8)}),
+    "quantised with awq": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
     "is truncated: it has": lambda f: edit_bytes(f, lambda data: data[:-1]),
     "truncated, or is no safetensors": lambda f: edit_bytes(f, lambda data: data[:100]),
     "cannot read the header": lambda f: edit_bytes(f, lambda data: data[:8] + b"[" + data[9:]),
@@ -112,7 +112,7 @@ def test_a_config_as_windows_saves_it(folder, model_folder):
 )
 def test_each_device_reads_its_own_part(changes, tmp_path, monkeypatch):
     monkeypatch.setattr("moe_jax.checkpoints.export._FILE_BYTES", 20_000)
-    monkeypatch.setattr("moe_jax.checkpoints.tensors._PIECE_BYTES", 300)
+    monkeypatch.setattr("moe_jax.checkpoints.sources._PIECE_VALUES", 1)
     moe_jax.export(random_model(changes), tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
     whole = moe_jax.load(tmp_path, "bfloat16")

@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from helpers import TINY, assert_close, random_model
@@ -167,3 +168,26 @@ def test_old_use_is_forgotten():
     for _ in range(300):
         cache.next_step()
     assert misses(3, 2, 3, 1) == [0, 1, 0, 1]
+
+
+def test_auto_takes_what_is_free(model_folder, monkeypatch):
+    def cache_with(free):
+        monkeypatch.setattr("moe_jax.parallel.memory.memory_available", lambda: free)
+        return load_for_engine(open_checkpoint(model_folder), expert_memory="auto").cache
+
+    monkeypatch.setattr("moe_jax.offload.loading.working_bytes", lambda *_: 0)
+    monkeypatch.setattr("moe_jax.offload.budget._ALIGNMENT_BYTES", 4096)
+    whole = sum(leaf.nbytes for leaf in jax.tree.leaves(moe_jax.load(model_folder)))
+    assert cache_with(1.1 * whole) is None
+    assert not cache_with(1.04 * whole).holds_all
+    with pytest.raises(InputError, match="with its experts on disk"):
+        cache_with(0.7 * whole)
+
+
+def test_a_long_prompt_reads_each_expert_once(model_folder):
+    model, cache = load_for_engine(open_checkpoint(model_folder), expert_memory="100kB")
+    cache.predictor = None
+    prompt = np.random.default_rng(0).integers(300, size=1500).tolist()
+    list(Engine(model, experts=cache).run([Sequence(prompt, Sampling(max_tokens=1))]))
+    assert cache.counts.uses - cache.counts.hits > 0
+    assert cache.counts.uses <= 2 * 8

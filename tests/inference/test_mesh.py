@@ -48,8 +48,8 @@ def profile(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("dtype", "budget"),
-    [(None, None), ("int8", None), (None, "60kB")],
-    ids=["floats", "int8", "cache"],
+    [(None, None), ("int4", None), (None, "60kB")],
+    ids=["floats", "int4", "cache"],
 )
 def test_health_tenants_and_a_rollout_do_as_on_one_device(
     model, folder, profile, tmp_path, dtype, budget
@@ -82,7 +82,7 @@ def test_health_tenants_and_a_rollout_do_as_on_one_device(
             scores.append(rig.scores((0, 1, 2)))
         assert set(rig.store.versions) == {11}
         story[mesh] = [scores[0], scores[1], rig.scores((0, 1, 2))]
-    assert_close(story[MESH], story[None], 2e-3 if dtype else 1e-5)
+    assert_close(story[MESH], story[None], 1e-2 if dtype else 1e-5)
     assert not np.allclose(story[MESH][0], story[MESH][2], atol=1e-3)
 
 

@@ -145,7 +145,7 @@ def test_streams_stops_and_the_command_agree(generator, model_folder, command):
         ("--temperature=-1", "temperature must be"),
         ("--max_token=1", "did you mean --max_tokens"),
         ("--k=3", "above the model's 2"),
-        ("--dtype=int4", "dtype must be one of"),
+        ("--dtype=int3", "dtype must be one of"),
         ("--prompt=\udcff", "not valid UTF-8"),
     ],
 )

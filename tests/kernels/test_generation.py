@@ -6,7 +6,7 @@ from helpers import random_model
 import moe_jax
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
 def test_the_kernels_generate_what_xla_does(dtype):
     model = random_model({"model.num_layers": 1})
     generators = (moe_jax.Generator(model, dtype, backend=name) for name in ("cpu", "xla"))

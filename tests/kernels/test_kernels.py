@@ -92,8 +92,9 @@ def test_five_cores_with_avx2_and_no_bfloat16():
     program = """
 from helpers import *
 from moe_jax import apply_experts
-from moe_jax.quantization.int8 import converted
+from moe_jax.kernels.conversion import converted
 from moe_jax.kernels.cpu import linear, simd
+from moe_jax.quantization import INT4, INT8
 assert (simd.LANES, simd.HAS_BFLOAT16) == (8, False)
 for dtype, tolerance in [("float32", 1e-5), ("bfloat16", 2e-2)]:
     for tokens, d_model, width in [(901, 44, 70), (7, 528, 272)]:
@@ -101,7 +102,8 @@ for dtype, tolerance in [("float32", 1e-5), ("bfloat16", 2e-2)]:
         assert_close(with_gradients(apply_experts)(*case), reference(*case), tolerance)
 for rows in (2, 40):
     x, weight = np.random.default_rng(0).normal(size=(2, rows, 96)).astype("f")
-    assert_close(linear.products(x, (converted(weight, "int8"),)), [x @ weight.T], 2e-2)
+    weights = converted(weight, INT4), converted(weight, INT8)
+    assert_close(linear.products(x, weights), [x @ w.astype("f").T for w in weights], 2e-2)
 """
     environment = os.environ | older | {"NUMBA_NUM_THREADS": "5"}
     result = run([sys.executable, "-c", program], env=environment, cwd=ROOT / "tests")

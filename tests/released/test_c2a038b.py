@@ -79,6 +79,24 @@ def test_a_server_goes_on_in_mid_rollout_with_its_tenants(expected):
     assert rig.ops.rollout.state.status == "finished"
 
 
+@pytest.mark.parametrize("budget", [None, "70kB"])
+def test_a_server_goes_on_with_int8_experts(budget):
+    with tarfile.open(Path(__file__).with_name("c2a038b_int8.tar.xz")) as archive:
+        archive.extractall(filter="data")
+    expected = np.array(json.loads(Path("int8/scores.json").read_text()))
+    for _ in range(2):
+        rig = Rig(Path("model"), budget, "int8", state=Path("int8"), **ADMIN)
+        assert (rig.ops.rollout.state.done, rig.ops.rollout.state.stage) == (1, 1)
+        assert_close(rig.scores(), expected, 2e-3)
+    assert np.abs(Rig(Path("model"), budget, "int8").scores() - expected).max() > 0.05
+    for _ in range(9):
+        rig.now += 3600
+        scores = rig.scores()
+    assert rig.ops.rollout.state.status == "finished"
+    assert len(list(Path("int8").glob("expert-*"))) == 2
+    assert_close(Rig(Path("model"), budget, "int8", state=Path("int8")).scores(), scores)
+
+
 def test_a_history_predictor():
     restored = History(moe_jax.load("model"), False, Path("state/history.npz"))
     with np.load("state/history.npz") as saved:

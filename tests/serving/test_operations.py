@@ -135,11 +135,11 @@ def test_a_bad_second_expert_takes_the_first_back_too(folder, tmp_path, budget):
 
 
 @BUDGETS
-def test_int8_experts_are_mended_and_rolled_out(folder, tmp_path, budget):
+def test_int4_experts_are_mended_and_rolled_out(folder, tmp_path, budget):
     def halve(experts):
         experts.down[...] = experts.down[...].at[3].multiply(0.5)
 
-    rig = Rig(folder, budget, "int8", state=tmp_path, **ADMIN)
+    rig = Rig(folder, budget, "int4", state=tmp_path, **ADMIN)
     before = rig.scores()
     rig.store.put(4, rig.store.read(5))
     rig.ops.health.check(4)
@@ -152,7 +152,7 @@ def test_int8_experts_are_mended_and_rolled_out(folder, tmp_path, budget):
         rig.now += 1000
         after = rig.scores()
     assert rig.ops.rollout.state.status == "finished"
-    np.testing.assert_array_equal(after, Rig(tmp_path / "new", None, "int8").scores())
+    np.testing.assert_array_equal(after, Rig(tmp_path / "new", None, "int4").scores())
     assert not np.allclose(after, before)
     with pytest.raises(InputError, match="of another model or --dtype"):
         Rig(folder, state=tmp_path)

@@ -23,6 +23,9 @@ _KEYS = {
 }
 _NEVER_READ = {"model.sliding_window": None, "model.clip_qkv": None}
 
+ROPE_FACTORS = "rope_freqs.weight"
+ROTATED = ("mixer.queries", "mixer.keys", "mixer.query_bias", "mixer.key_bias")
+
 _TENSORS = {
     "embedding": "token_embd.weight",
     "norm.scale": "output_norm.weight",
@@ -101,12 +104,19 @@ class Architecture:
             names.append("model.rope_scaling.kind")
         return [f"{name}={settings.get(name)}" for name in names]
 
+    @property
+    def _all_keys(self) -> dict[str, tuple[str, ...]]:
+        return _KEYS | {name: (key,) for name, key in self.keys.items()}
+
+    def settings(self, own: Fields) -> Fields:
+        """From a file's keys, without the architecture's name. To llama.cpp, 0 means unset."""
+        return {name: own[keys[0]] for name, keys in self._all_keys.items() if own.get(keys[0])}
+
     def metadata(self, settings: Fields) -> Fields:
         """The keys for a model's effective settings."""
-        keys = _KEYS | {name: (key,) for name, key in self.keys.items()}
         return {
             f"{self.name}.{key}": settings[name]
-            for name, own in keys.items()
+            for name, own in self._all_keys.items()
             for key in own
             if settings.get(name) is not None
         }

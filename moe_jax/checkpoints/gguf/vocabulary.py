@@ -7,22 +7,12 @@ from pathlib import Path
 from gguf import TokenType
 
 from moe_jax.data import Tokenizer
+from moe_jax.data.gguf_tokenizer import GPT2_WORDS, SINGLE_DIGITS, SPLITS, TAKE_WHOLE_WORDS
 from moe_jax.errors import require
 from moe_jax.files import Json, read_json
 from moe_jax.schema import Fields
 
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_GPT2 = "GPT-2's words"
-# llama.cpp's name for each way of splitting a text before the merges are applied.
-_PRE_TOKENIZERS = {
-    (_GPT2,): "gpt-2",
-    ("single digits", _GPT2): "smollm",
-    (_WORDS.replace("DIGITS", r"\p{N}"),): "qwen2",
-    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "llama-bpe",
-}
+_NAMES = {splits: name for name, splits in SPLITS.items()}
 _UNUSED_MERGE = "ÿ ÿ"  # llama.cpp needs at least one. This is of the byte 255, which UTF-8 lacks.
 _UNKNOWN = "llama.cpp has no tokenizer like this model's"
 
@@ -40,9 +30,9 @@ def _split_of(step: Json) -> str | None:
     """How a step of a pre-tokenizer splits a text, or None if it does not."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return _GPT2 if step["use_regex"] else None
+            return GPT2_WORDS if step["use_regex"] else None
         case {"type": "Digits", "individual_digits": True}:
-            return "single digits"
+            return SINGLE_DIGITS
         case {
             "type": "Split",
             "behavior": "Isolated",
@@ -55,10 +45,10 @@ def _split_of(step: Json) -> str | None:
 
 def _byte_level(definition: Json) -> Fields:
     splits = map(_split_of, _steps(definition["pre_tokenizer"], "pretokenizers"))
-    name = _PRE_TOKENIZERS.get(tuple(filter(None, splits)))
+    name = _NAMES.get(tuple(filter(None, splits)))
     require(name, f"{_UNKNOWN}, which splits words in its own way")
     takes_whole_words = bool(definition["model"].get("ignore_merges"))
-    require(takes_whole_words == (name == "llama-bpe"), f"{_UNKNOWN}, with its ignore_merges")
+    require(takes_whole_words == (name in TAKE_WHOLE_WORDS), f"{_UNKNOWN}, with its ignore_merges")
     normalizers = {step["type"] for step in _steps(definition["normalizer"], "normalizers")}
     require(normalizers <= {"NFC"}, f"{_UNKNOWN}, which normalises the text")
     merges = [" ".join(pair) for pair in definition["model"]["merges"]]

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from moe_jax.checkpoints.families import Family
-from moe_jax.checkpoints.gguf.architecture import Architecture, tensor_name
+from moe_jax.checkpoints.gguf.architecture import ROPE_FACTORS, ROTATED, Architecture, tensor_name
 from moe_jax.checkpoints.hf_config import effective_settings
 from moe_jax.checkpoints.stored import stored_arrays
 from moe_jax.config import ModelConfig
@@ -18,7 +18,6 @@ from moe_jax.model.mixers.rope import Rope
 from moe_jax.schema import Fields
 
 _USUAL_CONTEXT = 4096  # For a model that has no limit, since GGUF needs one.
-_ROTATED = ("mixer.queries", "mixer.keys", "mixer.query_bias", "mixer.key_bias")
 _TYPES = {
     "float32": (gguf.GGMLQuantizationType.F32, gguf.LlamaFileType.ALL_F32),
     "float16": (gguf.GGMLQuantizationType.F16, gguf.LlamaFileType.MOSTLY_F16),
@@ -37,7 +36,7 @@ def _tensors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     config = model.config
     for parameter, info, array in stored_arrays(model, family):
-        if architecture.interleaves_rope and parameter.endswith(_ROTATED):
+        if architecture.interleaves_rope and parameter.endswith(ROTATED):
             array = _interleaved(array, config.head_size)
         if parameter.endswith("ffn.shared_gate"):
             # llama.cpp takes this gate's sigmoid as silu(g) / g, so a gate of zeros would give NaN.
@@ -50,7 +49,7 @@ def _tensors(
     if config.rope_scaling.kind == "llama3":
         plain = Rope(config.head_size, config.rope_theta)
         scaled = Rope(config.head_size, config.rope_theta, config.rope_scaling)
-        yield "rope_freqs.weight", plain.frequencies() / scaled.frequencies()
+        yield ROPE_FACTORS, plain.frequencies() / scaled.frequencies()
 
 
 def _lengths(config: ModelConfig, name: str) -> Fields:

@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
-from numba.extending import overload
 
 from moe_jax.kernels.cpu import READY
 from moe_jax.kernels.cpu.host import Call, host_call, padded, prefer_huge_pages, unpack
-from moe_jax.kernels.cpu.matmul import matmul, slice_width, workspace
-from moe_jax.kernels.cpu.numba_types import Type
-from moe_jax.kernels.cpu.runtime import OPTIONS, address, array_at, ceil_divide, helper
+from moe_jax.kernels.cpu.matmul import matmul, workspace
+from moe_jax.kernels.cpu.runtime import address, ceil_divide, helper
 from moe_jax.kernels.cpu.scalar import ONE, Float, add_in_any_order, narrow, sigmoid, widen
 from moe_jax.kernels.cpu.schedule import (
     leave_out_non_finite,
@@ -24,13 +22,24 @@ from moe_jax.kernels.cpu.schedule import (
     task_at,
 )
 from moe_jax.kernels.cpu.team import TASK, claim, read, threads_for, wait_for
-from moe_jax.quantization.int8 import SCALE_BYTES, is_int8
+from moe_jax.kernels.cpu.weights import (
+    ARRAYS,
+    Matrix,
+    Weights,
+    described,
+    matrix_in,
+    multiply,
+    scratch_for,
+    slice_rows,
+)
+from moe_jax.quantization import Weight
 
 _CHUNK_ROWS = 512  # Rows taken at a time, so that their activations stay in cache.
 _SLICED_ROWS_PER_THREAD = 128  # With fewer, whole experts would not share out evenly.
 
 Array = np.ndarray
-Weights = tuple[jax.Array | np.ndarray, ...]  # gate [E, F, D], up [E, F, D], down [E, D, F]
+Stacks = tuple[Weight, ...]  # gate [E, F, D], up [E, F, D], down [E, D, F]
+_GATE, _UP, _DOWN = range(3)
 
 
 @helper
@@ -91,44 +100,31 @@ def _activate_backward(
     return d_scale
 
 
-def _from_arrays(
-    weights: tuple[np.ndarray, ...], expert: int
-) -> tuple[tuple[np.ndarray, ...], np.float32]:
-    return (weights[0][expert], weights[1][expert], weights[2][expert]), ONE
+@helper
+def _matrix(weights: Weights, places: Array, expert: int, which: int) -> Matrix:
+    """From the stacks, or else from its own place in memory."""
+    if not len(places):
+        return matrix_in(weights, which, expert)
+    own = address(places[expert]) + 8 * ARRAYS * which
+    return matrix_in(weights, which, 0)[0], 0, (read(own), read(own + 8), read(own + 16))
 
 
-def _in_place(
-    weights: tuple[np.ndarray, ...], expert: int
-) -> tuple[tuple[np.ndarray, ...], np.float32]:
-    like = weights[0]
-    row = address(weights[1][expert])
-    _, width, length = like.shape
-    state = read(row + 24)
-    extra = SCALE_BYTES if like.itemsize == 1 else 0
-    wide = (width, length)
-    tall = (length - extra, width + extra)
+@helper
+def _await(places: Array, expert: int) -> Float:
+    """Waits until an expert has been read. Returns 1, or NaN if that failed."""
+    if not len(places):
+        return ONE
+    state = read(address(places[expert]) + 8 * ARRAYS * 3)
     wait_for(state, READY)
-    gate = array_at(read(row), wide, like)
-    up = array_at(read(row + 8), wide, like)
-    sound = ONE if read(state) == READY else np.float32(np.nan)
-    return (gate, up, array_at(read(row + 16), tall, like)), sound
-
-
-def _expert(weights: tuple[np.ndarray, ...], expert: int) -> Type:
-    """An expert's gate, up and down; and 1, or NaN if they could not be read."""
-    return _from_arrays if len(weights) == 3 else _in_place
-
-
-# Numba calls it with types, and compiles what it returns, whose annotations must be the same.
-overload(_expert, jit_options=OPTIONS)(_expert)  # type: ignore[arg-type]
+    return ONE if read(state) == READY else np.float32(np.nan)
 
 
 def _forward(call: Call) -> None:
     team, results, own, arguments = unpack(call)
     y, saved, norms, outputs, all_hidden, plan = results
-    weights, curve, x, experts, gates = arguments
-    inputs, gate, up, own_hidden, total, work = own
-    width = weights[0].shape[1]
+    weights, places, slice_sizes, curve, x, experts, gates = arguments
+    inputs, gate, up, own_hidden, total, scratch = own
+    width = saved.shape[2]
     d_model = x.shape[1]
     top_k = experts.shape[1]
     scales = gates.reshape(gates.size)
@@ -138,21 +134,21 @@ def _forward(call: Call) -> None:
 
     # With few rows, threads share each expert by slices of its outputs, first hidden, then down.
     sliced = len(all_hidden) > 0
-    span = slice_width(d_model) if sliced else width
+    span = np.int64(slice_sizes[0]) if sliced else width
     slices = ceil_divide(width, span)
     while claim(team, busy * slices):
         expert, start, end, _ = task_at(plan, team[TASK] // slices)
         low = team[TASK] % slices * span
         high = min(low + span, width)
         step = _chunk_size(end - start)
-        (w_gate, w_up, w_down), sound = _expert(weights, expert)
+        sound = _await(places, expert)
         for first in range(start, end, step):
             slots = plan[0][first : min(first + step, end)]
             n = len(slots)
             _gather(inputs, x, slots, top_k)
-            tokens = inputs[:n, :d_model]
-            matmul(gate[:n, : high - low], tokens, w_gate[low:high].T, False, work)
-            matmul(up[:n, : high - low], tokens, w_up[low:high].T, False, work)
+            for which, products in ((_GATE, gate), (_UP, up)):
+                matrix = _matrix(weights, places, expert, which)
+                multiply(products[:n, : high - low], inputs[:n, :d_model], matrix, low, scratch)
             hidden = all_hidden[first : first + n] if sliced else own_hidden[:n]
             for i in range(n):
                 _activate(hidden[i, low:high], gate[i], up[i], curve, sound * scales[slots[i]])
@@ -160,17 +156,17 @@ def _forward(call: Call) -> None:
                     _store(saved[first + i, 0, low:high], gate[i])
                     _store(saved[first + i, 1, low:high], up[i])
             if not sliced:
-                matmul(outputs[first : first + n], hidden[:, :width], w_down.T, False, work)
+                down = _matrix(weights, places, expert, _DOWN)
+                multiply(outputs[first : first + n, :d_model], hidden[:, :width], down, 0, scratch)
 
-    span = slice_width(width)
+    span = np.int64(slice_sizes[1])
     slices = ceil_divide(d_model, span) if sliced else 0
     while claim(team, busy * slices):
         expert, start, end, _ = task_at(plan, team[TASK] // slices)
         low = team[TASK] % slices * span
-        down = _expert(weights, expert)[0][2][low : low + span].T
-        matmul(
-            outputs[start:end, low : low + span], all_hidden[start:end, :width], down, False, work
-        )
+        down = _matrix(weights, places, expert, _DOWN)
+        hidden = all_hidden[start:end]
+        multiply(outputs[start:end, low : low + span], hidden[:, :width], down, low, scratch)
     leave_out_non_finite(team, norms, outputs, plan[1], gates)
     sum_by_token(team, y, outputs, plan[1], total)
 
@@ -252,29 +248,32 @@ def _threads(num_experts: int, width: int, d_model: int, rows: int) -> int:
 
 def forward(
     rows: int,
-    weights: Weights,
+    weights: Stacks,
     curve: jax.Array,
     x: jax.Array,
     experts: jax.Array,
     gates: jax.Array,
     save: bool,
     guard: bool = False,
+    places: jax.Array | Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """y [T, D]; with rows only if `save`, the pre-activations [rows, 2, F]; and only with `guard`,
     the norm of each slot's output [T, K]. Those that are not finite are then left out of y.
 
-    At most `rows` slots are not skipped. A float32 x may meet 16-bit or int8 weights. They are
-    gate, up and down, or the gates of no experts and the addresses of an `InPlace` provider.
+    At most `rows` slots are not skipped. A float32 x may meet 16-bit or quantised weights. With
+    the `places` of an `InPlace` provider, the weights are stacks of no experts.
     """
-    num_experts = len(weights[1])
+    num_experts = len(weights[0] if places is None else places)
     width = weights[0].shape[1]
     d_model = x.shape[1]
     threads = _threads(num_experts, width, d_model, rows)
     chunk = min(rows, _CHUNK_ROWS)
     sliced = threads > 1 and rows < _SLICED_ROWS_PER_THREAD * threads
-    quantised_rows = 0
-    if is_int8(weights[0]):
-        quantised_rows = rows if sliced else chunk
+    busy = min(rows, num_experts)
+    slice_sizes = [
+        slice_rows(busy * out, depth, rows // busy, threads)
+        for out, depth in ((width, d_model), (d_model, width))
+    ]
     results = (
         x,
         ShapeDtypeStruct((rows if save else 0, 2, width), x.dtype),
@@ -288,20 +287,22 @@ def forward(
         *[padded(chunk, width)] * 2,
         padded(chunk, width, dtype=x.dtype),
         padded(d_model),
-        workspace(x.dtype, int8_left=(quantised_rows, max(d_model, width))),
+        scratch_for(max(d_model, width)),
     )
-    return host_call(_forward, threads, results, scratch, weights, curve, x, experts, gates)[:3]
+    places = np.zeros((0, 1), np.uint32) if places is None else places
+    matrices = described(weights, x.dtype), places, jnp.int32(slice_sizes)
+    return host_call(_forward, threads, results, scratch, *matrices, curve, x, experts, gates)[:3]
 
 
 def backward(
-    weights: Weights,
+    weights: Stacks,
     curve: jax.Array,
     x: jax.Array,
     experts: jax.Array,
     gates: jax.Array,
     saved: jax.Array,
     dy: jax.Array,
-) -> tuple[Weights, jax.Array, jax.Array]:
+) -> tuple[Stacks, jax.Array, jax.Array]:
     """The gradients of the weights, x and gates. All but the gates have one dtype."""
     num_experts, width, d_model = weights[0].shape
     rows = len(saved)

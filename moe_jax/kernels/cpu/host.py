@@ -11,6 +11,7 @@ import mmap
 import threading
 import zlib
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ from moe_jax.kernels.cpu.runtime import (
 from moe_jax.kernels.cpu.team import BOARD_END, board, read, swap
 from moe_jax.kernels.target import only_on
 from moe_jax.kernels.varying import vary_like
-from moe_jax.trees import PyTree
+from moe_jax.trees import Array, PyTree
 
 _ELSEWHERE = (
     "the cpu backend runs only on this process's CPU; "
@@ -59,14 +60,20 @@ _IS_METADATA = 1
 _VERSION_FIELD = 24
 _VERSION = 3 << 32
 
-_MAX_KERNELS = 1024
-_REGISTERING = threading.Lock()
+_MAX_FUNCTIONS = 1024
+_REGISTERING = threading.RLock()
 _HUGE_PAGE = 2 << 20
 _PAGE = mmap.PAGESIZE
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", 0)
 
 _BITS = {"bfloat16": BFLOAT16, "float16": FLOAT16}
 _I64 = ir.IntType(64)
+
+
+class Address(NamedTuple):
+    """An argument of which a kernel gets only the address, so that its type does not matter."""
+
+    array: Array
 
 
 class Call(types.Type):
@@ -95,6 +102,8 @@ def unpack(_: TypingContext, call: Type) -> Typed:
         array = functools.partial(emit_array, context, builder)
 
         def take(kind: Type, buffers: Iterator[ir.Value], per_member: bool = False) -> ir.Value:
+            if kind == types.int64:
+                return word(next(buffers), _DATA)
             if not isinstance(kind, types.Array):
                 return context.make_tuple(
                     builder, kind, [take(k, buffers, per_member) for k in kind]
@@ -131,6 +140,15 @@ def prefer_huge_pages(array: np.ndarray) -> None:
         call_c("madvise", (address(array) + skip, array.nbytes - skip, _ADVICE))
 
 
+@helper
+def find_function(number: int) -> int:
+    """The address of a function that `register_function` has numbered."""
+    entry = board() + BOARD_END
+    while read(entry) != number:
+        entry += 16
+    return read(entry + 8)
+
+
 def _handle(frame: int) -> int:
     """What XLA calls. The first argument holds a kernel's number and the size of its team."""
     extension = read(frame + _EXTENSION)
@@ -138,26 +156,37 @@ def _handle(frame: int) -> int:
         swap(read(extension + _METADATA) + _VERSION_FIELD, _VERSION)
         return 0
     header = read(read(read(read(frame + _ARGUMENTS)) + _DATA))
-    entry = board() + BOARD_END
-    while read(entry) != header & 0xFFFFFFFF:
-        entry += 16
-    team.run_as_team(read(entry + 8), frame, header >> 32)
+    team.run_as_team(find_function(header & 0xFFFFFFFF), frame, header >> 32)
     return 0
 
 
+def numba_dtype(dtype: DTypeLike) -> types.Type:
+    name = jnp.dtype(dtype).name
+    return _BITS.get(name) or numba.from_dtype(np.dtype(name))
+
+
 def _numba_type(tree: PyTree) -> types.Type:
+    if isinstance(tree, Address):
+        return types.int64
     if isinstance(tree, tuple):
         return types.Tuple([_numba_type(item) for item in tree])
-    name = jnp.dtype(tree.dtype).name
-    return types.Array(_BITS.get(name) or numba.from_dtype(np.dtype(name)), len(tree.shape), "C")
+    return types.Array(numba_dtype(tree.dtype), len(tree.shape), "C")
+
+
+@functools.cache
+def register_function(function: Callable[..., None], signature: Signature) -> int:
+    """Compiles it. Its number is the same in every process, where its address is not."""
+    number = zlib.crc32(f"{function.__module__}.{function.__name__}{signature}".encode())
+    with _REGISTERING:
+        table = team.open_board(2 * _MAX_FUNCTIONS).reshape(-1, 2)
+        table[np.count_nonzero(table[:, 1])] = number, compile_to_c(function, signature).address
+    return number
 
 
 @functools.cache
 def _register(kernel: Callable[..., None], call: Call) -> tuple[str, int]:
-    """A kernel's name and number. They are the same in every process, where its address is not."""
-    number = zlib.crc32(f"{kernel.__module__}.{kernel.__name__}{call}".encode())
-    table = team.open_board(2 * _MAX_KERNELS).reshape(-1, 2)
-    table[np.count_nonzero(table[:, 1])] = number, compile_to_c(kernel, types.void(call)).address
+    """A kernel's name and number."""
+    number = register_function(kernel, types.void(call))
     name = f"moe_jax_{kernel.__name__}_{number:08x}"
     handler = compile_to_c(_handle, types.int64(types.int64))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler.address), platform="cpu")
@@ -183,7 +212,7 @@ def host_call(
         threads: the most members that its team may have.
         results: the shapes and dtypes of the arrays that the team shares, in nested tuples.
         scratch: likewise, of those that each member has for itself. All start unfilled.
-        *arguments: arrays in nested tuples.
+        *arguments: arrays or their `Address`es, in nested tuples.
     """
     with _REGISTERING:
         name, number = _register(kernel, Call(_numba_type((results, scratch, arguments))))

@@ -1,4 +1,4 @@
-"""A single-threaded matrix product for float32, 16-bit and int8 weights.
+"""A single-threaded matrix product for float32 and 16-bit weights.
 
 It stands in for BLAS because NumPy's has no bfloat16, and because an expert's weights meet few
 rows: the next block of them has to arrive from memory while this one is multiplied.
@@ -12,7 +12,15 @@ from llvmlite import ir
 
 from moe_jax.kernels.cpu import simd
 from moe_jax.kernels.cpu.host import padded
-from moe_jax.kernels.cpu.numba_types import Context, Signature, Type, Typed, TypingContext, Values
+from moe_jax.kernels.cpu.numba_types import (
+    Context,
+    Pointer,
+    Signature,
+    Type,
+    Typed,
+    TypingContext,
+    Values,
+)
 from moe_jax.kernels.cpu.runtime import (
     CACHE_LINE,
     address,
@@ -21,43 +29,29 @@ from moe_jax.kernels.cpu.runtime import (
     helper,
     intrinsic,
 )
-from moe_jax.kernels.cpu.scalar import add_in_any_order, float_at, maximum, narrow, widen
-from moe_jax.kernels.cpu.simd import DOT_COLUMNS, DOT_ROWS, LANES, TILE_COLUMNS, TILE_ROWS
+from moe_jax.kernels.cpu.scalar import narrow, widen
+from moe_jax.kernels.cpu.simd import DOT_COLUMNS, DOT_ROWS, TILE_COLUMNS, TILE_ROWS
+from moe_jax.kernels.cpu.vectors import LANES
 
 # The right operand is copied one block at a time to where it stays in L2.
 _BLOCK_WORDS = 384
 _BLOCK_COLUMNS = 128
 _FEW_ROWS = 16  # So few do not repay that copy.
 _AHEAD_ROWS = 16
-_SLICE_VALUES = 1 << 18
 
-# Beside int8, a row of the left operand is quantised to integers up to this. An int32 then holds
-# the sum of _MOST_PRODUCTS products, and a block has fewer.
-_MOST_WHOLE = np.float32(2**14 - 1)
-_MOST_PRODUCTS = 1024
-_TINY = np.float32(1e-30)
+_PACKED = padded(_BLOCK_WORDS, _BLOCK_COLUMNS)
+_PACKED_SHAPE = _PACKED.shape
+PRODUCT_SCRATCH_BYTES = 4 * _PACKED.size
 
-Workspace = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+Workspace = tuple[np.ndarray, np.ndarray]
 
 
-def workspace(dtype: DTypeLike, max_rows: int = 1, int8_left: tuple[int, int] = (0, 0)) -> tuple:
+def workspace(dtype: DTypeLike, max_rows: int = 1) -> tuple:
     """The scratch for one thread's products, whose left operands have `dtype`.
 
-    `max_rows` bounds the rows of those that are stored by columns, and `int8_left` the shape of
-    those that meet int8.
+    `max_rows` bounds the rows of those that are stored by columns.
     """
-    return (
-        padded(_BLOCK_WORDS, _BLOCK_COLUMNS),
-        padded(_BLOCK_WORDS, max_rows if dtype == jnp.bfloat16 else 1),
-        padded(int8_left[0], int8_left[1] + 1, dtype=jnp.int16),
-        padded(int8_left[0]),
-    )
-
-
-@helper
-def slice_width(depth: int) -> int:
-    """How many columns of a product make a good task, when threads share it."""
-    return _BLOCK_COLUMNS * ceil_divide(_SLICE_VALUES, _BLOCK_COLUMNS * depth)
+    return _PACKED, padded(_BLOCK_WORDS, max_rows if dtype == jnp.bfloat16 else 1)
 
 
 @helper
@@ -141,7 +135,7 @@ def _multiply_unpacked(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool) -
 
 @helper
 def _multiply_many(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Workspace) -> None:
-    packed, pairs, _, _ = work
+    packed, pairs = work
     per_word = 4 // a.itemsize
     m, depth = a.shape
     n = b.shape[1]
@@ -190,48 +184,13 @@ def _multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, work: Work
     m, depth = a.shape
     n = b.shape[1]
     is_packed = b.strides[1] == b.itemsize == 4 and n <= _BLOCK_COLUMNS
-    step = 2 * LANES if b.itemsize == 1 else LANES
     along_depth = a.strides[1] == a.itemsize and b.strides[0] == b.itemsize
-    overflows = b.itemsize == 1 and depth > _MOST_PRODUCTS * LANES
-    if m <= _FEW_ROWS and along_depth and depth % step == 0 and not overflows:
-        _multiply_few(c, a, b, depth // step, add)
+    if m <= _FEW_ROWS and along_depth and depth % LANES == 0:
+        _multiply_few(c, a, b, depth // LANES, add)
     elif m <= _FEW_ROWS and is_packed and n % (TILE_COLUMNS // 2) == 0:
         _multiply_unpacked(c, a, b, add)
     else:
         _multiply_many(c, a, b, add, work)
-
-
-@helper
-def _round_row(whole: np.ndarray, row: np.ndarray) -> np.float32:
-    """Fills `whole`, and returns the scale that takes it back to `row`; NaN if that has none."""
-    top = _TINY
-    spoiled = np.float32(0)
-    for j in range(len(row)):
-        top = maximum(top, abs(row[j]))
-        spoiled = add_in_any_order(spoiled, row[j] - row[j])
-    for j in range(len(row)):
-        whole[j] = narrow(row[j] * (_MOST_WHOLE / top), whole)
-    return top / _MOST_WHOLE + spoiled
-
-
-@helper
-def _multiply_int8(c: np.ndarray, a: np.ndarray, b: np.ndarray, _: bool, work: Workspace) -> None:
-    """In integers, which the processor multiplies twice as fast and need no converting."""
-    m, depth = a.shape
-    packed, _pairs, whole, row_scales = work
-    for i in range(m):
-        row = array_at(address(a) + i * a.strides[0], (depth,), row_scales)
-        row_scales[i] = _round_row(whole[i], row)
-    _multiply(c, whole[:m, :depth], b[:depth], False, work)
-    scales = packed[0]
-    for first in range(0, b.shape[1], len(scales)):
-        count = min(len(scales), b.shape[1] - first)
-        for j in range(count):
-            scales[j] = float_at(address(b) + (first + j) * b.strides[1] + depth)
-        for i in range(m):
-            row = array_at(address(c) + i * c.strides[0] + 4 * first, (count,), scales)
-            for j in range(count):
-                row[j] *= row_scales[i] * scales[j]
 
 
 @intrinsic
@@ -239,12 +198,11 @@ def matmul(typing: TypingContext, c: Type, a: Type, b: Type, add: Type, work: Ty
     """c [M, N] (+)= a [M, K] @ b [K, N], with K > 0.
 
     c is float32 and stored by rows. a and b are stored by rows or by columns. A bfloat16 `a` that
-    is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b` stored by columns,
-    or, if it is stored by rows and without `add`, the transpose of a quantised int8 matrix.
+    is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b` stored by columns.
     """
     # Strided views all have one type, so the product is compiled once whatever the layouts.
     kinds = *(array.copy(layout="A") for array in (c, a, b)), numba.boolean, work
-    function = numba.typeof(_multiply_int8 if b.dtype == numba.int8 else _multiply)
+    function = numba.typeof(_multiply)
 
     def emit(
         context: Context, builder: ir.IRBuilder, signature: Signature, args: Values
@@ -252,3 +210,25 @@ def matmul(typing: TypingContext, c: Type, a: Type, b: Type, add: Type, work: Ty
         return context.get_function(function, signature)(builder, args)
 
     return function.get_call_type(typing, kinds, {}), emit
+
+
+def product(
+    out: Pointer,
+    out_row: int,
+    x: Pointer,
+    x_row: int,
+    tokens: int,
+    rows: int,
+    depth: int,
+    first_row: int,
+    scratch: Pointer,
+    _format: int,
+    values: Pointer,
+    _scales: int,
+    _multipliers: int,
+) -> None:
+    """With a matrix of floats, as `weights.multiply` calls it."""
+    weight = array_at(values, (first_row + rows, depth))[first_row:]
+    packed = array_at(scratch, _PACKED_SHAPE)
+    results = array_at(out, (tokens, out_row))[:, :rows]
+    matmul(results, array_at(x, (tokens, x_row))[:, :depth], weight.T, False, (packed, packed))

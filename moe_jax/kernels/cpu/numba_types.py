@@ -13,7 +13,8 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 
 Type = Any  # A `numba.types.Type`. Numba's annotations lack most attributes of its subclasses.
+Pointer = Any  # A C pointer in compiled code.
 Values = Sequence[ir.Value]
 Typed = tuple[Signature, Callable[[Context, ir.IRBuilder, Signature, Values], ir.Value | None]]
 
-__all__ = ["Context", "Signature", "Type", "Typed", "TypingContext", "Values"]
+__all__ = ["Context", "Pointer", "Signature", "Type", "Typed", "TypingContext", "Values"]

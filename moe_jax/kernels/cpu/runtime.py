@@ -33,8 +33,8 @@ FLOAT16 = numba.types.Integer("float16_bits", bitwidth=16, signed=False)
 PROCESSOR: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 
 _FOLDER = Path(__file__).parent
-_INT8 = _FOLDER.parents[1] / "quantization" / "int8.py"
-_SOURCES = b"".join(path.read_bytes() for path in [*sorted(_FOLDER.glob("*.py")), _INT8])
+_LAYOUT = _FOLDER.parents[1] / "quantization" / "layout.py"
+_SOURCES = b"".join(path.read_bytes() for path in [*sorted(_FOLDER.glob("*.py")), _LAYOUT])
 
 # Kernels never allocate. Without reference counts they compile faster and slicing is free.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
@@ -128,15 +128,17 @@ def emit_array(
 
 
 @intrinsic
-def array_at(_: TypingContext, at: Type, shape: Type, like: Type) -> Typed:
-    kind = like.copy(ndim=len(shape))
+def array_at(_: TypingContext, pointer: Type, shape: Type) -> Typed:
+    """As `numba.carray`, which needs reference counts."""
+    kind = numba.types.Array(pointer.dtype, len(shape), "C")
 
     def emit(
         context: Context, builder: ir.IRBuilder, _signature: Signature, args: Values
     ) -> ir.Value:
-        return emit_array(context, builder, kind, args[0], cgutils.unpack_tuple(builder, args[1]))
+        at = builder.ptrtoint(args[0], ir.IntType(64))
+        return emit_array(context, builder, kind, at, cgutils.unpack_tuple(builder, args[1]))
 
-    return kind(numba.int64, shape, like), emit
+    return kind(pointer, numba.types.UniTuple(numba.int64, len(shape))), emit
 
 
 @intrinsic

@@ -29,8 +29,6 @@ def emit_widen(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.
         is_vector = isinstance(value.type, ir.VectorType)
         return ir.VectorType(kind, value.type.count) if is_vector else kind
 
-    if dtype in (types.int8, types.int16):
-        return builder.sitofp(value, like(_F32))
     if dtype == FLOAT16:
         return builder.fpext(builder.bitcast(value, like(ir.HalfType())), like(_F32))
     if dtype == BFLOAT16:
@@ -52,16 +50,13 @@ def widen(_: TypingContext, value: Type) -> Typed:
 
 @intrinsic
 def narrow(_: TypingContext, value: Type, like: Type) -> Typed:
-    """A float32 in the type of the array `like`, rounded to nearest even. A float keeps NaN."""
+    """A float32 in the type of the array `like`, rounded to nearest even. It keeps NaN."""
 
     def emit(
         _context: Context, builder: ir.IRBuilder, _signature: Signature, args: Values
     ) -> ir.Value:
         if like.dtype == types.float32:
             return args[0]
-        if like.dtype == types.int16:  # This sum leaves the nearest whole number in the low bits.
-            shifted = builder.bitcast(builder.fadd(args[0], _F32(1.5 * 2**23)), _I32)
-            return builder.trunc(shifted, ir.IntType(16))
         bits = builder.bitcast(args[0], _I32)
         odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
         rounded = builder.lshr(builder.add(builder.add(bits, _I32(0x7FFF)), odd), _I32(16))
@@ -69,18 +64,6 @@ def narrow(_: TypingContext, value: Type, like: Type) -> Typed:
         return builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), ir.IntType(16))
 
     return like.dtype(types.float32, like), emit
-
-
-@intrinsic
-def float_at(_: TypingContext, at: Type) -> Typed:
-    """The float32 at an address, which need not be aligned."""
-
-    def emit(
-        _context: Context, builder: ir.IRBuilder, _signature: Signature, args: Values
-    ) -> ir.Value:
-        return builder.load(builder.inttoptr(args[0], _F32.as_pointer()), align=1)
-
-    return types.float32(types.int64), emit
 
 
 @intrinsic

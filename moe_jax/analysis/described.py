@@ -1,0 +1,82 @@
+"""A model's config and dtypes, found without its weights."""
+
+from typing import NamedTuple
+
+from moe_jax.checkpoints.dtypes import DTypes, is_low_precision
+from moe_jax.checkpoints.hf_config import from_transformers
+from moe_jax.checkpoints.hf_quantized import quantization_of, quantized_roles
+from moe_jax.checkpoints.loading import read_config
+from moe_jax.checkpoints.quantized_folder import QUANTIZED_KEY, QuantizedConfig
+from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder
+from moe_jax.config import Config, ModelConfig, MoEConfig
+from moe_jax.errors import import_extra, require
+from moe_jax.gguf_files import names_gguf
+from moe_jax.model import model_shapes
+from moe_jax.parameters import named_infos
+from moe_jax.schema import Fields, flatten
+from moe_jax.training.start import model_fields, settle
+
+_USUAL_LENGTH = 2048
+
+
+class Described(NamedTuple):
+    config: Config
+    dtype: str  # Of most of its weights.
+    stored: DTypes | None = None  # Of each, if any are quantised.
+
+
+def _published(source: str, values: Fields) -> tuple[ModelConfig, MoEConfig, str, DTypes | None]:
+    if QUANTIZED_KEY in values:
+        model, moe, matrices, _ = QuantizedConfig.from_json(values, source)
+        formats = {name: own.dtype for name, own in matrices.items()}
+        return model, moe, min(formats.values(), key=lambda own: own.bits).name, formats
+    _, model, moe = from_transformers(values)
+    dtype = str(values.get("dtype") or values.get("torch_dtype") or "float32")
+    if not (format := quantization_of(values)):
+        return model, moe, dtype, None
+    roles = quantized_roles(values)
+    infos = named_infos(model_shapes(model, moe)).items()
+    return (
+        model,
+        moe,
+        format.name,
+        {n: format if info.role in roles else dtype for n, info in infos},
+    )
+
+
+def describe(source: str | None, fields: Fields) -> Described:
+    """A model with `fields` changed, or that of `fields` alone. No weights are downloaded."""
+    if not source:
+        needs_files = fields.get("init_from") or fields.get("data.tokenizer", "bytes") != "bytes"
+        has_vocab = "model.vocab_size" in fields and not fields.get("init_from")
+        config = (
+            settle(fields).config if needs_files and not has_vocab else Config.from_dict(fields)
+        )
+        return Described(config, config.model.dtype)
+    if names_gguf(source):
+        gguf = import_extra("moe_jax.checkpoints.gguf.reading", "hf").Gguf(source, download=False)
+        stored = gguf.dtypes(model_shapes(gguf.model, gguf.moe))
+        return _with_usual_batch(fields, gguf.model, gguf.moe, gguf.dtype, stored)
+    folder, values = read_config(source)
+    if VERSION_KEY in values:
+        run = RunFolder(folder).read()
+        require(not run.changes, f"the config of {source} does not describe its model")
+        return Described(Config.from_dict(flatten(run.config.to_dict()) | fields), "float32")
+    return _with_usual_batch(fields, *_published(source, values))
+
+
+def _with_usual_batch(
+    fields: Fields, model: ModelConfig, moe: MoEConfig, dtype: str, stored: DTypes | None
+) -> Described:
+    devices = (
+        fields.get("mesh.data", 1)
+        * fields.get("mesh.expert", 1)
+        * fields.get("optimizer.microbatches", 1)
+    )
+    usual = {
+        "model.dtype": "bfloat16" if is_low_precision(dtype) else "float32",
+        "moe.estimator": "straight_through",  # Which allows every k, and changes no count.
+        "data.batch_size": devices,
+        "data.seq_len": min(_USUAL_LENGTH, model.max_positions or _USUAL_LENGTH),
+    }
+    return Described(Config.from_dict(model_fields(model, moe) | usual | fields), dtype, stored)

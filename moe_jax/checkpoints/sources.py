@@ -1,0 +1,122 @@
+"""Tensors in files, as floats or quantised, and how to read any of them into any dtype."""
+
+import abc
+import dataclasses
+import math
+from pathlib import Path
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from moe_jax.errors import InputError
+from moe_jax.kernels.conversion import converted
+from moe_jax.quantization import DType, Format, Weight, held_as, is_quantized
+from moe_jax.trees import PyTree, count_bytes
+
+_PIECE_VALUES = 1 << 19  # How many are converted at once. They then stay in a CPU's cache.
+_PIECE_ROWS = 16  # A piece has a multiple of these, and so is whole panels.
+
+
+class Source(abc.ABC):
+    """A tensor on disk."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype | Format
+
+    @property
+    def nbytes(self) -> int:
+        """In memory, in its own dtype."""
+        return count_bytes(held_as(self, self.dtype))
+
+    @abc.abstractmethod
+    def rows(self, start: int, stop: int) -> Source:
+        """self[start:stop]"""
+
+    @abc.abstractmethod
+    def row(self, index: int) -> Source:
+        """self[index], of a stack of matrices."""
+
+    @abc.abstractmethod
+    def read(self) -> Weight:
+        """All of it, in its own dtype."""
+
+    def places(self, dtype: DType) -> tuple[Stored, ...]:
+        """Of the arrays that hold it in `dtype`, if they lie in files just so. Otherwise none."""
+        return ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored(Source):
+    """An array's place in a file."""
+
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.nbytes
+
+    def rows(self, start: int, stop: int) -> Self:
+        offset = self.offset + start * self.nbytes // self.shape[0]
+        return dataclasses.replace(self, offset=offset, shape=(stop - start, *self.shape[1:]))
+
+    def row(self, index: int) -> Self:
+        return dataclasses.replace(self.rows(index, index + 1), shape=self.shape[1:])
+
+    def fill(self, out: np.ndarray) -> np.ndarray:
+        with self.file.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(out.reshape(-1).view(np.uint8).data) != self.nbytes:
+                raise InputError(f"{self.file} was truncated while it was being read")
+        return out
+
+    def read(self) -> np.ndarray:
+        return self.fill(np.empty(self.shape, self.dtype))
+
+    def places(self, dtype: DType) -> tuple[Stored, ...]:
+        return () if isinstance(dtype, Format) or dtype != self.dtype else (self,)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, alignment: int = 64) -> np.ndarray:
+    """An unfilled array. At this alignment, JAX on CPU takes it over without a copy."""
+    size = math.prod(shape) * jnp.dtype(dtype).itemsize
+    raw = np.empty(size + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def empty_like(shapes: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: aligned_empty(leaf.shape, leaf.dtype), shapes)
+
+
+def read_into(out: PyTree, source: Source, index: tuple[slice, ...] = (slice(None),)) -> None:
+    """out[...] = source[index], in the dtype of `out`. A quantised `out` takes whole rows."""
+    if not source.shape:
+        out[...] = source.read()
+        return
+    first, last, _ = index[0].indices(source.shape[0])
+    if last - first < source.shape[0]:
+        source = source.rows(first, last)
+    arrays = jax.tree.leaves(out)
+    is_alike = out.shape == source.shape and all(array.flags.c_contiguous for array in arrays)
+    if is_alike and (places := source.places(out.dtype)):
+        for array, stored in zip(arrays, places, strict=True):
+            stored.fill(array)
+        return
+    step = _PIECE_ROWS * max(1, _PIECE_VALUES // (_PIECE_ROWS * math.prod(source.shape[1:])))
+    for start in range(0, len(out), step):
+        piece = converted(source.rows(start, min(start + step, len(out))).read(), out.dtype)
+        if not is_quantized(out):
+            out[start : start + step] = piece[:, *index[1:]]
+            continue
+        for array, own in zip(arrays, jax.tree.leaves(piece), strict=True):
+            array[start // out.dtype.panel :][: len(own)] = own

@@ -1,0 +1,86 @@
+"""How a kernel multiplies by a matrix of any dtype or format.
+
+Each kind of matrix has its own compiled product, which a kernel finds by number when it runs. So a
+kernel is compiled once, whatever its weights are and however they are mixed.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numba
+import numpy as np
+from jax.typing import DTypeLike
+
+from moe_jax.kernels.cpu import matmul, quantized
+from moe_jax.kernels.cpu.host import Address, find_function, numba_dtype, register_function
+from moe_jax.kernels.cpu.runtime import address, call_c, helper
+from moe_jax.quantization import Weight, is_quantized
+from moe_jax.quantization.layout import PANEL
+
+ARRAYS = 3  # A matrix has up to so many: its codes, scales and multipliers.
+
+_SLICE_VALUES = 1 << 18  # For a few tokens. Threads then finish within microseconds of each other.
+_FEW_TOKENS = 16
+_TASKS_PER_THREAD = 4
+
+type _Addresses = tuple[int, int, int]
+type Weights = tuple[np.ndarray, tuple[_Addresses, ...]]  # As a kernel gets them from `described`.
+type Matrix = tuple[int, int, _Addresses]  # Its product, its first row in a stack, and its arrays.
+
+
+def _product_number(weight: Weight, x_dtype: DTypeLike) -> int:
+    floats = numba.types.CPointer(numba.float32)
+    number = numba.int64
+    tokens = numba.types.CPointer(numba_dtype(x_dtype))
+    first = (floats, number, tokens, number, *[number] * 4, floats)
+    if is_quantized(weight):
+        signature = numba.void(*first, quantized.OfFormat(weight.dtype), *[number] * ARRAYS)
+        return register_function(quantized.product, signature)
+    values = numba.types.CPointer(numba_dtype(weight.dtype))
+    return register_function(matmul.product, numba.void(*first, number, values, number, number))
+
+
+def described(weights: Sequence[Weight], x_dtype: DTypeLike) -> tuple:
+    """The argument by which a kernel gets matrices, or stacks of them."""
+    table = []
+    addresses = []
+    for weight in weights:
+        rows = weight.shape[-2]
+        padding = -rows % PANEL if is_quantized(weight) else 0
+        table.append((_product_number(weight, x_dtype), rows + padding))
+        arrays = jax.tree.leaves(weight)
+        addresses.append(tuple(map(Address, (arrays + arrays[-1:] * ARRAYS)[:ARRAYS])))
+    return np.array(table, np.uint32), tuple(addresses)
+
+
+def scratch_for(depth: int) -> jax.ShapeDtypeStruct:
+    """What one thread needs for `multiply`."""
+    size = max(matmul.PRODUCT_SCRATCH_BYTES, quantized.scratch_bytes(depth))
+    return jax.ShapeDtypeStruct((size // 4,), jnp.float32)
+
+
+def slice_rows(all_rows: int, depth: int, tokens: int, threads: int) -> int:
+    """How many of some matrices' rows make a task. It is a power of two, of whole panels."""
+    rows = all_rows // (_TASKS_PER_THREAD * threads) if threads > 1 else 2 * all_rows
+    if tokens <= _FEW_TOKENS:
+        rows = min(rows, _SLICE_VALUES // depth)
+    return max(PANEL, 1 << rows.bit_length() >> 1)
+
+
+@helper
+def matrix_in(weights: Weights, which: int, index: int) -> Matrix:
+    """That of this index in a stack."""
+    table, addresses = weights
+    return find_function(table[which, 0]), index * np.int64(table[which, 1]), addresses[which]  # type: ignore[return-value]
+
+
+@helper
+def multiply(
+    out: np.ndarray, x: np.ndarray, matrix: Matrix, first: int, scratch: np.ndarray
+) -> None:
+    """out [T, N] = x [T, in] times the N rows from `first` on, which begins a panel."""
+    product, first_in_stack, arrays = matrix
+    places = (address(out), out.strides[0] // 4, address(x), x.strides[0] // x.itemsize)
+    sizes = (len(x), out.shape[1], x.shape[1], first_in_stack + first)
+    call_c(product, places + sizes + (address(scratch), 0) + arrays)
