@@ -1,6 +1,8 @@
 """Reads some weights or one expert of a checkpoint, and leaves the rest on disk."""
 
+import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -16,6 +18,8 @@ from moe_jax.model import Transformer
 from moe_jax.parallel.sharding import NO_MESH, placed
 from moe_jax.parameters import named_infos
 from moe_jax.trees import PyTree, named_leaves, with_leaves
+
+_MOST_THREADS = 8
 
 
 def one_after_another(file: Path, like: ExpertParams, offset: int = 0) -> tuple[Stored, ...]:
@@ -43,6 +47,15 @@ def _from_sources(sources: tuple[Source, ...], like: ExpertParams) -> ExpertPara
     for weight, source in zip(expert, sources, strict=True):
         read_into(weight, source)
     return expert
+
+
+def _read_ahead(
+    experts: Iterable[tuple[Source, ...]], like: ExpertParams
+) -> Iterator[ExpertParams]:
+    """On several threads, since converting them may take longer than reading."""
+    threads = min(_MOST_THREADS, os.process_cpu_count() or 1)
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(lambda own: _from_sources(own, like), experts, buffersize=2 * threads)
 
 
 class Pieces:
@@ -115,7 +128,7 @@ class Pieces:
         """Each of those experts' weights. A run's are read a layer at a time."""
         like = self.expert_likes[layer]
         if sources := self._sources(layer):
-            return (_from_sources(sources[expert], like) for expert in numbers)
+            return _read_ahead((sources[expert] for expert in numbers), like)
         names = self.expert_names(layer)
         stacks = jax.device_get(self.weights(names))
         return (with_leaves(like, (stacks[name][expert] for name in names)) for expert in numbers)

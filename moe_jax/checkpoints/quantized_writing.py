@@ -1,13 +1,10 @@
 """Writes a quantised model's folder, with only a few tensors in memory at any time."""
 
 import dataclasses
-import itertools
 import json
 import logging
-import os
 import shutil
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -23,6 +20,7 @@ from moe_jax.checkpoints.quantized_folder import (
 from moe_jax.checkpoints.tensors import WEIGHTS_FILE, header_for
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer
 from moe_jax.errors import require
+from moe_jax.files import replacing
 from moe_jax.kernels.conversion import converted
 from moe_jax.quantization import held_as, is_quantized
 from moe_jax.quantization.layout import PANEL
@@ -32,8 +30,6 @@ from moe_jax.trees import PyTree, count_bytes, map_leaves
 from moe_jax.units import size_text
 
 log = logging.getLogger(__name__)
-
-_MOST_THREADS = 8  # Each holds a tensor, or of a run, a layer's experts.
 
 
 def _as_stored(weight: PyTree) -> PyTree:
@@ -45,46 +41,39 @@ def _as_stored(weight: PyTree) -> PyTree:
     return held_as(weight, format) if is_shape else converted(weight, format)
 
 
-def _parts(pieces: Pieces) -> dict[str | int, dict[str, PyTree]]:
-    """The shapes of the file's arrays in order: by each dense parameter, and by each MoE layer."""
-    parts: dict[str | int, dict[str, PyTree]] = {
-        name: named_arrays(name, _as_stored(shape))
-        for name, shape in pieces.shapes.items()
-        if pieces.infos[name].role != "expert"
-    }
+def _dense_names(pieces: Pieces) -> list[str]:
+    return [name for name, info in pieces.infos.items() if info.role != "expert"]
+
+
+def _shapes(pieces: Pieces) -> dict[str, PyTree]:
+    """Of the file's arrays in order: the dense weights, and then one expert after another."""
+    shapes = {}
+    for name in _dense_names(pieces):
+        shapes |= named_arrays(name, _as_stored(pieces.shapes[name]))
     for layer, like in pieces.expert_likes.items():
         weights = list(zip(pieces.expert_names(layer), map(_as_stored, like), strict=True))
-        parts[layer] = {}
-        for expert, (name, weight) in itertools.product(
-            range(pieces.model.moe.num_experts), weights
-        ):
-            parts[layer] |= named_arrays(tensor_name(name).format(expert=expert), weight)
-    return parts
+        for expert in range(pieces.model.moe.num_experts):
+            for name, weight in weights:
+                shapes |= named_arrays(tensor_name(name).format(expert=expert), weight)
+    return shapes
+
+
+def _weights(pieces: Pieces) -> Iterator[PyTree]:
+    """In that order."""
+    yield from (pieces.weights([name]) for name in _dense_names(pieces))
+    for layer in pieces.expert_likes:
+        yield from pieces.experts(layer, range(pieces.model.moe.num_experts))
 
 
 def _write_weights(pieces: Pieces, path: Path) -> None:
-    parts = _parts(pieces)
-    header = header_for({name: shape for part in parts.values() for name, shape in part.items()})
-    *offsets, size = itertools.accumulate(map(count_bytes, parts.values()), initial=len(header))
+    shapes = _shapes(pieces)
+    size = count_bytes(shapes)
     has_room = shutil.disk_usage(path.parent).free > size
     require(has_room, f"the disk has no room for {size_text(size)} of weights")
     log.info("Writing %s of weights", size_text(size))
-    path.write_bytes(header)
-
-    def weights_of(part: str | int) -> Iterable[PyTree]:
-        if isinstance(part, str):
-            return [pieces.weights([part])]
-        return pieces.experts(part, range(pieces.model.moe.num_experts))
-
-    def write(part: str | int, offset: int) -> None:
-        with path.open("r+b") as file:
-            file.seek(offset)
-            file.writelines(as_bytes(map_leaves(_as_stored, own)) for own in weights_of(part))
-
-    with ThreadPoolExecutor(min(_MOST_THREADS, os.process_cpu_count() or 1)) as pool:
-        list(pool.map(write, parts, offsets))
-    with path.open("r+b") as file:  # The original may be deleted as soon as this returns.
-        os.fsync(file.fileno())
+    with replacing(path) as file:  # Which waits for the disk, so the original can then be deleted.
+        file.write(header_for(shapes))
+        file.writelines(as_bytes(map_leaves(_as_stored, own)) for own in _weights(pieces))
 
 
 def write_quantized(

@@ -35,7 +35,7 @@ def disk_speed(file):
     """Bytes a second of direct reads of one expert's size, from four threads."""
     size = 3 << 20
     descriptor = os.open(file, os.O_RDONLY | os.O_DIRECT)
-    starts = np.random.default_rng(0).permutation(file.stat().st_size // size).tolist()
+    starts = np.random.default_rng().permutation(file.stat().st_size // size)[:1000].tolist()
 
     def read(part):
         memory = aligned_empty((size,), np.uint8, 4096)

@@ -10,10 +10,10 @@ import dataclasses
 import itertools
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -164,8 +164,8 @@ def in_ours():
         "overlap": (experts[1:, :, :, None] == experts[:-1, :, None]).any(-1).mean(),
         "prefill_reads": (counts[1].bytes_read - counts[0].bytes_read) / file.stat().st_size,
         "read": (last.bytes_read - first.bytes_read) / half,
-        "disk": disk_speed(file),
-        "peak": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        "disk": max(disk_speed(file) for _ in range(3)),
+        "peak": 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]),
     }
 
 
@@ -187,14 +187,22 @@ def main():
     size = FILE.stat().st_size
     columns = "Prefill", "Decode", "Read a token", "Of the disk's limit", "Peak memory"
     row = table(f"Tokens a second for {size / 1e9:.1f} GB", "Free memory", "Engine", *columns)
-    for free in (size / 1.3, 8e9):
+    for free in (8e9, size / 1.3):
         own = with_free_memory(free, in_ours)
         speeds = f"{own['prefill']:.1f}", f"{own['decode']:.2f}"
         limit = f"{own['decode'] * own['read'] / own['disk']:.0%} of {own['disk'] / 1e9:.1f} GB/s"
         costs = f"{own['read'] / 1e6:.0f} MB", limit, f"{own['peak'] / 1e9:.1f} GB"
         row(f"{free / 1e9:.1f} GB", "moe-jax", *speeds, *costs)
-        peer = with_free_memory(free, in_llama_cpp)
-        row("", "llama.cpp", f"{peer['prefill']:.1f}", f"{peer['decode']:.2f}", "", "", "")
+    peer = with_free_memory(size / 1.3, in_llama_cpp)
+    row(
+        f"{size / 1.3e9:.1f} GB",
+        "llama.cpp",
+        f"{peer['prefill']:.1f}",
+        f"{peer['decode']:.2f}",
+        "",
+        "",
+        "",
+    )
     print(f"\nA token has {own['overlap']:.0%} of the last one's experts.")
     print(f"A prompt read {own['prefill_reads']:.2f} times the size of all experts.")
 

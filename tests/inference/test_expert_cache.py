@@ -176,10 +176,10 @@ def test_auto_takes_what_is_free(model_folder, monkeypatch):
         return load_for_engine(open_checkpoint(model_folder), expert_memory="auto").cache
 
     monkeypatch.setattr("moe_jax.offload.loading.working_bytes", lambda *_: 0)
-    monkeypatch.setattr("moe_jax.offload.budget._ALIGNMENT_BYTES", 4096)
+    monkeypatch.setattr("moe_jax.offload.budget._ALIGNMENT_BYTES", 6200)
     whole = sum(leaf.nbytes for leaf in jax.tree.leaves(moe_jax.load(model_folder)))
     assert cache_with(1.1 * whole) is None
-    assert not cache_with(1.04 * whole).holds_all
+    assert not cache_with(1.048 * whole).holds_all
     with pytest.raises(InputError, match="with its experts on disk"):
         cache_with(0.7 * whole)
 

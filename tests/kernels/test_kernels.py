@@ -13,9 +13,12 @@ import pytest
 from helpers import ROOT, assert_close, layer_case, random_choices, reference, run, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from paged_cases import CASES as PAGED_CASES
+from paged_cases import paged_case
 
 from moe_jax.experts.apply import apply_experts, backend_passes, run_layer
 from moe_jax.kernels.cpu import linear, scalar, team
+from moe_jax.model.mixers.paged import paged_attention
 
 
 def test_exp_has_float32_precision():
@@ -108,3 +111,13 @@ for rows in (2, 40):
     environment = os.environ | older | {"NUMBA_NUM_THREADS": "5"}
     result = run([sys.executable, "-c", program], env=environment, cwd=ROOT / "tests")
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.usefixtures("nan_in_new_memory")
+@pytest.mark.parametrize("name", PAGED_CASES)
+def test_paged_attention_with_each_tokens_pages_split_between_threads(name, monkeypatch):
+    monkeypatch.setattr("moe_jax.kernels.cpu.team.THREADS", 5)
+    (q, state, places), window, expected = paged_case(*PAGED_CASES[name])
+    q, state = jax.tree.map(np.float32, (q, state))
+    y = jax.jit(lambda *own: paged_attention(*own, window, "cpu"))(q, state, places)
+    assert_close(y, expected)

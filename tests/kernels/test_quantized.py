@@ -106,7 +106,7 @@ for name in sys.argv[3:]:
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it stands in for other x86 processors")
 @pytest.mark.parametrize("processor", [("16", "vnni"), ("4", "plain")], ids=" ".join)
 def test_other_processors_with_their_instruction_spelled_out(processor, tmp_path):
-    command = [sys.executable, "-c", OTHER_PROCESSOR, *processor, "int4", "int8", "q6_k"]
+    command = [sys.executable, "-c", OTHER_PROCESSOR, *processor, "int4", "iq4_nl", "q6_k"]
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     result = run(command, env=environment, cwd=ROOT / "tests")
     assert result.returncode == 0, result.stderr

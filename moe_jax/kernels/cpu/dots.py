@@ -209,6 +209,9 @@ def dot_for(format: Format) -> Dot:
     levels = format.table or range(first, first + 2**format.bits)
     lowest = min(levels)
     highest = max(levels)
+    # Coarse activations would add as much error as int8's own weights have.
+    if format.block is None and _MULTIPLY_SHORTS:
+        return _Shorts()
     if _HAS_VNNI or _HAS_SDOT:
         return _Bytes(lowest)
     if _MULTIPLY_BYTES and highest - lowest < 128:
