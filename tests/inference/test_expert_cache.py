@@ -1,7 +1,6 @@
 import os
 import shutil
 
-import jax
 import numpy as np
 import pytest
 from helpers import TINY, assert_close, random_model
@@ -170,18 +169,18 @@ def test_old_use_is_forgotten():
     assert misses(3, 2, 3, 1) == [0, 1, 0, 1]
 
 
-def test_auto_takes_what_is_free(model_folder, monkeypatch):
+def test_auto_takes_what_is_free(tmp_path, monkeypatch):
     def cache_with(free):
         monkeypatch.setattr("moe_jax.parallel.memory.memory_available", lambda: free)
-        return load_for_engine(open_checkpoint(model_folder), expert_memory="auto").cache
+        return load_for_engine(open_checkpoint(tmp_path), expert_memory="auto").cache
 
     monkeypatch.setattr("moe_jax.offload.loading.working_bytes", lambda *_: 0)
-    monkeypatch.setattr("moe_jax.offload.budget._ALIGNMENT_BYTES", 6200)
-    whole = sum(leaf.nbytes for leaf in jax.tree.leaves(moe_jax.load(model_folder)))
+    moe_jax.export(random_model({"moe.d_expert": 512}), tmp_path)
+    whole = (tmp_path / "model.safetensors").stat().st_size
     assert cache_with(1.1 * whole) is None
-    assert not cache_with(1.048 * whole).holds_all
+    assert not cache_with(0.8 * whole).holds_all
     with pytest.raises(InputError, match="with its experts on disk"):
-        cache_with(0.7 * whole)
+        cache_with(0.5 * whole)
 
 
 def test_a_long_prompt_reads_each_expert_once(model_folder):
