@@ -29,7 +29,8 @@ EXPERTS = 128
 EXPERT_WIDTH = 768
 VOCABULARY = 151936
 PROMPT = 512
-STEPS = 96
+STEPS = 64
+UNTIMED_STEPS = 24
 SIMILARITY = 0.85  # Of neighbouring tokens' embeddings.
 
 
@@ -146,7 +147,7 @@ def in_ours():
     def prefill(tokens):
         for earlier in sequences:
             engine.finish(earlier, "stop")
-        sequences.append(Sequence(tokens.tolist(), Sampling(max_tokens=STEPS + 2)))
+        sequences.append(Sequence(tokens.tolist(), Sampling(max_tokens=2 * STEPS)))
         sequences[-1].records_experts = True
         engine.add(sequences[-1])
         step()
@@ -156,14 +157,16 @@ def in_ours():
         step()
 
     speeds = timed(prefill, decode)
-    half = STEPS // 2
-    first, last = counts[-1 - half], counts[-1]
+    cache.predictor = None  # Without guesses, what is read is what was missed.
+    for token in range(PROMPT + STEPS, PROMPT + STEPS + UNTIMED_STEPS):
+        decode(token)
+    first, last = counts[-1 - UNTIMED_STEPS], counts[-1]
     experts = np.array(sequences[-1].experts)
     file = cache.files.places[0][0].file
     return speeds | {
         "overlap": (experts[1:, :, :, None] == experts[:-1, :, None]).any(-1).mean(),
         "prefill_reads": (counts[1].bytes_read - counts[0].bytes_read) / file.stat().st_size,
-        "read": (last.bytes_read - first.bytes_read) / half,
+        "read": (last.bytes_read - first.bytes_read) / UNTIMED_STEPS,
         "disk": max(disk_speed(file) for _ in range(3)),
         "peak": 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]),
     }
@@ -185,7 +188,7 @@ def main():
         CACHE.mkdir(parents=True, exist_ok=True)
         write_model()
     size = FILE.stat().st_size
-    columns = "Prefill", "Decode", "Read a token", "Of the disk's limit", "Peak memory"
+    columns = "Prefill", "Decode", "Missed a token", "Of the disk's limit", "Peak memory"
     row = table(f"Tokens a second for {size / 1e9:.1f} GB", "Free memory", "Engine", *columns)
     for free in (8e9, size / 1.3):
         own = with_free_memory(free, in_ours)
