@@ -90,6 +90,18 @@ def check_new_folder(path: str | Path) -> Path:
     return path
 
 
+def _sync(path: Path) -> None:
+    """Waits until a file, or a folder's names, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot do it for a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
 def _move_into(path: Path, finished: Path) -> None:
     if not path.exists():
         finished.rename(path)
@@ -114,11 +126,14 @@ def new_folder(path: str | Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        for own in (*partial.rglob("*"), partial):
+            _sync(own)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
     try:
         _move_into(path, partial)
+        _sync(parent)
     except OSError as error:
         raise RunError(
             f"cannot move the result to {path}: {first_line(error)}. It is kept in {partial}"

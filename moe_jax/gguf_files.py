@@ -15,11 +15,12 @@ from moe_jax.gguf_header import Header, all_parts, read_header
 class GgufFiles(NamedTuple):
     headers: dict[Path, Header]  # By file. The first has the metadata.
     commit: str | None = None  # If it is from the hub.
+    is_local: bool = True  # Otherwise only the headers have been downloaded.
 
 
 def names_gguf(source: str | Path) -> bool:
     is_named_so = is_gguf(source) or is_gguf(hub.split_revision(str(source))[0])
-    return is_named_so and not local_path(source).is_dir()
+    return is_named_so and not hub.model_path(source).is_dir()
 
 
 @functools.lru_cache(4)  # A model and its tokenizer are read one after the other.
@@ -45,13 +46,18 @@ def find_gguf(source: str | Path, download: bool = True) -> GgufFiles:
     if path.exists() or not on_hub or Path(Path(name).parts[0]).exists():
         return GgufFiles(_local(path))
     repository, file = on_hub.groups()
-    if not download and not hub.is_cached(repository, revision, all_parts(file)):
+    parts = all_parts(file)
+    folder: Path | None
+    if download:
+        folder = hub.fetch_files(source, repository, revision, parts)
+    else:
+        folder = hub.cached_folder(repository, revision, parts)
+    if folder is None:
         headers = {}
-        for part in all_parts(file):
+        for part in parts:
             with hub.reading(source, repository, revision, part) as stream:
                 headers[Path(part)] = read_header(stream, str(source))
-        return GgufFiles(headers)
-    folder = hub.fetch_files(source, repository, revision, all_parts(file))
+        return GgufFiles(headers, is_local=False)
     if not (folder / file).exists():
         raise InputError(f"{repository} on the Hugging Face hub has no file {file}")
     return GgufFiles(_local(folder / file), folder.name)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from moe_jax.errors import InputError, first_line, import_extra
+from moe_jax.errors import InputError, first_line, import_extra, require
 from moe_jax.files import local_path
 
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
@@ -17,6 +17,14 @@ _SMALL_FILES = [
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "*.jinja"),
     *("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"),
 ]
+
+
+_SPELLING = "a hub name is written OWNER/MODEL, and a GGUF file's OWNER/MODEL/FILE.gguf"
+
+
+def model_path(source: str | Path) -> Path:
+    require(not str(source).startswith("https:"), f"{source} is a URL; {_SPELLING}")
+    return local_path(source)
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -31,14 +39,15 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
 
 
 def _not_given(source: str | Path, error: Exception) -> InputError:
+    kind = "file" if ".gguf" in str(source).lower() else "folder"
     return InputError(
-        f"{source} is no folder, and the Hugging Face hub did not give it: {first_line(error)}"
+        f"{source} is no {kind}, and the Hugging Face hub did not give it: {first_line(error)}"
     )
 
 
 def find_folder(source: str | Path) -> Path:
     """A local folder as it is. Of a hub model, the folder with its config and tokenizer."""
-    path = local_path(source)
+    path = model_path(source)
     if source and path.is_dir():
         return path
     if source and path.exists():
@@ -46,7 +55,7 @@ def find_folder(source: str | Path) -> Path:
     repository, revision = split_revision(str(source))
     # A mistyped path such as runs/mien should not be sent to the hub.
     if not re.fullmatch(REPOSITORY, repository) or Path(repository).parent.exists():
-        raise InputError(f"there is no folder {str(source)!r} (a hub name is written OWNER/MODEL)")
+        raise InputError(f"there is no folder {str(source)!r} ({_SPELLING})")
     hub = import_extra("huggingface_hub", "hf")
     try:
         # Only the weights take long enough for a progress bar.
@@ -84,10 +93,13 @@ def fetch_files(
         raise _not_given(source, error) from None
 
 
-def is_cached(repository: str, revision: str | None, files: list[str]) -> bool:
+def cached_folder(repository: str, revision: str | None, files: list[str]) -> Path | None:
+    """The folder of the commit, if all of those files have been downloaded before."""
     hub = import_extra("huggingface_hub", "hf")
-    found = (hub.try_to_load_from_cache(repository, file, revision=revision) for file in files)
-    return all(isinstance(path, str) for path in found)
+    found = [hub.try_to_load_from_cache(repository, file, revision=revision) for file in files]
+    if not all(isinstance(path, str) for path in found):
+        return None
+    return Path(found[0]).parents[files[0].count("/")]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moe_jax.checkpoints.dtypes import DTypes, is_low_precision
+from moe_jax.checkpoints.dtypes import DTypes, held_in, is_low_precision, main_dtype
 from moe_jax.checkpoints.hf_config import from_transformers
 from moe_jax.checkpoints.hf_quantized import quantization_of, quantized_roles
 from moe_jax.checkpoints.loading import read_config
@@ -15,6 +15,7 @@ from moe_jax.model import model_shapes
 from moe_jax.parameters import named_infos
 from moe_jax.schema import Fields, flatten
 from moe_jax.training.start import model_fields, settle
+from moe_jax.trees import named_leaves
 
 _USUAL_LENGTH = 2048
 
@@ -29,7 +30,8 @@ def _published(source: str, values: Fields) -> tuple[ModelConfig, MoEConfig, str
     if QUANTIZED_KEY in values:
         model, moe, matrices, _ = QuantizedConfig.from_json(values, source)
         formats = {name: own.dtype for name, own in matrices.items()}
-        return model, moe, min(formats.values(), key=lambda own: own.bits).name, formats
+        held = held_in(model_shapes(model, moe), None, formats)
+        return model, moe, main_dtype(named_leaves(held).values()), formats
     _, model, moe = from_transformers(values)
     dtype = str(values.get("dtype") or values.get("torch_dtype") or "float32")
     if not (format := quantization_of(values)):

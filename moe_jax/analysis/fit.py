@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_jax.model import Transformer
-from moe_jax.offload.budget import least_budget, room_for_experts, working_bytes
+from moe_jax.model.counts import expert_bytes
+from moe_jax.offload.budget import memory_for, room_for_experts, working_bytes
 from moe_jax.parameters import named_infos
 from moe_jax.schema import Fields
 from moe_jax.trees import count_bytes, named_leaves
@@ -45,19 +46,21 @@ def on_machine(served: Transformer, machine: Machine) -> Fields:
     experts = sum(size for name, size in sizes.items() if infos[name].role == "expert")
     dense = sum(sizes.values()) - experts
     budget = room_for_experts(machine.memory, dense, working_bytes(served))
-    is_whole = budget >= experts
-    fits = is_whole or (experts > 0 and budget >= least_budget(served))
+    fits_whole = budget >= experts
+    least = served.moe.num_experts * expert_bytes(served)
+    fits = fits_whole or (experts > 0 and budget >= least)
 
     used_experts = experts * served.moe.top_k / served.moe.num_experts
     only_looked_up = 0 if served.head is None else sizes["embedding"]
     read = dense - only_looked_up + used_experts
-    hit_rate = 1.0 if is_whole else (max(budget, 0) / max(experts, 1)) ** _LOCALITY
+    hit_rate = 1.0 if fits_whole else (max(budget, 0) / max(experts, 1)) ** _LOCALITY
     from_disk = (1 - hit_rate) * used_experts
     seconds = read / machine.memory_speed + from_disk / machine.disk_speed
     return {
         **{name: round(value) for name, value in machine._asdict().items()},
-        "fits": "whole" if is_whole else "with the expert cache" if fits else "no",
-        "expert_memory": budget if fits and not is_whole else None,
+        "fits": "whole" if fits_whole else "with the expert cache" if fits else "no",
+        "least_memory": round(memory_for(least, dense, working_bytes(served))),
+        "expert_memory": budget if fits and not fits_whole else None,
         "bytes_read_per_token": round(read),
         "disk_bytes_per_token": round(from_disk) if fits else None,
         "tokens_per_second": 1 / seconds if fits else None,

@@ -9,12 +9,11 @@ from jax.sharding import AbstractMesh
 
 from moe_jax.analysis.fit import Machine, on_machine
 from moe_jax.checkpoints.dtypes import (
-    FLOATS,
-    QUANTIZED,
     DTypes,
     dtype_name,
     held_in,
     is_low_precision,
+    main_dtype,
 )
 from moe_jax.config import Config
 from moe_jax.experts.forms import expert_form
@@ -151,7 +150,7 @@ def _on_serving_mesh(served: Transformer, mesh: AbstractMesh, load: np.ndarray |
 
 def plan(
     config: Config,
-    dtype: str,
+    dtype: str | None,
     *,
     stored: DTypes | None = None,
     machine: Machine | None = None,
@@ -165,7 +164,7 @@ def plan(
 
     Args:
         config: the model, the mesh and the batch.
-        dtype: of the weights in serving.
+        dtype: of the weights in serving, or None to keep them as they are `stored`.
         stored: what a quantised checkpoint has each weight in.
         machine: whose CPU might serve it.
         device_memory: of one device.
@@ -180,8 +179,9 @@ def plan(
     moe = config.moe
     state = state_shapes(config, mesh)
     gradients = gradient_shapes(config, state.model, mesh)
-    is_as_stored = stored and dtype not in FLOATS + QUANTIZED
-    served = held_in(state.model, None if is_as_stored else dtype_name(dtype), stored)
+    served = held_in(state.model, dtype and dtype_name(dtype), stored)
+    if stored or not dtype:  # What is quantised may stay as it is.
+        dtype = main_dtype(named_leaves(served).values())
     total, active = count_parameters(state.model)
     flops = flops_per_token(state.model, config.data.seq_len)
     training = {

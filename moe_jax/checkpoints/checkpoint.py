@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from moe_jax.checkpoints.dtypes import DTypes
+from moe_jax.checkpoints.dtypes import DTypes, main_dtype
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import require
 from moe_jax.kernels.conversion import converted
@@ -71,8 +71,8 @@ class InMemory(Checkpoint):
             "this model's experts are in a cache or spread over a mesh; give its folder or name",
         )
         self._leaves = named_leaves(model)
-        quantised = (leaf for leaf in self._leaves.values() if is_quantized(leaf))
-        dtype = next(quantised, model.embedding).dtype.name
+        quantised = list(filter(is_quantized, self._leaves.values()))
+        dtype = main_dtype(quantised or [model.embedding])
         super().__init__(name="the model in memory", model=model.config, moe=model.moe, dtype=dtype)
         self.fill_like(model)
 

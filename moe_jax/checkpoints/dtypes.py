@@ -1,6 +1,8 @@
 """Which dtype or format each of a model's weights is held in."""
 
-from collections.abc import Mapping
+import collections
+import math
+from collections.abc import Iterable, Mapping
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -10,7 +12,7 @@ from moe_jax.kernels.backends import target_platform
 from moe_jax.model import Transformer
 from moe_jax.parameters import ParamInfo, named_infos
 from moe_jax.quantization import FORMATS, INT4, INT8, DType, Format, held_as
-from moe_jax.trees import named_leaves, with_leaves
+from moe_jax.trees import PyTree, named_leaves, with_leaves
 
 FLOATS = ("float32", "bfloat16", "float16")
 QUANTIZED = ("int8", "int4")
@@ -29,6 +31,15 @@ def dtype_name(dtype: DTypeLike) -> str:
 def is_low_precision(name: str) -> bool:
     """Whether, off the CPU, weights of this dtype or format meet bfloat16 activations."""
     return name == "bfloat16" or name in FORMATS
+
+
+def main_dtype(weights: Iterable[PyTree]) -> str:
+    """The name of the format that most weights are in, or without any, of the float."""
+    counts: collections.Counter[tuple[bool, str]] = collections.Counter()
+    for weight in weights:
+        counts[isinstance(weight.dtype, Format), weight.dtype.name] += math.prod(weight.shape)
+    _, name = max(counts, key=lambda key: (key[0], counts[key]), default=(False, "float32"))
+    return name.replace("float64", "float32")
 
 
 def dtypes_of(model: Transformer) -> DTypes:

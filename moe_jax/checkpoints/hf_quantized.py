@@ -6,7 +6,7 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.checkpoints.sources import Source, Stored
+from moe_jax.checkpoints.sources import Stored, TensorSource
 from moe_jax.checkpoints.tensors import FLOAT_DTYPES
 from moe_jax.errors import InputError, require
 from moe_jax.parameters import Role
@@ -37,7 +37,8 @@ def quantization_of(config: Fields) -> Format | None:
         case {"format": "mxfp4-pack-quantized"} as own if not own.get("transform_config"):
             return _MXFP4
         case {"quant_method": "fp8"} as own:
-            name = f"fp8 in blocks of {own.get('weight_block_size')}"
+            size = own.get("weight_block_size")
+            name = f"fp8 in blocks of {size}" if size else "fp8 without blocks"
         case {"quant_method": "compressed-tensors"} as own:
             name = f"compressed-tensors' {own.get('format')}"
         case {"quant_method": method}:
@@ -56,7 +57,7 @@ def quantized_roles(config: Fields) -> tuple[Role, ...]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Fp8(Source):
+class _Fp8(TensorSource):
     codes: Stored
     scales: Stored
     first_row: int = 0  # Of the codes, in the matrix that the scales are for.
@@ -67,10 +68,11 @@ class _Fp8(Source):
         return self.codes.shape
 
     @property
-    def is_whole(self) -> bool:
+    def is_consistent(self) -> bool:
         *stack, rows, columns = self.shape
         blocks = (*stack, -(-rows // _FP8_BLOCK), -(-columns // _FP8_BLOCK))
-        return self.codes.dtype == jnp.float8_e4m3fn and self.scales.shape == blocks
+        are_floats = jnp.issubdtype(self.scales.dtype, jnp.floating)
+        return self.codes.dtype == jnp.float8_e4m3fn and are_floats and self.scales.shape == blocks
 
     def rows(self, start: int, stop: int) -> Self:
         return type(self)(self.codes.rows(start, stop), self.scales, self.first_row + start)
@@ -87,7 +89,7 @@ class _Fp8(Source):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Mxfp4(Source):
+class _Mxfp4(TensorSource):
     codes: Stored  # Two neighbours in a byte, the first in its low bits.
     scales: Stored
     dtype = _MXFP4
@@ -97,7 +99,7 @@ class _Mxfp4(Source):
         return (*self.scales.shape[:-1], self.scales.shape[-1] * STEP)
 
     @property
-    def is_whole(self) -> bool:
+    def is_consistent(self) -> bool:
         *rows, groups = self.scales.shape
         fits = self.codes.shape in ((*rows, groups, STEP // 2), (*rows, groups * STEP // 2))
         return fits and self.codes.dtype == np.uint8 and self.scales.dtype.itemsize == 1
@@ -116,10 +118,10 @@ class _Mxfp4(Source):
         return from_panels(_MXFP4, (rows, columns), pack(as_words(codes), _MXFP4.bits), scales)
 
 
-def joined_tensors(stored: dict[str, Stored], format: Format | None) -> dict[str, Source]:
+def joined_tensors(stored: dict[str, Stored], format: Format | None) -> dict[str, TensorSource]:
     """With each matrix's codes and scales as one tensor, under the name that floats would have."""
     rest = dict(stored)
-    joined: dict[str, Source] = {}
+    joined: dict[str, TensorSource] = {}
     for codes, scales, plain in _ENDINGS[format] if format else ():
         for stem in (name.removesuffix(scales) for name in stored if name.endswith(scales)):
             file = rest[stem + scales].file
@@ -127,7 +129,7 @@ def joined_tensors(stored: dict[str, Stored], format: Format | None) -> dict[str
             pair = rest.pop(stem + codes), rest.pop(stem + scales)
             tensor = _Fp8(*pair) if format == _FP8 else _Mxfp4(*pair)
             require(
-                len(pair[0].shape) > 1 and len(pair[1].shape) > 1 and tensor.is_whole,
+                len(pair[0].shape) > 1 and len(pair[1].shape) > 1 and tensor.is_consistent,
                 f"{file} is damaged: {stem + codes} and its scales are not {format}",
             )
             joined[stem + plain] = tensor

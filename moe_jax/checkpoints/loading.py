@@ -135,9 +135,7 @@ def _dtype_name(checkpoint: Checkpoint, dtype: DTypeLike | None) -> str:
 
 def require_floats(checkpoint: Checkpoint, dtype: DTypeLike | None, job: str) -> None:
     name = _dtype_name(checkpoint, dtype)
-    advice = "choose it where the model is run"
-    if dtype is None:
-        advice = "dtype bfloat16 or float32 dequantises the model as it is loaded"
+    advice = "load the model with --dtype=bfloat16, or in Python dtype='bfloat16'"
     require(name not in FORMATS, f"{job} needs float weights, not {name}; {advice}")
 
 
@@ -146,10 +144,8 @@ def planned(
 ) -> Transformer:
     """The model that `load` would give, as shapes with their dtypes and shardings."""
     name = _dtype_name(checkpoint, dtype)
-    is_quantized = name in FORMATS
-    require(
-        not is_quantized or mesh.size <= 1, f"{name} needs one device, or the mesh= of inference"
-    )
+    has_format = name in FORMATS
+    require(not has_format or mesh.size <= 1, f"{name} needs one device, or the mesh= of inference")
     trained_so = dtype is None and checkpoint.model.dtype == "bfloat16"
     # A CPU gains little from 16-bit activations, and they change which experts are chosen.
     in_bfloat16 = (is_low_precision(name) or trained_so) and target_platform() != "cpu"
@@ -159,7 +155,7 @@ def planned(
     else:
         shapes = with_moe_settings(checkpoint.like, backend=checkpoint.moe.backend)
         shapes.config = config
-    if is_quantized:
+    if has_format:
         shapes = held_in(shapes, None if dtype is None else name, checkpoint.dtypes(shapes))
     else:
         shapes = held_in(shapes, name)

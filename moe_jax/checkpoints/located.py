@@ -1,10 +1,8 @@
 """A checkpoint of named tensors that can be read in parts, each device reading only its own."""
 
 import abc
-import collections
 import dataclasses
 import functools
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -13,7 +11,7 @@ import numpy as np
 
 from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.families import Tensor
-from moe_jax.checkpoints.sources import Source, aligned_empty, empty_like, read_into
+from moe_jax.checkpoints.sources import TensorSource, aligned_empty, empty_like, read_into
 from moe_jax.errors import InputError, require
 from moe_jax.model import Transformer, model_shapes
 from moe_jax.parameters import ParamInfo, named_infos
@@ -26,9 +24,9 @@ _READERS = 4
 class Location(NamedTuple):
     """Where one of our parameters lies: as one tensor, or as one for each expert."""
 
-    whole: Source | None = None
+    whole: TensorSource | None = None
     transposed: bool = False
-    by_expert: tuple[Source, ...] = ()
+    by_expert: tuple[TensorSource, ...] = ()
 
     @property
     def dtype(self) -> np.dtype | Format:
@@ -62,20 +60,11 @@ class Location(NamedTuple):
         return jax.device_put(out, shardings_of(like))
 
 
-def main_dtype(tensors: Iterable[Source]) -> str:
-    """The name of the format that most bytes are in, or without any, of the float."""
-    sizes: collections.Counter[tuple[bool, str]] = collections.Counter()
-    for tensor in tensors:
-        sizes[isinstance(tensor.dtype, Format), tensor.dtype.name] += tensor.nbytes
-    _, name = max(sizes, key=lambda key: (key[0], sizes[key]), default=(False, "float32"))
-    return name.replace("float64", "float32")
-
-
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Located(Checkpoint):
     """A subclass finds the tensors, and says which of them holds each parameter."""
 
-    tensors: dict[str, Source] = dataclasses.field(repr=False)
+    tensors: dict[str, TensorSource] = dataclasses.field(repr=False)
     _locations: dict[str, Location] = dataclasses.field(default_factory=dict, repr=False)
 
     @abc.abstractmethod
@@ -85,7 +74,7 @@ class Located(Checkpoint):
     def _locate(
         self, parameter: str, shape: tuple[int, ...], info: ParamInfo, unused: set[str]
     ) -> Location:
-        def take(name: str, shape: tuple[int, ...]) -> Source:
+        def take(name: str, shape: tuple[int, ...]) -> TensorSource:
             if name not in self.tensors:
                 raise InputError(f"{self.name} is missing the tensor {name}")
             source = self.tensors[name]

@@ -12,7 +12,7 @@ from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.dtypes import dtypes_of, held_in
 from moe_jax.checkpoints.loading import planned
 from moe_jax.checkpoints.located import Located
-from moe_jax.checkpoints.sources import Source, Stored, empty_like, read_into
+from moe_jax.checkpoints.sources import Stored, TensorSource, empty_like, read_into
 from moe_jax.experts import ExpertParams
 from moe_jax.model import Transformer
 from moe_jax.parallel.sharding import NO_MESH, placed
@@ -42,7 +42,7 @@ def read_expert(file: Path, like: ExpertParams) -> ExpertParams:
     return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
 
-def _from_sources(sources: tuple[Source, ...], like: ExpertParams) -> ExpertParams:
+def _from_sources(sources: tuple[TensorSource, ...], like: ExpertParams) -> ExpertParams:
     expert = empty_like(like)
     for weight, source in zip(expert, sources, strict=True):
         read_into(weight, source)
@@ -50,7 +50,7 @@ def _from_sources(sources: tuple[Source, ...], like: ExpertParams) -> ExpertPara
 
 
 def _read_ahead(
-    experts: Iterable[tuple[Source, ...]], like: ExpertParams
+    experts: Iterable[tuple[TensorSource, ...]], like: ExpertParams
 ) -> Iterator[ExpertParams]:
     """On several threads, since converting them may take longer than reading."""
     threads = min(_MOST_THREADS, os.process_cpu_count() or 1)
@@ -100,6 +100,12 @@ class Pieces:
         infos = self.infos.items()
         return [name for name, info in infos if info.role != "expert" and not info.training_only]
 
+    @property
+    def distinct_expert_likes(self) -> list[ExpertParams]:
+        """One for each way in which a layer's formats are mixed."""
+        likes = self.expert_likes.values()
+        return list({jax.tree.structure(like): like for like in likes}.values())
+
     def expert_names(self, layer: int) -> list[str]:
         names = self.model.moe_layers[layer].experts.params.arrays
         return [f"blocks.{layer}.ffn.experts.{name}" for name in names]
@@ -108,7 +114,7 @@ class Pieces:
         with jax.set_mesh(None):
             return self.checkpoint.read({name: self.shapes[name] for name in names})
 
-    def _sources(self, layer: int) -> list[tuple[Source, ...]]:
+    def _sources(self, layer: int) -> list[tuple[TensorSource, ...]]:
         """Of each expert's weights. A run has none that can be read one by one."""
         if not self._locations:
             return []

@@ -6,17 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from moe_jax import hub
+from moe_jax.checkpoints.dtypes import main_dtype
 from moe_jax.checkpoints.families import Tensor
 from moe_jax.checkpoints.hf_config import from_transformers, read_generation_settings
 from moe_jax.checkpoints.hf_quantized import joined_tensors, quantization_of
-from moe_jax.checkpoints.located import Located, main_dtype
-from moe_jax.checkpoints.sources import Source, read_into
+from moe_jax.checkpoints.located import Located
+from moe_jax.checkpoints.sources import TensorSource, read_into
 from moe_jax.checkpoints.tensors import find_tensors, weight_files
 from moe_jax.errors import InputError
 from moe_jax.schema import Fields
 
 
-def _same_values(a: Source, b: Source) -> bool:
+def _same_values(a: TensorSource, b: TensorSource) -> bool:
     if a.shape != b.shape or len(a.shape) != 2:
         return False
     for start in range(0, a.shape[0], 1024):

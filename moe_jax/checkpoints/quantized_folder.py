@@ -13,10 +13,11 @@ import jax
 import numpy as np
 
 from moe_jax import hub
+from moe_jax.checkpoints.dtypes import main_dtype
 from moe_jax.checkpoints.families import Tensor
 from moe_jax.checkpoints.hf_config import check_limits, read_generation_settings
-from moe_jax.checkpoints.located import Located, main_dtype
-from moe_jax.checkpoints.sources import Source, Stored
+from moe_jax.checkpoints.located import Located
+from moe_jax.checkpoints.sources import Stored, TensorSource
 from moe_jax.checkpoints.tensors import WEIGHTS_FILE, find_tensors
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import InputError, first_line, require
@@ -77,7 +78,7 @@ def named_arrays(name: str, weight: PyTree) -> dict[str, PyTree]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Panels(Source):
+class _Panels(TensorSource):
     """Some rows of a quantised matrix whose arrays are `Stored`."""
 
     matrix: Quantized
@@ -111,10 +112,12 @@ class _Panels(Source):
         return tuple(jax.tree.leaves(self.matrix)) if is_alike else ()
 
 
-def _joined(stored: dict[str, Stored], config: QuantizedConfig, file: Path) -> dict[str, Source]:
+def _joined(
+    stored: dict[str, Stored], config: QuantizedConfig, file: Path
+) -> dict[str, TensorSource]:
     """With each quantised matrix's arrays as one tensor."""
     rest = dict(stored)
-    joined: dict[str, Source] = {}
+    joined: dict[str, TensorSource] = {}
     for parameter, like in config.matrices.items():
         pattern = tensor_name(parameter)
         for expert in range(config.moe.num_experts if pattern != parameter else 1):

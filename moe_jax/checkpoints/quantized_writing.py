@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from moe_jax.checkpoints.hf_config import write_generation_settings
 from moe_jax.checkpoints.pieces import Pieces, as_bytes
@@ -20,13 +21,12 @@ from moe_jax.checkpoints.quantized_folder import (
 from moe_jax.checkpoints.tensors import WEIGHTS_FILE, header_for
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer
 from moe_jax.errors import require
-from moe_jax.files import replacing
 from moe_jax.kernels.conversion import converted
 from moe_jax.quantization import held_as, is_quantized
 from moe_jax.quantization.layout import PANEL
 from moe_jax.registry import with_default_arguments
 from moe_jax.schema import Fields
-from moe_jax.trees import PyTree, count_bytes, map_leaves
+from moe_jax.trees import PyTree, count_bytes, map_leaves, named_leaves
 from moe_jax.units import size_text
 
 log = logging.getLogger(__name__)
@@ -41,14 +41,14 @@ def _as_stored(weight: PyTree) -> PyTree:
     return held_as(weight, format) if is_shape else converted(weight, format)
 
 
-def _dense_names(pieces: Pieces) -> list[str]:
+def _non_expert_names(pieces: Pieces) -> list[str]:
     return [name for name, info in pieces.infos.items() if info.role != "expert"]
 
 
 def _shapes(pieces: Pieces) -> dict[str, PyTree]:
     """Of the file's arrays in order: the dense weights, and then one expert after another."""
     shapes = {}
-    for name in _dense_names(pieces):
+    for name in _non_expert_names(pieces):
         shapes |= named_arrays(name, _as_stored(pieces.shapes[name]))
     for layer, like in pieces.expert_likes.items():
         weights = list(zip(pieces.expert_names(layer), map(_as_stored, like), strict=True))
@@ -58,11 +58,22 @@ def _shapes(pieces: Pieces) -> dict[str, PyTree]:
     return shapes
 
 
-def _weights(pieces: Pieces) -> Iterator[PyTree]:
+def _as_checked_bytes(weights: PyTree, name: str) -> bytes:
+    scales = (own.scales for own in named_leaves(weights).values() if is_quantized(own))
+    require(
+        all(np.isfinite(np.asarray(own, np.float32)).all() for own in scales),
+        f"{name} has weights that are not finite, or are too large to quantise",
+    )
+    return as_bytes(map_leaves(_as_stored, weights))
+
+
+def _contents(pieces: Pieces) -> Iterator[bytes]:
     """In that order."""
-    yield from (pieces.weights([name]) for name in _dense_names(pieces))
+    for name in _non_expert_names(pieces):
+        yield _as_checked_bytes(pieces.weights([name]), name)
     for layer in pieces.expert_likes:
-        yield from pieces.experts(layer, range(pieces.model.moe.num_experts))
+        for number, expert in enumerate(pieces.experts(layer, range(pieces.model.moe.num_experts))):
+            yield _as_checked_bytes(expert, f"expert {number} of layer {layer}")
 
 
 def _write_weights(pieces: Pieces, path: Path) -> None:
@@ -71,9 +82,9 @@ def _write_weights(pieces: Pieces, path: Path) -> None:
     has_room = shutil.disk_usage(path.parent).free > size
     require(has_room, f"the disk has no room for {size_text(size)} of weights")
     log.info("Writing %s of weights", size_text(size))
-    with replacing(path) as file:  # Which waits for the disk, so the original can then be deleted.
+    with path.open("wb") as file:
         file.write(header_for(shapes))
-        file.writelines(as_bytes(map_leaves(_as_stored, own)) for own in _weights(pieces))
+        file.writelines(_contents(pieces))
 
 
 def write_quantized(

@@ -14,13 +14,13 @@ from jax.typing import DTypeLike
 from moe_jax.errors import InputError
 from moe_jax.kernels.conversion import converted
 from moe_jax.quantization import DType, Format, Weight, held_as, is_quantized
+from moe_jax.quantization.layout import PANEL
 from moe_jax.trees import PyTree, count_bytes
 
 _PIECE_VALUES = 1 << 19  # How many are converted at once. They then stay in a CPU's cache.
-_PIECE_ROWS = 16  # A piece has a multiple of these, and so is whole panels.
 
 
-class Source(abc.ABC):
+class TensorSource(abc.ABC):
     """A tensor on disk."""
 
     shape: tuple[int, ...]
@@ -32,11 +32,11 @@ class Source(abc.ABC):
         return count_bytes(held_as(self, self.dtype))
 
     @abc.abstractmethod
-    def rows(self, start: int, stop: int) -> Source:
+    def rows(self, start: int, stop: int) -> TensorSource:
         """self[start:stop]"""
 
     @abc.abstractmethod
-    def row(self, index: int) -> Source:
+    def row(self, index: int) -> TensorSource:
         """self[index], of a stack of matrices."""
 
     @abc.abstractmethod
@@ -49,7 +49,7 @@ class Source(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored(Source):
+class Stored(TensorSource):
     """An array's place in a file."""
 
     file: Path
@@ -98,7 +98,7 @@ def empty_like(shapes: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: aligned_empty(leaf.shape, leaf.dtype), shapes)
 
 
-def read_into(out: PyTree, source: Source, index: tuple[slice, ...] = (slice(None),)) -> None:
+def read_into(out: PyTree, source: TensorSource, index: tuple[slice, ...] = (slice(None),)) -> None:
     """out[...] = source[index], in the dtype of `out`. A quantised `out` takes whole rows."""
     if not source.shape:
         out[...] = source.read()
@@ -112,7 +112,7 @@ def read_into(out: PyTree, source: Source, index: tuple[slice, ...] = (slice(Non
         for array, stored in zip(arrays, places, strict=True):
             stored.fill(array)
         return
-    step = _PIECE_ROWS * max(1, _PIECE_VALUES // (_PIECE_ROWS * math.prod(source.shape[1:])))
+    step = PANEL * max(1, _PIECE_VALUES // (PANEL * math.prod(source.shape[1:])))
     for start in range(0, len(out), step):
         piece = converted(source.rows(start, min(start + step, len(out))).read(), out.dtype)
         if not is_quantized(out):

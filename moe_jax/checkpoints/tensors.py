@@ -21,7 +21,7 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 FLOAT_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-DTYPES = FLOAT_DTYPES | {
+_DTYPES = FLOAT_DTYPES | {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E8M0": "float8_e8m0fnu",
     "I8": "int8",
@@ -56,7 +56,7 @@ def _header(path: Path) -> dict[str, Stored]:
     entries.pop("__metadata__", None)
     tensors = {}
     for name, entry in entries.items():
-        if entry["dtype"] not in DTYPES:
+        if entry["dtype"] not in _DTYPES:
             raise InputError(
                 f"{path} is quantised in a way that is not read: {name} is {entry['dtype']}"
             )
@@ -66,7 +66,7 @@ def _header(path: Path) -> dict[str, Stored]:
         if min(shape, default=1) < 1:
             raise InputError(f"{path} is damaged: {name} has the empty shape {shape}")
         start, end = (8 + length + offset for offset in entry["data_offsets"])
-        tensors[name] = Stored(path, start, shape, jnp.dtype(DTYPES[entry["dtype"]]))
+        tensors[name] = Stored(path, start, shape, jnp.dtype(_DTYPES[entry["dtype"]]))
         if end > size:
             raise InputError(
                 f"{path} is truncated: it has {size:,} bytes, and {name} ends at {end:,}"
@@ -78,11 +78,12 @@ def _header(path: Path) -> dict[str, Stored]:
 
 def header_for(shapes: Mapping[str, Leaf]) -> bytes:
     """What a file begins with, if those arrays follow in order. They then begin on a new page."""
-    names = {dtype: name for name, dtype in DTYPES.items()}
+    names = {dtype: name for name, dtype in _DTYPES.items()}
     entries = {}
     end = 0
     for name, array in shapes.items():
-        offsets = [end, end := end + count_bytes(array)]
+        offsets = [end, end + count_bytes(array)]
+        end = offsets[1]
         entries[name] = {
             "dtype": names[array.dtype.name],
             "shape": array.shape,

@@ -9,10 +9,12 @@ from moe_jax.errors import InputError
 from moe_jax.schema import Fields
 
 CHECKPOINT_FLAGS = {"model": str, "dtype": str, "step": int, "tokenizer": str}
-CHECKPOINT_HELP = """\
-  --model         A run or model folder, a GGUF file, or on the hub OWNER/MODEL[/FILE][@REVISION].
+ANY_DTYPE_HELP = """\
   --dtype         Of the weights: float32, bfloat16 or float16; or, only for inference, int8 or
-                  int4, which is the smallest and fastest. Default: the checkpoint's.
+                  int4, which is the smallest and fastest. Default: the checkpoint's."""
+CHECKPOINT_HELP = f"""\
+  --model         A run or model folder, a GGUF file, or on the hub OWNER/MODEL[/FILE][@REVISION].
+{ANY_DTYPE_HELP}
   --step          Which of a run's checkpoints to read. Default: the newest.
   --tokenizer     bytes, a hub name or a folder. Default: the model's own."""
 MODEL_FLAGS = CHECKPOINT_FLAGS | {"backend": str}

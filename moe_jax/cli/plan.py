@@ -67,7 +67,8 @@ def _serving_rows(config: Config, sizes: dict[str, int], figures: Fields) -> dic
 
 def _cpu_rows(own: Fields) -> dict[str, str]:
     if own["fits"] == "no":
-        return {"fits": "no"}
+        needed = size_text(own["least_memory"])
+        return {"fits": f"no; with a KV cache and activations it needs about {needed}"}
     rows = {"fits": "yes, whole"}
     read = f"{size_text(own['bytes_read_per_token'])} at {size_text(own['memory_speed'])}/s"
     if own["expert_memory"]:
@@ -124,6 +125,10 @@ def main(argv: list[str]) -> int:
         fields or given.keys() & {"model", "config"},
         "--model or --config is required; see moe-jax plan --help",
     )
+    require(
+        given.get("expert_memory", "").lower() != "auto",
+        "plan always shows what --expert_memory=auto would keep; --memory sets the machine's size",
+    )
     require("profile" in given or "expert_memory" not in given, "--expert_memory needs --profile")
     require(
         "profile" not in given or given.keys() & {"expert_memory", "mesh"},
@@ -140,11 +145,10 @@ def main(argv: list[str]) -> int:
     from moe_jax.analysis.described import describe
     from moe_jax.analysis.fit import Machine, measure_memory_speed
     from moe_jax.analysis.plan import plan
-    from moe_jax.checkpoints.dtypes import dtype_name
     from moe_jax.offload.usage import read_usage
     from moe_jax.parallel.mesh import parse_mesh
 
-    config, dtype, stored = describe(given.get("model"), fields)
+    config, own_dtype, stored = describe(given.get("model"), fields)
     machine = Machine(
         sizes.pop("memory", 0) or memory_available(),
         sizes.pop("memory_speed", 0) or measure_memory_speed(),
@@ -154,8 +158,7 @@ def main(argv: list[str]) -> int:
     if "profile" in given:
         load = read_usage(given["profile"], config.model.moe_layers, config.moe.num_experts)
     mesh = parse_mesh(given["mesh"]) if "mesh" in given else None
-    if "dtype" in given:
-        dtype = dtype_name(given["dtype"])
+    dtype = given.get("dtype", None if stored else own_dtype)
     figures = plan(
         config, dtype, stored=stored, machine=machine, load=load, serving_mesh=mesh, **sizes
     )

@@ -2,9 +2,20 @@
 
 import json
 
-from moe_jax.cli.flags import DATA_FLAGS, DATA_HELP, MODEL_FLAGS, MODEL_HELP, read_flags
+from moe_jax.cli.flags import (
+    ANY_DTYPE_HELP,
+    DATA_FLAGS,
+    DATA_HELP,
+    MODEL_FLAGS,
+    MODEL_HELP,
+    read_flags,
+)
 from moe_jax.files import check_new_folder
 from moe_jax.units import size_text
+
+_DTYPE_HELP = (
+    "  --dtype         int4 has routed experts in 4 bits and the rest in 8. int8 has all in 8."
+)
 
 
 def usage() -> str:
@@ -13,7 +24,7 @@ def usage() -> str:
 Writes a quantised model, which starts fast and no longer needs the original. Prints its size, and
 its perplexity and KL from the original on --data, which is by default Python's library and manual.
 
-{MODEL_HELP}
+{MODEL_HELP.replace(ANY_DTYPE_HELP, _DTYPE_HELP)}
 {DATA_HELP} Default: 4096.
                   With 0, nothing is measured.
   --out           A new or empty folder.

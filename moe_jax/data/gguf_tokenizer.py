@@ -40,7 +40,15 @@ _OTHER_NAMES = {
 }
 _NORMALISED = ("qwen2", "deepseek-r1-qwen", "olmo", "mpt")  # As their own tokenizers do, by NFC.
 # A file names one EOS token, and llama.cpp knows the others by their text.
-_ENDS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "</s>")
+_ENDS = {
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "</s>",
+}
 _SPECIAL_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SPACE = "▁"

@@ -22,9 +22,7 @@ class InPlace:
     """
 
     like: ExpertParams  # Of no experts, for their form, shapes and dtype.
-    # [E, 20] uint32, which are 64-bit addresses: three for the arrays of each of gate, up and down,
-    # and then that of an int64 state.
-    addresses: Array
+    addresses: Array  # Each expert's row, as `kernels.cpu` describes it, viewed as uint32.
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +55,7 @@ def _in_cpu_kernel(
         gates,
         save=False,
         guard=guard,
-        places=provider.addresses if isinstance(provider, InPlace) else None,
+        addresses=provider.addresses if isinstance(provider, InPlace) else None,
     )
     return y.astype(x.dtype), norms
 

@@ -1,7 +1,6 @@
 """How far two models' predictions differ on a text. Only one model is in memory at a time."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.inference.block_manager import pages_for
+from moe_jax.inference.evaluation import perplexity
 from moe_jax.inference.runner import Batch, Runner
 from moe_jax.model.mixers import Places
 from moe_jax.offload.budget import LONG_CHUNK
@@ -85,4 +85,4 @@ def compare(first: Outputs, second: Outputs, windows: Sequence[np.ndarray]) -> C
         logits = (o.logits(o.hidden.take(places, 0, mode="clip")[None]) for o in (first, second))
         totals += np.asarray(_sums(*logits, own))
     before, after, kl = (totals / len(targets)).tolist()
-    return Comparison(len(targets), (math.exp(min(before, 700)), math.exp(min(after, 700))), kl)
+    return Comparison(len(targets), (perplexity(before), perplexity(after)), kl)

@@ -53,6 +53,10 @@ class Evaluation:
         return iter((self.overall, self.domains))
 
 
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # A float would overflow.
+
+
 def window_length(checkpoint: Checkpoint, seq_len: int | None) -> int:
     """How many tokens a window predicts. By default, as many as the model was trained on."""
     limit = min(checkpoint.model.context or _MAX_LENGTH, _MAX_LENGTH)
@@ -108,7 +112,7 @@ def summarise(sequences: Iterable[Sequence]) -> Evaluation:
     def score(total: np.ndarray) -> Score:
         weighted_loss, weighted_count, count = total.tolist()
         loss = weighted_loss / weighted_count
-        return Score(loss, math.exp(min(loss, 700)), int(count))
+        return Score(loss, perplexity(loss), int(count))
 
     domains = {name: score(totals[name]) for name in sorted(totals)}
     return Evaluation(score(np.sum(list(totals.values()), 0)), domains, longest)

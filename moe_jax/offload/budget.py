@@ -3,14 +3,13 @@
 import jax.numpy as jnp
 
 from moe_jax.model import Transformer
-from moe_jax.model.counts import expert_bytes, kv_values
+from moe_jax.model.counts import kv_values
 
 LONG_CHUNK = 4096  # Behind a cache a step takes so many tokens, since it reads most experts once.
 
 _USUAL_KV_TOKENS = 4096
 _RUNTIME_BYTES = 500 * 10**6  # What compiling and the tokenizer add to a process.
 _USED_SHARE = 0.95
-_ALIGNMENT_BYTES = 3 * 8192
 
 
 def working_bytes(model: Transformer, kv_bytes: int | None = None) -> int:
@@ -24,10 +23,10 @@ def working_bytes(model: Transformer, kv_bytes: int | None = None) -> int:
     return _RUNTIME_BYTES + kv_bytes + activations
 
 
+def memory_for(expert_bytes: int, dense_bytes: int, working: int) -> float:
+    """How much must be free for `room_for_experts` to give that."""
+    return (expert_bytes + dense_bytes + working) / _USED_SHARE
+
+
 def room_for_experts(free_bytes: float, dense_bytes: int, working: int) -> int:
     return int(_USED_SHARE * free_bytes) - dense_bytes - working
-
-
-def least_budget(model: Transformer) -> float:
-    """A prompt needs all of a layer's experts at once, each with room to align it."""
-    return model.moe.num_experts * (expert_bytes(model) + _ALIGNMENT_BYTES)

@@ -118,7 +118,9 @@ class ExpertCache:
             keys = start[first : first + _WARM_BATCH]
             self._disk.add(self._jobs(keys), urgent=True)
             self._wait_for(self._residency.slot[keys])
-            self._pool.provide(self._residency.slot[keys[:0]], likes[0])
+            self._pool.provide(
+                self._residency.slot[keys[:0]], likes[0]
+            )  # It takes in what has come.
         if self.last_error:
             raise RunError(self.last_error)
         self.counts = Counts()

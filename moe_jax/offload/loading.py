@@ -1,6 +1,7 @@
 """Loads a model for the engine: whole or with its experts behind a cache, on a device or a mesh."""
 
 import logging
+import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from moe_jax.errors import require
 from moe_jax.experts import ExpertParams
 from moe_jax.kernels.backends import target_platform
 from moe_jax.model import Transformer
-from moe_jax.offload.budget import least_budget, room_for_experts, working_bytes
+from moe_jax.offload.budget import memory_for, room_for_experts, working_bytes
 from moe_jax.offload.cache import ExpertCache, slot_bytes
 from moe_jax.offload.expert_files import ExpertFiles
 from moe_jax.offload.residency import count_slots
@@ -122,16 +123,19 @@ def _fitting_budget(pieces: Pieces, mesh: Mesh | None, kv_bytes: int | None) -> 
     devices = devices_of(mesh)
     free = free_bytes(devices)
     dense = bytes_per_device(dense_shapes(model, mesh))
-    budget = room_for_experts(free, dense, working_bytes(model, kv_bytes))
+    working = working_bytes(model, kv_bytes)
+    budget = room_for_experts(free, dense, working)
     experts = count_bytes([layer.experts.params for layer in model.moe_layers.values()]) / len(
         devices
     )
     if not experts or budget >= experts:
         return None
-    least = least_budget(model) / len(devices)
+    slots = math.ceil(model.moe.num_experts / len(devices))
+    least = slots * slot_bytes(ExpertFiles(pieces), model.moe.backend, mesh)
     require(
         budget >= least,
-        f"the model needs about {size_text(free - budget + least)} with its experts on disk, and "
+        f"the model needs about {size_text(memory_for(least, dense, working))} "
+        "with its experts on disk, and "
         f"{size_text(free)} are free; try --dtype=int4, or a server with less --kv_memory",
     )
     log.info("Keeping %s of %s of experts in memory", size_text(budget), size_text(experts))
@@ -158,6 +162,7 @@ def load_for_engine(
     load = read_usage(profile, layers, count) if profile else None
     with jax.set_mesh(None):
         if str(expert_memory).lower() == "auto":
+            require(checkpoint.folder, "expert_memory needs a model's folder or name")
             expert_memory = _fitting_budget(Pieces(checkpoint, dtype), mesh, kv_bytes)
         if expert_memory is None and mesh is None:
             return Loaded(read_model(checkpoint, dtype))

@@ -14,15 +14,13 @@ from jax.sharding import Mesh
 from moe_jax.checkpoints.sources import Stored, aligned_empty
 from moe_jax.experts import ExpertParams
 from moe_jax.experts.provider import InPlace, Provider, Spread
-from moe_jax.kernels.cpu import FAILED, LOADING
+from moe_jax.kernels.cpu import ARRAYS_PER_MATRIX, FAILED, LOADING, STATE_COLUMN
 from moe_jax.offload.direct import DeviceBuffer
 from moe_jax.offload.disk import BLOCK, HostBuffer, Span, Target
 from moe_jax.offload.slots import put_expert, spread_stacks, update_slot, with_expert
 from moe_jax.parallel.mesh import devices_of
 from moe_jax.quantization import DType, Weight
 from moe_jax.trees import count_bytes, with_leaves
-
-_ADDRESSES = 3  # That the CPU kernel takes for each matrix.
 
 
 class Layout(NamedTuple):
@@ -56,7 +54,7 @@ class Layout(NamedTuple):
 def _columns(like: ExpertParams) -> np.ndarray:
     """Where each of an expert's arrays has its address, among those of an `InPlace` provider."""
     counts = [len(jax.tree.leaves(matrix)) for matrix in like]
-    return np.flatnonzero(np.arange(_ADDRESSES) < np.array(counts)[:, None])
+    return np.flatnonzero(np.arange(ARRAYS_PER_MATRIX) < np.array(counts)[:, None])
 
 
 class HostPool:
@@ -69,10 +67,10 @@ class HostPool:
 
     def __init__(self, slots: int, room: int, num_experts: int) -> None:
         self._memory = aligned_empty((slots, room), np.uint8, BLOCK)
-        self._addresses = np.zeros((slots, 3 * _ADDRESSES + 1), np.uint64)
+        self._addresses = np.zeros((slots, STATE_COLUMN + 1), np.uint64)
         self._count = num_experts
         self.states = np.full(slots, LOADING, np.int64)
-        self._addresses[:, -1] = self.states.ctypes.data + 8 * np.arange(slots)
+        self._addresses[:, STATE_COLUMN] = self.states.ctypes.data + 8 * np.arange(slots)
         self._firsts = (self._memory.ctypes.data + room * np.arange(slots)).tolist()
 
     def target(self, slot: int, layout: Layout) -> Target:

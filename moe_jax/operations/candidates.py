@@ -35,7 +35,7 @@ def write_expert(folder: Path, content: bytes, original: bool) -> str:
 
 def as_candidate(store: ExpertStore, expert: ExpertParams) -> ExpertParams:
     """An expert as a layer of one, of the same shapes for all layers so that nothing recompiles."""
-    if len(set(map(jax.tree.structure, store.pieces.expert_likes.values()))) > 1:
+    if len(store.pieces.distinct_expert_likes) > 1:
         expert = map_leaves(lambda weight: converted(weight, "float32"), expert)
     return jax.tree.map(lambda array: array[None], expert)
 

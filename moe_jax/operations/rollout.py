@@ -61,9 +61,7 @@ class State(pydantic.BaseModel):
 def _digest(store: ExpertStore) -> str:
     """Of the routers and the experts' dtypes. Even the oldest states have it."""
     shapes = []
-    for like in {
-        jax.tree.structure(like): like for like in store.pieces.expert_likes.values()
-    }.values():
+    for like in store.pieces.distinct_expert_likes:
         for weight in like:
             shapes += [(array.shape, weight.dtype) for array in jax.tree.leaves(weight)]
     return served_digest(store.loaded.model, shapes)

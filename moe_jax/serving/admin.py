@@ -45,6 +45,8 @@ def _inject(policies: Policies, fault: _Fault) -> None:
         damaged = (values.astype(np.float32) * _FACTORS[fault.kind]).astype(values.dtype)
     if is_quantized(down):
         damaged = dataclasses.replace(down, scales=damaged)
+        if fault.kind == "zeros" and down.dtype.name == "mxfp4":  # Its scales cannot be zero.
+            damaged = dataclasses.replace(down, codes=np.zeros_like(down.codes))
     store.put(key, weights.replace(down=damaged))
 
 

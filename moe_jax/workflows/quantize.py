@@ -10,7 +10,7 @@ from typing import Unpack
 import numpy as np
 
 from moe_jax.checkpoints.checkpoint import Checkpoint
-from moe_jax.checkpoints.dtypes import QUANTIZED
+from moe_jax.checkpoints.dtypes import QUANTIZED, dtypes_of
 from moe_jax.checkpoints.loading import (
     Source,
     find_tokenizer,
@@ -20,11 +20,12 @@ from moe_jax.checkpoints.loading import (
 )
 from moe_jax.checkpoints.located import Located
 from moe_jax.checkpoints.pieces import Pieces
+from moe_jax.checkpoints.quantized_folder import QuantizedFolder
 from moe_jax.checkpoints.quantized_writing import write_quantized
 from moe_jax.config import Backend
 from moe_jax.data.windows import TextOptions, read_windows, text_config
 from moe_jax.errors import require
-from moe_jax.files import new_folder
+from moe_jax.files import is_gguf, new_folder
 from moe_jax.inference.comparison import Comparison, Outputs, compare, outputs_for
 from moe_jax.inference.evaluation import window_length
 from moe_jax.model import Transformer
@@ -48,9 +49,10 @@ class Quantization:
 
 
 def _outputs(checkpoint: Checkpoint, windows: Sequence[np.ndarray]) -> Outputs:
-    """Experts that can be read as they lie pass through a small cache."""
+    """Experts that can be read as they lie pass through a small cache. Others would first be
+    copied, so they are loaded if they fit."""
     pieces = Pieces(checkpoint)
-    budget = None
+    budget: int | str | None = checkpoint.folder and "auto"
     if len(pieces.expert_likes) > _CACHED_LAYERS and all(map(pieces.places, pieces.expert_likes)):
         layer = checkpoint.moe.num_experts * max(map(count_bytes, pieces.expert_likes.values()))
         budget = max(10**8, _CACHED_LAYERS * layer)
@@ -83,11 +85,14 @@ def quantize(
     are those of `moe_jax.evaluate`.
     """
     require(dtype in QUANTIZED, f"dtype must be one of {', '.join(QUANTIZED)}, got {dtype!r}")
+    require(max_tokens >= 0, f"max_tokens must be at least 0, got {max_tokens}")
+    require(not is_gguf(out), "quantize writes a folder, and only `export` writes a GGUF file")
     if isinstance(source, Transformer):
         require_as_configured(source, "quantize")
     with new_folder(out) as folder:
         checkpoint = open_checkpoint(source, step, backend)
         own_tokenizer = find_tokenizer(checkpoint, tokenizer)
+        has_own_folder = isinstance(checkpoint, QuantizedFolder)
         windows = []
         if max_tokens:
             length = seq_len or min(window_length(checkpoint, None), _WINDOW)
@@ -97,16 +102,21 @@ def quantize(
                 config, own_tokenizer, window_length(checkpoint, length), max_tokens
             )
             windows = [window.tokens for window in found]
-        generation = generation_settings(checkpoint, tokenizer)
-        write_quantized(Pieces(checkpoint, dtype), folder, own_tokenizer, generation)
-        written = open_checkpoint(folder, backend=backend)
-        sizes = _stored_bytes(checkpoint), _stored_bytes(written)
-        if not windows:
-            return Quantization(*sizes, None)
-        log.info("Comparing the two models")
-        comparison = compare(_outputs(checkpoint, windows), _outputs(written, windows), windows)
+        pieces = Pieces(checkpoint, dtype)
         require(
-            math.isfinite(comparison.kl),
-            f"the logits of {checkpoint.name} are not finite; its weights may be damaged",
+            dtypes_of(pieces.model) != dtypes_of(Pieces(checkpoint).model) or not has_own_folder,
+            f"{checkpoint.name} is quantised already, and {dtype} would change nothing",
         )
-        return Quantization(*sizes, comparison)
+        generation = generation_settings(checkpoint, tokenizer)
+        write_quantized(pieces, folder, own_tokenizer, generation)
+    written = open_checkpoint(out, backend=backend)
+    sizes = _stored_bytes(checkpoint), _stored_bytes(written)
+    if not windows:
+        return Quantization(*sizes, None)
+    log.info("%s is whole. Comparing it with the original", out)
+    comparison = compare(_outputs(checkpoint, windows), _outputs(written, windows), windows)
+    require(
+        math.isfinite(comparison.kl),
+        f"the logits of {checkpoint.name} or {out} are not finite; the weights may be damaged",
+    )
+    return Quantization(*sizes, comparison)

@@ -51,3 +51,11 @@ def test_any_size_and_mean_of_weights_is_kept(shape, exponent, mean):
     values = np.random.default_rng(0).normal(mean, 1, shape).astype("f") * 10.0**exponent
     for format, tolerance in [(INT8, 0.004), (INT4, 0.08)]:
         assert_close(converted(converted(values, format), "f"), values, tolerance)
+
+
+def test_an_outlier_leaves_the_other_groups_of_its_block_usable():
+    values = np.random.default_rng(0).normal(size=(16, 256)).astype("f")
+    values[:, 0] = 1000
+    errors = converted(converted(values, INT4), "f") - values
+    assert errors[:, 32:].std() < 0.2
+    assert abs(errors[:, 32:].mean()) < 0.05

@@ -33,6 +33,8 @@ def rewrite(source, target, change=None, keys=None, **options):
         if not key.startswith(("GGUF.", "general.architecture")) and value is not None:
             kind = field.types[0] if key not in (keys or {}) else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
+    for key in (keys or {}).keys() - reader.fields.keys():
+        writer.add_key_value(key, keys[key], gguf.GGUFValueType.get_type(keys[key]))
     for tensor in reader.tensors:
         changed = change and change(tensor.name, tensor.data)
         array, kind = changed or (tensor.data, tensor.tensor_type.name)
@@ -148,6 +150,11 @@ def test_a_damaged_file_is_refused_by_name(files, tmp_path, cause, change):
     [
         ("llama.block_count is missing", {"llama.block_count": None}),
         ("rope.dimension_count=8 is not supported", {"llama.rope.dimension_count": 8}),
+        ("attention.causal=False is not supported", {"llama.attention.causal": False}),
+        (
+            "expert_group_used_count=1 is not supported",
+            {"llama.expert_group_count": 2, "llama.expert_group_used_count": 1},
+        ),
         ("limits are 1,024 layers", {"llama.block_count": 10**9}),
         ("num_kv_heads must be of type int", {"llama.attention.head_count_kv": [2, 1]}),
         ("splitting words, 'new', is not known", {"tokenizer.ggml.pre": "new"}),

@@ -186,3 +186,12 @@ def test_a_damaged_folder_is_refused(change, cause, folder, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(InputError, match=cause):
         moe_jax.load(tmp_path)
+
+
+def test_a_damaged_weight_is_named_and_nothing_is_written(tmp_path):
+    model = random_model()
+    up = model.blocks[1].ffn.experts.up
+    up[...] = up[...].at[5, 0, 0].set(np.nan)
+    with pytest.raises(InputError, match="expert 5 of layer 1 has weights that are not finite"):
+        moe_jax.quantize(model, tmp_path / "out", max_tokens=0)
+    assert not list(tmp_path.iterdir())

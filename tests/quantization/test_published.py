@@ -86,7 +86,7 @@ def test_nothing_is_rounded_again(format, changes, quantization, encode, tmp_pat
     [
         (FP8, np.ones((1, 1), "f"), "q_proj.weight and its scales are not fp8"),
         (FP8, None, "q_proj.weight is float8_e4m3fn"),
-        (FP8 | {"weight_block_size": None}, None, "fp8 in blocks of None"),
+        (FP8 | {"weight_block_size": None}, None, "fp8 without blocks"),
         (PACKED | {"format": "nvfp4-pack-quantized"}, None, "nvfp4-pack-quantized"),
     ],
 )

@@ -71,7 +71,7 @@ def _iq4_xs(fields: _Fields) -> _Arrays:
     return fields["codes"], fields["scales"], multipliers.astype(np.int8) - 32
 
 
-class Block(NamedTuple):
+class BlockType(NamedTuple):
     """One of llama.cpp's types, with the fields of a block in their order."""
 
     format: str
@@ -91,9 +91,9 @@ class Block(NamedTuple):
 
 def _block(
     format: str, values: int, arrays: Callable[[_Fields], _Arrays], **fields: tuple
-) -> tuple[str, Block]:
+) -> tuple[str, BlockType]:
     layout = np.dtype([(name, kind, shape) for name, (kind, *shape) in fields.items()])
-    return format.upper(), Block(format, values, layout, arrays)
+    return format.upper(), BlockType(format, values, layout, arrays)
 
 
 _SCALE = (_HALF, 1)

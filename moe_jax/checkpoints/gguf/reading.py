@@ -1,6 +1,7 @@
 """A GGUF model as a checkpoint."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Self
 
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from gguf import GGMLQuantizationType
 
+from moe_jax.checkpoints.dtypes import main_dtype
 from moe_jax.checkpoints.families import Tensor
 from moe_jax.checkpoints.gguf.architecture import ROPE_FACTORS, ROTATED, tensor_name
-from moe_jax.checkpoints.gguf.blocks import BLOCKS, Block
+from moe_jax.checkpoints.gguf.blocks import BLOCKS, BlockType
 from moe_jax.checkpoints.gguf.settings import read_settings, with_rope_factors
-from moe_jax.checkpoints.located import Located, main_dtype
-from moe_jax.checkpoints.sources import Source, Stored
+from moe_jax.checkpoints.located import Located
+from moe_jax.checkpoints.sources import Stored, TensorSource
 from moe_jax.checkpoints.tensors import FLOAT_DTYPES
 from moe_jax.data.gguf_tokenizer import has_tokenizer
 from moe_jax.errors import InputError, first_line, require
@@ -33,11 +35,11 @@ _SAMPLING = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Blocks(Source):
+class _Blocks(TensorSource):
     """Quantised rows."""
 
-    bytes: Source
-    block: Block
+    bytes: TensorSource
+    block: BlockType
 
     @property
     def dtype(self) -> Format:  # type: ignore[override]
@@ -59,7 +61,7 @@ class _Blocks(Source):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reordered(Source):
+class _Reordered(TensorSource):
     """The rows `order` of an array."""
 
     stored: Stored
@@ -84,7 +86,7 @@ class _Reordered(Source):
         return self.stored.rows(first, int(self.order.max()) + 1).read()[self.order - first]
 
 
-def _with_halves_apart(source: Source, head_size: int) -> Source:
+def _with_halves_apart(source: TensorSource, head_size: int) -> TensorSource:
     """llama.cpp has next to each other the two rows of a head that RoPE rotates together."""
     if isinstance(source, _Blocks):
         return _Blocks(_with_halves_apart(source.bytes, head_size), source.block)
@@ -95,14 +97,14 @@ def _with_halves_apart(source: Source, head_size: int) -> Source:
     return _Reordered(source, order.ravel())
 
 
-def _source(file: Path, name: str, info: TensorInfo) -> Source:
+def _source(file: Path, size: float, name: str, info: TensorInfo) -> TensorSource:
     kind = _TYPE_NAMES.get(info.type, f"of type {info.type}")
     # llama.cpp drops leading axes of one.
     shape = (1, info.shape[-1]) if "ffn_gate_inp_shexp" in name else info.shape
     require(min(shape) > 0, f"{file} is damaged: {name} has the empty shape {shape}")
     if kind in FLOAT_DTYPES:
         stored = Stored(file, info.offset, shape, jnp.dtype(FLOAT_DTYPES[kind]))
-        source: Source = stored
+        source: TensorSource = stored
     else:
         require(
             kind in BLOCKS,
@@ -115,15 +117,15 @@ def _source(file: Path, name: str, info: TensorInfo) -> Source:
         lengths = (*shape[:-1], count * block.layout.itemsize)
         stored = Stored(file, info.offset, lengths, np.dtype(np.uint8))
         source = _Blocks(stored, block)
-    if file.is_file() and stored.end > (size := file.stat().st_size):
+    if stored.end > size:
         raise InputError(
             f"{file} is truncated: it has {size:,} bytes, and {name} ends at {stored.end:,}"
         )
     return source
 
 
-def _all_tensors(files: GgufFiles) -> dict[str, Source]:
-    tensors: dict[str, Source] = {}
+def _all_tensors(files: GgufFiles) -> dict[str, TensorSource]:
+    tensors: dict[str, TensorSource] = {}
     for number, (file, header) in enumerate(files.headers.items()):
         place = (header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1)
         require(
@@ -133,7 +135,8 @@ def _all_tensors(files: GgufFiles) -> dict[str, Source]:
         )
         if twice := tensors.keys() & header.tensors.keys():
             raise InputError(f"{min(twice)} is in more than one part of {file}")
-        tensors |= {name: _source(file, name, info) for name, info in header.tensors.items()}
+        size = file.stat().st_size if files.is_local else math.inf
+        tensors |= {name: _source(file, size, name, info) for name, info in header.tensors.items()}
     return tensors
 
 
@@ -147,7 +150,7 @@ class Gguf(Located):
         factors = tensors.pop(ROPE_FACTORS, None)
         try:
             architecture, model, moe = read_settings(metadata, tensors)
-            if factors and first.is_file():
+            if factors and files.is_local:
                 model = with_rope_factors(model, np.asarray(factors.read(), np.float32))
         except (InputError, TypeError) as error:  # A key may have a value of any type.
             raise InputError(f"cannot load {source}: {first_line(error)}") from None

@@ -9,7 +9,7 @@ from moe_jax.checkpoints import hf_rope
 from moe_jax.checkpoints.families import Family
 from moe_jax.checkpoints.gguf.architecture import ROPE_FACTORS, Architecture, tensor_name
 from moe_jax.checkpoints.hf_config import WITHOUT_NOISE, check_limits
-from moe_jax.checkpoints.sources import Source
+from moe_jax.checkpoints.sources import TensorSource
 from moe_jax.config import ModelConfig, MoEConfig, RopeScaling
 from moe_jax.data.gguf_tokenizer import end_tokens
 from moe_jax.errors import InputError, require
@@ -18,7 +18,11 @@ from moe_jax.registry import FAMILIES
 from moe_jax.schema import Fields, Value, build_section
 
 _REQUIRED = ("block_count", "embedding_length", "attention.head_count", "context_length")
-_NEUTRAL = {"rope.scaling.attn_factor": 1, "rope.scaling.yarn_ext_factor": 1}
+_NEUTRAL = {
+    "attention.causal": True,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+}
 # The keys under `rope.scaling`, as a Hugging Face config has them.
 _ROPE_KEYS = {
     "original_context_length": "original_max_position_embeddings",
@@ -61,7 +65,7 @@ def _rope(own: Fields) -> Fields:
     return hf_rope.read_rope({"rope_parameters": rope}, own["context_length"], 1e4)
 
 
-def _from_tensors(tensors: Mapping[str, Source]) -> Fields:
+def _from_tensors(tensors: Mapping[str, TensorSource]) -> Fields:
     ours: Fields = {
         "model.tie_embeddings": tensor_name("head") not in tensors,
         "model.qkv_bias": tensor_name("blocks.0.mixer.query_bias") in tensors,
@@ -94,7 +98,7 @@ def with_rope_factors(model: ModelConfig, factors: np.ndarray) -> ModelConfig:
 
 
 def read_settings(
-    metadata: Fields, tensors: Mapping[str, Source]
+    metadata: Fields, tensors: Mapping[str, TensorSource]
 ) -> tuple[Architecture, ModelConfig, MoEConfig]:
     name = metadata.get("general.architecture")
     own = {k.partition(".")[2]: _plain(v) for k, v in metadata.items() if k.startswith(f"{name}.")}
@@ -114,6 +118,8 @@ def read_settings(
     ours |= _rope(own) | {"model.end_tokens": end_tokens(metadata)}
     model = build_section(ModelConfig, ours, "model.")
     head_sizes = dict.fromkeys(("attention.value_length", "rope.dimension_count"), model.head_size)
-    for key, value in (_NEUTRAL | head_sizes).items():
+    groups = own.get("expert_group_count", 0)
+    all_groups = {"expert_group_used_count": groups} if groups > 1 else {}
+    for key, value in (_NEUTRAL | head_sizes | all_groups).items():
         require(own.get(key, value) == value, f"{name}.{key}={own.get(key)} is not supported")
     return architecture, model, build_section(MoEConfig, ours, "moe.")

@@ -4,3 +4,8 @@
 LOADING = 0
 READY = 1
 FAILED = 2
+
+# A kernel finds such an expert by a row of 64-bit addresses: those of the arrays of its gate, up
+# and down, and then that of its state. A matrix may have codes, scales and multipliers.
+ARRAYS_PER_MATRIX = 3
+STATE_COLUMN = 3 * ARRAYS_PER_MATRIX

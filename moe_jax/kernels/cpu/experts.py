@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from moe_jax.kernels.cpu import READY
+from moe_jax.kernels.cpu import ARRAYS_PER_MATRIX, READY, STATE_COLUMN
 from moe_jax.kernels.cpu.host import Call, host_call, padded, prefer_huge_pages, unpack
 from moe_jax.kernels.cpu.matmul import matmul, workspace
 from moe_jax.kernels.cpu.runtime import address, ceil_divide, helper
@@ -23,10 +23,9 @@ from moe_jax.kernels.cpu.schedule import (
 )
 from moe_jax.kernels.cpu.team import TASK, claim, read, threads_for, wait_for
 from moe_jax.kernels.cpu.weights import (
-    ARRAYS,
     Matrix,
     Weights,
-    described,
+    kernel_argument,
     matrix_in,
     multiply,
     scratch_for,
@@ -101,20 +100,20 @@ def _activate_backward(
 
 
 @helper
-def _matrix(weights: Weights, places: Array, expert: int, which: int) -> Matrix:
+def _matrix(weights: Weights, addresses: Array, expert: int, which: int) -> Matrix:
     """From the stacks, or else from its own place in memory."""
-    if not len(places):
+    if not len(addresses):
         return matrix_in(weights, which, expert)
-    own = address(places[expert]) + 8 * ARRAYS * which
+    own = address(addresses[expert]) + 8 * ARRAYS_PER_MATRIX * which
     return matrix_in(weights, which, 0)[0], 0, (read(own), read(own + 8), read(own + 16))
 
 
 @helper
-def _await(places: Array, expert: int) -> Float:
+def _await(addresses: Array, expert: int) -> Float:
     """Waits until an expert has been read. Returns 1, or NaN if that failed."""
-    if not len(places):
+    if not len(addresses):
         return ONE
-    state = read(address(places[expert]) + 8 * ARRAYS * 3)
+    state = read(address(addresses[expert]) + 8 * STATE_COLUMN)
     wait_for(state, READY)
     return ONE if read(state) == READY else np.float32(np.nan)
 
@@ -122,7 +121,7 @@ def _await(places: Array, expert: int) -> Float:
 def _forward(call: Call) -> None:
     team, results, own, arguments = unpack(call)
     y, saved, norms, outputs, all_hidden, plan = results
-    weights, places, slice_sizes, curve, x, experts, gates = arguments
+    weights, addresses, slice_sizes, curve, x, experts, gates = arguments
     inputs, gate, up, own_hidden, total, scratch = own
     width = saved.shape[2]
     d_model = x.shape[1]
@@ -141,13 +140,13 @@ def _forward(call: Call) -> None:
         low = team[TASK] % slices * span
         high = min(low + span, width)
         step = _chunk_size(end - start)
-        sound = _await(places, expert)
+        sound = _await(addresses, expert)
         for first in range(start, end, step):
             slots = plan[0][first : min(first + step, end)]
             n = len(slots)
             _gather(inputs, x, slots, top_k)
             for which, products in ((_GATE, gate), (_UP, up)):
-                matrix = _matrix(weights, places, expert, which)
+                matrix = _matrix(weights, addresses, expert, which)
                 multiply(products[:n, : high - low], inputs[:n, :d_model], matrix, low, scratch)
             hidden = all_hidden[first : first + n] if sliced else own_hidden[:n]
             for i in range(n):
@@ -156,7 +155,7 @@ def _forward(call: Call) -> None:
                     _store(saved[first + i, 0, low:high], gate[i])
                     _store(saved[first + i, 1, low:high], up[i])
             if not sliced:
-                down = _matrix(weights, places, expert, _DOWN)
+                down = _matrix(weights, addresses, expert, _DOWN)
                 multiply(outputs[first : first + n, :d_model], hidden[:, :width], down, 0, scratch)
 
     span = np.int64(slice_sizes[1])
@@ -164,7 +163,7 @@ def _forward(call: Call) -> None:
     while claim(team, busy * slices):
         expert, start, end, _ = task_at(plan, team[TASK] // slices)
         low = team[TASK] % slices * span
-        down = _matrix(weights, places, expert, _DOWN)
+        down = _matrix(weights, addresses, expert, _DOWN)
         hidden = all_hidden[start:end]
         multiply(outputs[start:end, low : low + span], hidden[:, :width], down, low, scratch)
     leave_out_non_finite(team, norms, outputs, plan[1], gates)
@@ -255,15 +254,15 @@ def forward(
     gates: jax.Array,
     save: bool,
     guard: bool = False,
-    places: jax.Array | Array | None = None,
+    addresses: jax.Array | Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """y [T, D]; with rows only if `save`, the pre-activations [rows, 2, F]; and only with `guard`,
     the norm of each slot's output [T, K]. Those that are not finite are then left out of y.
 
     At most `rows` slots are not skipped. A float32 x may meet 16-bit or quantised weights. With
-    the `places` of an `InPlace` provider, the weights are stacks of no experts.
+    the `addresses` of an `InPlace` provider, the weights are stacks of no experts.
     """
-    num_experts = len(weights[0] if places is None else places)
+    num_experts = len(weights[0] if addresses is None else addresses)
     width = weights[0].shape[1]
     d_model = x.shape[1]
     threads = _threads(num_experts, width, d_model, rows)
@@ -289,8 +288,8 @@ def forward(
         padded(d_model),
         scratch_for(max(d_model, width)),
     )
-    places = np.zeros((0, 1), np.uint32) if places is None else places
-    matrices = described(weights, x.dtype), places, jnp.int32(slice_sizes)
+    addresses = np.zeros((0, 1), np.uint32) if addresses is None else addresses
+    matrices = kernel_argument(weights, x.dtype), addresses, jnp.int32(slice_sizes)
     return host_call(_forward, threads, results, scratch, *matrices, curve, x, experts, gates)[:3]
 
 

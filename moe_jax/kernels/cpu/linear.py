@@ -7,7 +7,13 @@ import numpy as np
 from moe_jax.kernels.cpu.host import Call, host_call, unpack
 from moe_jax.kernels.cpu.runtime import ceil_divide, helper
 from moe_jax.kernels.cpu.team import TASK, claim, threads_for
-from moe_jax.kernels.cpu.weights import described, matrix_in, multiply, scratch_for, slice_rows
+from moe_jax.kernels.cpu.weights import (
+    kernel_argument,
+    matrix_in,
+    multiply,
+    scratch_for,
+    slice_rows,
+)
 from moe_jax.quantization import Weight
 
 _CHUNK_ROWS = 256
@@ -54,7 +60,7 @@ def products(x: jax.Array, weights: tuple[Weight, ...]) -> tuple[jax.Array, ...]
     results = tuple(jax.ShapeDtypeStruct((tokens, width), x.dtype) for width in widths)
     threads = threads_for((tokens + 16) * sum(widths) * depth)
     step = slice_rows(sum(widths) * -(-tokens // _CHUNK_ROWS), depth, tokens, threads)
-    matrices = described(weights + weights[:1] * missing, x.dtype)
+    matrices = kernel_argument(weights + weights[:1] * missing, x.dtype)
     ys = host_call(
         _products, threads, results, (scratch_for(depth),), x, matrices, jnp.int32([step])
     )

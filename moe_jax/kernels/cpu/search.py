@@ -152,6 +152,8 @@ def to_int4(matrix: np.ndarray) -> Quantized:
         # This rounds up where float16 has few bits left.
         scales = (top / 127 + 2**-25).astype(np.float16)
         multipliers = np.rint(factors / np.fmax(scales, _TINY)).clip(-127, 127).astype(np.int8)
+        # Beside a far outlier, a scale of 0 would make all of a group's weights its lowest.
+        multipliers[..., 0, :] |= (multipliers[..., 0, :] == 0) & (factors[..., 0, :] > 0)
         held = np.moveaxis(multipliers * scales.astype(np.float32), -1, 1)
     codes = np.empty(padded.shape, np.uint8)
     _run(_round, groups, np.ascontiguousarray(held), codes)

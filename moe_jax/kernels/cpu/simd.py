@@ -25,6 +25,7 @@ from moe_jax.kernels.cpu.vectors import (
     broadcast,
     call,
     clamped,
+    for_height,
     load_lanes,
     multiply_add,
     offset,
@@ -206,16 +207,7 @@ def dot_tile(
             for value, out in results:
                 builder.store(value, out)
 
-        def lowest_that_fits(height: int) -> None:
-            if height == DOT_ROWS:
-                return tile(height)
-            with builder.if_else(builder.icmp_signed(">", rows, I64(height))) as (more, fits):
-                with more:
-                    lowest_that_fits(2 * height)
-                with fits:
-                    tile(height)
-
-        lowest_that_fits(1)
+        for_height(builder, rows, [height for height in (1, 2, 4) if height <= DOT_ROWS], tile)
 
     two, three = (types.UniTuple(types.int64, n) for n in (2, 3))
     return types.void(like, three, two, two, three, types.boolean), emit

@@ -6,7 +6,6 @@ the same whatever other tokens there are.
 """
 
 import itertools
-from collections.abc import Callable
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -23,6 +22,7 @@ from moe_jax.kernels.cpu.vectors import (
     broadcast,
     call,
     clamped,
+    for_height,
     multiply_add,
     offset,
     pointer,
@@ -168,21 +168,6 @@ class _Tile:
             )
 
 
-def _for_height(
-    builder: ir.IRBuilder, count: ir.Value, heights: list[int], emit: Callable[[int], None]
-) -> None:
-    """Emits each height, and runs the lowest that has room for `count`, or else the last."""
-    lowest, *higher = heights
-    if not higher:
-        emit(lowest)
-        return
-    with builder.if_else(builder.icmp_signed(">", count, I64(lowest))) as (more, fits):
-        with more:
-            _for_height(builder, count, higher, emit)
-        with fits:
-            emit(lowest)
-
-
 def emit_tile(
     builder: ir.IRBuilder,
     sizes: Sizes,
@@ -210,4 +195,4 @@ def emit_tile(
                 tile.store(places, rows)
 
     align_stack(builder)
-    _for_height(builder, tokens, heights, emit)
+    for_height(builder, tokens, heights, emit)

@@ -1,6 +1,6 @@
 """This processor's vectors, and the small pieces of LLVM IR that all vector code shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -65,6 +65,21 @@ def clamped(builder: ir.IRBuilder, count: ir.Value, size: int) -> list[ir.Value]
     """0 to size - 1. A short tile repeats its last row, so no code is needed for that edge."""
     last = builder.sub(count, I64(1))
     return [call(builder, "llvm.smin.i64", I64, I64(i), last) for i in range(size)]
+
+
+def for_height(
+    builder: ir.IRBuilder, count: ir.Value, heights: list[int], emit: Callable[[int], None]
+) -> None:
+    """Emits each height, and runs the lowest that has room for `count`, or else the last."""
+    lowest, *higher = heights
+    if not higher:
+        emit(lowest)
+        return
+    with builder.if_else(builder.icmp_signed(">", count, I64(lowest))) as (more, fits):
+        with more:
+            for_height(builder, count, higher, emit)
+        with fits:
+            emit(lowest)
 
 
 def load_lanes(builder: ir.IRBuilder, place: ir.Value, mask: ir.Value) -> ir.Value:

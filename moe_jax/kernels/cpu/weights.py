@@ -4,6 +4,7 @@ Each kind of matrix has its own compiled product, which a kernel finds by number
 kernel is compiled once, whatever its weights are and however they are mixed.
 """
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -12,20 +13,20 @@ import numba
 import numpy as np
 from jax.typing import DTypeLike
 
-from moe_jax.kernels.cpu import matmul, quantized
+from moe_jax.kernels.cpu import ARRAYS_PER_MATRIX, matmul, quantized
 from moe_jax.kernels.cpu.host import Address, find_function, numba_dtype, register_function
 from moe_jax.kernels.cpu.runtime import address, call_c, helper
 from moe_jax.quantization import Weight, is_quantized
 from moe_jax.quantization.layout import PANEL
-
-ARRAYS = 3  # A matrix has up to so many: its codes, scales and multipliers.
 
 _SLICE_VALUES = 1 << 18  # For a few tokens. Threads then finish within microseconds of each other.
 _FEW_TOKENS = 16
 _TASKS_PER_THREAD = 4
 
 type _Addresses = tuple[int, int, int]
-type Weights = tuple[np.ndarray, tuple[_Addresses, ...]]  # As a kernel gets them from `described`.
+type Weights = tuple[
+    np.ndarray, tuple[_Addresses, ...]
+]  # As a kernel gets them from `kernel_argument`.
 type Matrix = tuple[int, int, _Addresses]  # Its product, its first row in a stack, and its arrays.
 
 
@@ -35,13 +36,15 @@ def _product_number(weight: Weight, x_dtype: DTypeLike) -> int:
     tokens = numba.types.CPointer(numba_dtype(x_dtype))
     first = (floats, number, tokens, number, *[number] * 4, floats)
     if is_quantized(weight):
-        signature = numba.void(*first, quantized.OfFormat(weight.dtype), *[number] * ARRAYS)
+        signature = numba.void(
+            *first, quantized.OfFormat(weight.dtype), *[number] * ARRAYS_PER_MATRIX
+        )
         return register_function(quantized.product, signature)
     values = numba.types.CPointer(numba_dtype(weight.dtype))
     return register_function(matmul.product, numba.void(*first, number, values, number, number))
 
 
-def described(weights: Sequence[Weight], x_dtype: DTypeLike) -> tuple:
+def kernel_argument(weights: Sequence[Weight], x_dtype: DTypeLike) -> tuple:
     """The argument by which a kernel gets matrices, or stacks of them."""
     table = []
     addresses = []
@@ -50,7 +53,8 @@ def described(weights: Sequence[Weight], x_dtype: DTypeLike) -> tuple:
         padding = -rows % PANEL if is_quantized(weight) else 0
         table.append((_product_number(weight, x_dtype), rows + padding))
         arrays = jax.tree.leaves(weight)
-        addresses.append(tuple(map(Address, (arrays + arrays[-1:] * ARRAYS)[:ARRAYS])))
+        unread = arrays[-1:] * (ARRAYS_PER_MATRIX - len(arrays))
+        addresses.append(tuple(map(Address, arrays + unread)))
     return np.array(table, np.uint32), tuple(addresses)
 
 
@@ -65,7 +69,7 @@ def slice_rows(all_rows: int, depth: int, tokens: int, threads: int) -> int:
     rows = all_rows // (_TASKS_PER_THREAD * threads) if threads > 1 else 2 * all_rows
     if tokens <= _FEW_TOKENS:
         rows = min(rows, _SLICE_VALUES // depth)
-    return max(PANEL, 1 << rows.bit_length() >> 1)
+    return 2 ** int(math.log2(max(PANEL, rows)))
 
 
 @helper
@@ -81,6 +85,6 @@ def multiply(
 ) -> None:
     """out [T, N] = x [T, in] times the N rows from `first` on, which begins a panel."""
     product, first_in_stack, arrays = matrix
-    places = (address(out), out.strides[0] // 4, address(x), x.strides[0] // x.itemsize)
+    operands = (address(out), out.strides[0] // 4, address(x), x.strides[0] // x.itemsize)
     sizes = (len(x), out.shape[1], x.shape[1], first_in_stack + first)
-    call_c(product, places + sizes + (address(scratch), 0) + arrays)
+    call_c(product, operands + sizes + (address(scratch), 0) + arrays)
