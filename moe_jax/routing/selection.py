@@ -12,7 +12,7 @@ from moe_jax.kernels.backends import target_platform
 # which would send the gradient to an expert that the forward pass never used.
 KEEP_ROUTING = jax.checkpoint_policies.save_only_these_names("moe_experts")
 
-_MAX_PAIRS = {"gpu": 1 << 23, "cpu": 1 << 14}
+_MAX_PAIRS = 1 << 23
 
 
 def one_hot(experts: jax.Array, num_experts: int) -> jax.Array:
@@ -32,7 +32,7 @@ def spread(values: jax.Array, experts: jax.Array, num_experts: int) -> jax.Array
 
 
 def _top_k_by_rank(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """Compares every pair. That is more work than k passes, but it takes only two kernels."""
+    """Compares every pair. That is more work than k passes, but it takes a GPU only two kernels."""
     pairs = (*values.shape, values.shape[-1])
     own, other = (jax.lax.broadcasted_iota(jnp.int32, pairs, len(pairs) - axis) for axis in (2, 1))
     is_better = values[..., None, :] > values[..., None]
@@ -49,7 +49,7 @@ def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """
     values = jnp.where(jnp.isnan(values), jnp.inf, values)
     count = values.shape[-1]
-    if values.size * count <= _MAX_PAIRS.get(target_platform(), 0):
+    if target_platform() == "gpu" and values.size * count <= _MAX_PAIRS:
         return _top_k_by_rank(values, k)
     places = jax.lax.broadcasted_iota(jnp.float32, values.shape, values.ndim - 1)
     best = []
