@@ -47,7 +47,7 @@ def _non_expert_names(pieces: Pieces) -> list[str]:
 
 def _shapes(pieces: Pieces) -> dict[str, PyTree]:
     """Of the file's arrays in order: the dense weights, and then one expert after another."""
-    shapes = {}
+    shapes: dict[str, PyTree] = {}
     for name in _non_expert_names(pieces):
         shapes |= named_arrays(name, _as_stored(pieces.shapes[name]))
     for layer, like in pieces.expert_likes.items():

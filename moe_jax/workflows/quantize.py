@@ -52,7 +52,7 @@ def _outputs(checkpoint: Checkpoint, windows: Sequence[np.ndarray]) -> Outputs:
     """Experts that can be read as they lie pass through a small cache. Others would first be
     copied, so they are loaded if they fit."""
     pieces = Pieces(checkpoint)
-    budget: int | str | None = checkpoint.folder and "auto"
+    budget: int | str | None = "auto" if checkpoint.folder else None
     if len(pieces.expert_likes) > _CACHED_LAYERS and all(map(pieces.places, pieces.expert_likes)):
         layer = checkpoint.moe.num_experts * max(map(count_bytes, pieces.expert_likes.values()))
         budget = max(10**8, _CACHED_LAYERS * layer)
