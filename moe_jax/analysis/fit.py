@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_jax.model import Transformer
-from moe_jax.model.counts import expert_bytes
-from moe_jax.offload.budget import memory_for, room_for_experts, working_bytes
+from moe_jax.offload.budget import least_budget, memory_for, room_for_experts, working_bytes
 from moe_jax.parameters import named_infos
 from moe_jax.schema import Fields
 from moe_jax.trees import count_bytes, named_leaves
@@ -47,7 +46,7 @@ def on_machine(served: Transformer, machine: Machine) -> Fields:
     dense = sum(sizes.values()) - experts
     budget = room_for_experts(machine.memory, dense, working_bytes(served))
     fits_whole = budget >= experts
-    least = served.moe.num_experts * expert_bytes(served)
+    least = min(experts, least_budget(served))
     fits = fits_whole or (experts > 0 and budget >= least)
 
     used_experts = experts * served.moe.top_k / served.moe.num_experts

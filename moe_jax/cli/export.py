@@ -1,7 +1,11 @@
 """`moe-jax export`."""
 
-from moe_jax.cli.flags import CHECKPOINT_FLAGS, CHECKPOINT_HELP, read_flags
+from moe_jax.cli.flags import ANY_DTYPE_HELP, CHECKPOINT_FLAGS, CHECKPOINT_HELP, read_flags
 from moe_jax.files import check_new_file, check_new_folder, is_gguf
+
+_DTYPE_HELP = (
+    "  --dtype         Of the weights: float32, bfloat16 or float16. Default: the checkpoint's."
+)
 
 
 def usage() -> str:
@@ -9,7 +13,7 @@ def usage() -> str:
 
 Writes a folder that transformers loads, or a GGUF file that llama.cpp loads, with the same logits.
 
-{CHECKPOINT_HELP}
+{CHECKPOINT_HELP.replace(ANY_DTYPE_HELP, _DTYPE_HELP)}
   --out           A new or empty folder, or a new file that ends in .gguf."""
 
 

@@ -10,7 +10,8 @@ from moe_jax.experts import few, grouped
 from moe_jax.experts.forms import OUTPUT, fused_gate
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.experts.rows import count_by_expert, sort_by_expert, take_rows
-from moe_jax.kernels.gpu import hopper
+from moe_jax.kernels.gpu import hopper, quantized
+from moe_jax.quantization import is_quantized
 
 
 def _padding(width: int) -> int:
@@ -50,6 +51,8 @@ class _Groups:
         return [result[:, : matrices[0].shape[1]] for result in results]
 
     def product(self, rows: jax.Array, matrix: str) -> jax.Array:
+        if is_quantized(stack := self._params.arrays[matrix]):
+            return quantized.grouped_product(rows, stack, self._tiles)
         return self.finished_products(rows, (matrix,), lambda y: [y])[0].astype(jnp.float32)
 
     def transposed_products(self, rows: dict[str, jax.Array]) -> jax.Array:
@@ -125,7 +128,8 @@ def _outputs(
         groups = _SortedGroups(rows, inputs, experts, distinct)
         tokens = take_rows(inputs.x, groups.tokens)
     form = inputs.params.form
-    if not fused_gate(form):  # Mosaic cannot compile every activation that a user may write.
+    # Mosaic cannot compile every activation that a user may write.
+    if inputs.params.is_quantized or not fused_gate(form):
         return groups, *grouped.forward(form, groups, tokens, 1)
 
     def finish(*products: jax.Array) -> list[jax.Array]:
@@ -136,9 +140,10 @@ def _outputs(
 
 
 def _is_better_in_xla(params: ExpertParams, experts: jax.Array, distinct: int) -> bool:
-    """For a few tokens, padding all weights would cost far more than the products."""
+    """For a few tokens, padding all weights would cost far more than the products. Quantised ones
+    XLA reads with fewer kernels."""
     needs_padding = any(_padding(size) for size in params.shape[1:])
-    return needs_padding and few.suits(params, experts, distinct)
+    return (needs_padding or params.is_quantized) and few.suits(params, experts, distinct)
 
 
 def slot_outputs(

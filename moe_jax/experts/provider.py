@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from moe_jax.experts.apply import backend_module, expert_backend, for_inputs
 from moe_jax.experts.params import ExpertParams, Inputs
+from moe_jax.kernels.backends import uses_hopper_quantized
 from moe_jax.trees import Array
 
 
@@ -77,7 +78,8 @@ def _device_backend(
     """The backend that serves it outside the CPU kernel, and the weights as that takes them."""
     assert isinstance(provider, ExpertParams)
     if provider.is_quantized:
-        return backend_module("xla"), provider
+        fits = all(uses_hopper_quantized(backend, x.dtype, own) for own in provider.matrices)
+        return backend_module("mosaic" if fits else "xla"), provider
     chosen = expert_backend(backend, provider.form, x.dtype)
     return backend_module(chosen), for_inputs(provider, x.dtype)
 

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.config import BACKENDS
 from moe_jax.errors import InputError, first_line, require
+from moe_jax.quantization import Weight, is_quantized
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +121,13 @@ def uses_cpu_inference_kernels(backend: str, dtype: DTypeLike) -> bool:
     is_float32 = jnp.dtype(dtype) == jnp.float32
     may_be_cpu = is_float32 and backend in ("auto", "cpu")
     return may_be_cpu and _is_one_device() and choose_backend(backend, dtype) == "cpu"
+
+
+def uses_hopper_quantized(backend: str, dtype: DTypeLike, weight: Weight) -> bool:
+    """Whether our kernel can multiply inputs of `dtype` by a weight, which it dequantises."""
+    fits = is_quantized(weight) and weight.shape[-1] % 64 == 0
+    may_be = fits and backend in ("auto", "mosaic") and _is_one_device()
+    return may_be and choose_backend(backend, dtype) == "mosaic"
 
 
 def uses_hopper_attention(backend: str, dtype: DTypeLike, head_size: int, group: int) -> bool:

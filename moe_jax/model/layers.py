@@ -1,15 +1,16 @@
 """The dense building blocks. A weight is [out, in], as in published checkpoints."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.kernels.backends import uses_cpu_inference_kernels
+from moe_jax.kernels.backends import uses_cpu_inference_kernels, uses_hopper_quantized
 from moe_jax.kernels.products import einsum
 from moe_jax.parameters import Axis, ParamInfo, Role
-from moe_jax.quantization import Weight, is_quantized
+from moe_jax.quantization import Quantized, Weight, is_quantized
 
 _FEW_ROWS = 64  # Up to here a product is bound by memory, which XLA's CPU product reads slowly.
 
@@ -34,37 +35,57 @@ def zero_param(shape: tuple[int, ...], role: Role, axes: tuple[Axis, ...]) -> nn
     return nnx.Param(jnp.zeros(shape, jnp.float32), info=ParamInfo(role, axes))
 
 
-def _products(x: jax.Array, weights: Weights) -> Arrays:
-    rows = x.reshape(-1, x.shape[-1])
-    results = (einsum("ti,oi->to", rows, weight) for weight in weights)
-    return tuple(y.astype(x.dtype).reshape(*x.shape[:-1], y.shape[-1]) for y in results)
+def _products_in_xla(rows: jax.Array, weights: Weights) -> Arrays:
+    return tuple(einsum("ti,oi->to", rows, weight) for weight in weights)
 
 
 @jax.custom_jvp
-def _products_in_cpu_kernel(x: jax.Array, weights: Weights) -> Arrays:
+def _products_on_cpu(rows: jax.Array, weights: Weights) -> Arrays:
     from moe_jax.kernels.cpu.linear import products  # Numba is slow to import.
 
-    rows = x.reshape(-1, x.shape[-1])
-    return tuple(y.reshape(*x.shape[:-1], -1) for y in products(rows, weights))
+    return products(rows, weights)
 
 
-_products_in_cpu_kernel.defjvp(lambda primals, tangents: jax.jvp(_products, primals, tangents))
+@jax.custom_jvp
+def _products_on_hopper(rows: jax.Array, weights: tuple[Quantized, ...]) -> Arrays:
+    from moe_jax.kernels.gpu.quantized import dense_product  # Pallas is slow to import.
+
+    return tuple(dense_product(rows, weight) for weight in weights)
 
 
-def reads_in_place(x: jax.Array, weight: Weight, backend: str) -> bool:
-    """Whether the CPU kernel serves a product. XLA would first widen all of a narrow weight."""
+_products_on_cpu.defjvp(functools.partial(jax.jvp, _products_in_xla))
+_products_on_hopper.defjvp(functools.partial(jax.jvp, _products_in_xla))
+
+
+def _gains_on_cpu(rows: jax.Array, weight: Weight, backend: str) -> bool:
+    """XLA would first widen all of a narrow weight."""
     size = 1 if is_quantized(weight) else weight.itemsize
-    fits = x.size > 0 and size <= 4
-    gains = size < 4 or x.size <= _FEW_ROWS * x.shape[-1]
-    return fits and gains and uses_cpu_inference_kernels(backend, x.dtype)
+    gains = size < 4 or (size == 4 and len(rows) <= _FEW_ROWS)
+    return gains and uses_cpu_inference_kernels(backend, rows.dtype)
+
+
+def _gains_on_hopper(rows: jax.Array, weight: Weight, backend: str) -> bool:
+    """For several tokens, XLA would first write out a weight that has scales by group."""
+    gains = len(rows) > 1 and is_quantized(weight) and weight.dtype.block is not None
+    return gains and uses_hopper_quantized(backend, rows.dtype, weight)
+
+
+def wide_linear(x: jax.Array, *weights: nnx.Param, backend: str) -> Arrays:
+    """x [..., in] times each of the weights, in at least float32."""
+    rows = x.reshape(-1, x.shape[-1])
+    arrays = tuple(weight[...] for weight in weights)
+    if len(rows) and len(arrays) <= 3 and all(_gains_on_cpu(rows, own, backend) for own in arrays):
+        results = _products_on_cpu(rows, arrays)
+    elif all(_gains_on_hopper(rows, own, backend) for own in arrays):
+        results = _products_on_hopper(rows, arrays)
+    else:
+        results = _products_in_xla(rows, arrays)
+    return tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in results)
 
 
 def linear(x: jax.Array, *weights: nnx.Param, backend: str) -> Arrays:
-    """x [..., in] times each of the weights, in the dtype of x."""
-    arrays = tuple(weight[...] for weight in weights)
-    if len(arrays) <= 3 and all(reads_in_place(x, array, backend) for array in arrays):
-        return _products_in_cpu_kernel(x, arrays)
-    return _products(x, arrays)
+    """As `wide_linear`, in the dtype of x."""
+    return tuple(y.astype(x.dtype) for y in wide_linear(x, *weights, backend=backend))
 
 
 def add_bias(x: jax.Array, bias: nnx.Param | None) -> jax.Array:

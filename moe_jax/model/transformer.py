@@ -15,10 +15,9 @@ from jax.typing import ArrayLike
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import require
 from moe_jax.experts.rows import as_bits
-from moe_jax.kernels.products import einsum
 from moe_jax.model.block import LayerSpec, layer_specs
 from moe_jax.model.depth import run_blocks
-from moe_jax.model.layers import RMSNorm, linear, random_param, reads_in_place
+from moe_jax.model.layers import RMSNorm, random_param, wide_linear
 from moe_jax.model.moe import MoE, RoutingOptions
 from moe_jax.parallel.sharding import NO_MESH, gathered, split_by_token, with_auto_axes
 from moe_jax.quantization import is_quantized
@@ -141,11 +140,7 @@ class Transformer(nnx.Module):
     def unembed(self, x: jax.Array) -> jax.Array:
         """The last block's output [B, S, D] -> float32 logits [B, S, V]."""
         head = gathered(self.embedding if self.head is None else self.head)
-        x = self.norm(x)
-        if reads_in_place(x, head[...], self.moe.backend):
-            (logits,) = linear(x, head, backend=self.moe.backend)
-        else:
-            logits = einsum("...td,vd->...tv", x, head[...])
+        (logits,) = wide_linear(self.norm(x), head, backend=self.moe.backend)
         return logits / self.config.logit_divisor
 
 

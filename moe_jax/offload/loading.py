@@ -1,7 +1,6 @@
 """Loads a model for the engine: whole or with its experts behind a cache, on a device or a mesh."""
 
 import logging
-import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from moe_jax.errors import require
 from moe_jax.experts import ExpertParams
 from moe_jax.kernels.backends import target_platform
 from moe_jax.model import Transformer
-from moe_jax.offload.budget import memory_for, room_for_experts, working_bytes
+from moe_jax.offload.budget import least_budget, memory_for, room_for_experts, working_bytes
 from moe_jax.offload.cache import ExpertCache, slot_bytes
 from moe_jax.offload.expert_files import ExpertFiles
 from moe_jax.offload.residency import count_slots
@@ -125,13 +124,11 @@ def _fitting_budget(pieces: Pieces, mesh: Mesh | None, kv_bytes: int | None) -> 
     dense = bytes_per_device(dense_shapes(model, mesh))
     working = working_bytes(model, kv_bytes)
     budget = room_for_experts(free, dense, working)
-    experts = count_bytes([layer.experts.params for layer in model.moe_layers.values()]) / len(
-        devices
-    )
+    stacks = [layer.experts.params for layer in model.moe_layers.values()]
+    experts = count_bytes(stacks) / len(devices)
     if not experts or budget >= experts:
         return None
-    slots = math.ceil(model.moe.num_experts / len(devices))
-    least = slots * slot_bytes(ExpertFiles(pieces), model.moe.backend, mesh)
+    least = least_budget(model, len(devices))
     require(
         budget >= least,
         f"the model needs about {size_text(memory_for(least, dense, working))} "
@@ -161,16 +158,19 @@ def load_for_engine(
     require(has_use or profile is None, "--profile needs --expert_memory or --mesh")
     load = read_usage(profile, layers, count) if profile else None
     with jax.set_mesh(None):
-        if str(expert_memory).lower() == "auto":
-            require(checkpoint.folder, "expert_memory needs a model's folder or name")
-            expert_memory = _fitting_budget(Pieces(checkpoint, dtype), mesh, kv_bytes)
-        if expert_memory is None and mesh is None:
+        if not has_use:
             return Loaded(read_model(checkpoint, dtype))
+        can_cache = expert_memory is None or checkpoint.folder
+        require(can_cache, "expert_memory needs a model's folder or name")
+        pieces = Pieces(checkpoint, dtype)
+        if str(expert_memory).lower() == "auto":
+            expert_memory = _fitting_budget(pieces, mesh, kv_bytes)
         if expert_memory is None and mesh is not None:
-            return Loaded(_spread_over(mesh, Pieces(checkpoint, dtype), load))
+            return Loaded(_spread_over(mesh, pieces, load))
+        if expert_memory is None:
+            return Loaded(read_model(checkpoint, dtype))
         budget = parse_size(str(expert_memory), "--expert_memory")
         require(layers, f"{checkpoint.name} is a dense model, so --expert_memory does not apply")
-        require(checkpoint.folder, "expert_memory needs a model's folder or name")
         load = np.zeros((len(layers), count)) if load is None else load
         load = load if reserved is None else np.where(reserved, np.inf, load)
-        return _behind_a_cache(Pieces(checkpoint, dtype), budget, load, mesh)
+        return _behind_a_cache(pieces, budget, load, mesh)

@@ -24,13 +24,15 @@ def _parts(size: int, part: int | None) -> int:
     return 1 if part is None else -(-size // part)
 
 
-def _looked_up(table: tuple[int, ...], codes: jax.Array) -> jax.Array:
-    """table[codes], by shifts of the table's four words. XLA would not fuse a gather."""
+def levels_of(format: Format, codes: jax.Array) -> jax.Array:
+    """For codes of under 8 bits. A table is read by shifts, since XLA would not fuse a gather."""
+    if not format.table:
+        return codes - format.zero
     wide = codes.astype(jnp.int32)
-    first, second, third, fourth = np.array(table, np.int8).view(np.int32)
+    first, second, third, fourth = np.array(format.table, np.int8).view(np.int32)
     low = jnp.where(wide < 4, first, second)
     word = jnp.where(wide < 8, low, jnp.where(wide < 12, third, fourth))
-    return (word >> 8 * (wide & 3)).astype(jnp.int8)
+    return (word << 24 - 8 * (wide & 3) >> 24).astype(codes.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -126,10 +128,7 @@ class Quantized(Composite):
             own = words[..., plane.first_bit : plane.first_bit + plane.bits, :]
             shifted = [own >> plane.place(word)[1] for word in range(0, STEP_WORDS, plane.bits)]
             parts.append((jnp.concatenate(shifted, -2) & plane.mask) << plane.first_bit)
-        codes = sum(parts[1:], parts[0]).reshape(*codes.shape[:-1], -1)
-        if format.table:
-            return _looked_up(format.table, codes)
-        return codes - format.zero
+        return levels_of(format, sum(parts[1:], parts[0]).reshape(*codes.shape[:-1], -1))
 
     def factors(self) -> jax.Array:
         """[..., out, groups, 1 or 2] the scale and the offset of each group, or else each block."""

@@ -9,7 +9,6 @@ from typing import Unpack
 
 import numpy as np
 
-from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.dtypes import QUANTIZED, dtypes_of
 from moe_jax.checkpoints.loading import (
     Source,
@@ -48,10 +47,10 @@ class Quantization:
     comparison: Comparison | None
 
 
-def _outputs(checkpoint: Checkpoint, windows: Sequence[np.ndarray]) -> Outputs:
+def _outputs(pieces: Pieces, windows: Sequence[np.ndarray]) -> Outputs:
     """Experts that can be read as they lie pass through a small cache. Others would first be
     copied, so they are loaded if they fit."""
-    pieces = Pieces(checkpoint)
+    checkpoint = pieces.checkpoint
     budget: int | str | None = "auto" if checkpoint.folder else None
     if len(pieces.expert_likes) > _CACHED_LAYERS and all(map(pieces.places, pieces.expert_likes)):
         layer = checkpoint.moe.num_experts * max(map(count_bytes, pieces.expert_likes.values()))
@@ -59,10 +58,10 @@ def _outputs(checkpoint: Checkpoint, windows: Sequence[np.ndarray]) -> Outputs:
     return outputs_for(load_for_engine(checkpoint, expert_memory=budget), windows)
 
 
-def _stored_bytes(checkpoint: Checkpoint) -> int:
-    if isinstance(checkpoint, Located):
-        return sum(file.stat().st_size for file in checkpoint.files)
-    return count_bytes(Pieces(checkpoint).model)
+def _stored_bytes(pieces: Pieces) -> int:
+    if isinstance(pieces.checkpoint, Located):
+        return sum(file.stat().st_size for file in pieces.checkpoint.files)
+    return count_bytes(pieces.model)
 
 
 def quantize(
@@ -102,19 +101,20 @@ def quantize(
                 config, own_tokenizer, window_length(checkpoint, length), max_tokens
             )
             windows = [window.tokens for window in found]
+        original = Pieces(checkpoint)
         pieces = Pieces(checkpoint, dtype)
         require(
-            dtypes_of(pieces.model) != dtypes_of(Pieces(checkpoint).model) or not has_own_folder,
+            dtypes_of(pieces.model) != dtypes_of(original.model) or not has_own_folder,
             f"{checkpoint.name} is quantised already, and {dtype} would change nothing",
         )
         generation = generation_settings(checkpoint, tokenizer)
         write_quantized(pieces, folder, own_tokenizer, generation)
-    written = open_checkpoint(out, backend=backend)
-    sizes = _stored_bytes(checkpoint), _stored_bytes(written)
+    written = Pieces(open_checkpoint(out, backend=backend))
+    sizes = _stored_bytes(original), _stored_bytes(written)
     if not windows:
         return Quantization(*sizes, None)
     log.info("%s is whole. Comparing it with the original", out)
-    comparison = compare(_outputs(checkpoint, windows), _outputs(written, windows), windows)
+    comparison = compare(_outputs(original, windows), _outputs(written, windows), windows)
     require(
         math.isfinite(comparison.kl),
         f"the logits of {checkpoint.name} or {out} are not finite; the weights may be damaged",

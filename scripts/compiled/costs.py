@@ -48,6 +48,16 @@ def _own_product(kernel, load):
     return moved, 2 * used * sum(math.prod(array.shape[1:]) for array in stacks)
 
 
+def _own_quantized_product(kernel, load):
+    """Its operands are a table, the rows, the codes and the scales. Its result is [out, R]."""
+    _, rows, codes, factors = (value.results[0] for value in kernel.operands[:4])
+    out = kernel.results[0]
+    used = load.tiles * ROW_TILE
+    moved = rows.bytes * min(1, used / rows.shape[0]) + out.bytes * used / out.shape[1]
+    moved += sum(array.bytes * load.distinct / array.shape[0] for array in (codes, factors))
+    return moved, 2 * used * rows.shape[1] * out.shape[0]
+
+
 def _own_attention(kernel, live_pages):
     arrays = [array for value in (*kernel.operands, kernel) for array in value.results]
     stores = [array for array in arrays if len(array.shape) == 4 and array.shape[2] == PAGE_SIZE]
@@ -69,7 +79,8 @@ def measure(compiled, load, live_pages=0):
         elif len(kernel.results[0].shape) == 5:
             totals["bytes"] += times * _own_attention(kernel, live_pages)
         else:
-            moved, flops = _own_product(kernel, load)
+            is_quantized = kernel.results[0].bytes == 4 * math.prod(kernel.results[0].shape)
+            moved, flops = (_own_quantized_product if is_quantized else _own_product)(kernel, load)
             totals.update(bytes=times * moved, flops=times * flops, expert_flops=times * flops)
     totals["temporaries"] = compiled.memory_analysis().temp_size_in_bytes
     return totals

@@ -131,6 +131,7 @@ def engine():
     add("Granite, decode of 16, xla", GRANITE, Step(16, 16, CONTEXT, backend="xla"))
     windowed = GRANITE | {"model.sliding_window": 512}
     add("The same in a window of 512", windowed, Step(16, 16, CONTEXT, backend="xla"))
+    add("Qwen3, prefill of 2,048, int4", QWEN3, Step(2048, 1, CONTEXT, dtype="int4"))
     add("Qwen3, prefill of 512, served", QWEN3, Step(512, 1, CONTEXT, is_served=True))
     add("Qwen3, decode of 16, on 4 × 2", QWEN3, Step(16, 16, CONTEXT), (1, 4, 2))
 

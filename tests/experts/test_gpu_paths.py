@@ -1,5 +1,6 @@
 """What can be checked of the GPU paths without a GPU. `scripts/gpu` checks the rest on one."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -11,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
+from formats import random_weight
 from helpers import (
     CASES,
     ROOT,
@@ -32,10 +35,12 @@ from moe_jax.errors import InputError
 from moe_jax.experts.provider import apply_provided
 from moe_jax.kernels import backends
 from moe_jax.kernels.backends import choose_backend
-from moe_jax.kernels.gpu import check, device
+from moe_jax.kernels.gpu import check, device, quantized
+from moe_jax.model.layers import linear
 from moe_jax.model.mixers import attention
 from moe_jax.model.mixers.paged import paged_attention
 from moe_jax.parallel import make_mesh
+from moe_jax.quantization import FORMATS
 from moe_jax.routing.selection import top_experts
 from moe_jax.training import train
 from moe_jax.training.program import Program
@@ -141,6 +146,45 @@ def test_decode_on_hopper_in_the_interpreter(guard, interpreter, monkeypatch):
     assert_close(y, reference(*case)[0], 2e-2)
     np.testing.assert_array_equal(norms > 0, guard & (case[2] >= 0))
     assert " sort[" not in str(run.trace(*case[:4]).jaxpr)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantised_products_in_the_interpreter(name, interpreter):
+    depth = 256 if name.endswith(("_k", "_xs")) else 320  # llama.cpp has only whole blocks.
+    weight, values = random_weight(name, (70 if name == "q4_0" else 64, depth))
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(3, depth)), jnp.bfloat16)
+    found = jax.jit(quantized.dense_product)(x, weight.with_panel(1))
+    assert_close(found, np.float64(x) @ np.float64(values).T, 1e-2)
+
+
+@pytest.mark.parametrize("held", [2, 9], ids=["a layer", "a pool"])
+def test_quantised_experts_in_the_interpreter(held, interpreter):
+    """One expert has two tiles, and `down` is in a format that is first given a byte a code."""
+    choices = np.where(groups(130, 5, 2) == 2, -1, groups(130, 5, 2) * (held - 1))
+    _, x, experts, gates, dy = layer_case(choices, 64, 64, held, "bfloat16")
+    pairs = [random_weight(name, (held * 64, 64)) for name in ("int4", "mxfp4", "q5_0")]
+    stacks = [
+        dataclasses.replace(
+            jax.tree.map(lambda array: array.reshape(held, 64, -1), weight.with_panel(1)),
+            matrix_shape=(64, 64),
+        )
+        for weight, _ in pairs
+    ]
+    floats = ExpertParams(*(values.reshape(held, 64, 64) for _, values in pairs))
+    run = jax.jit(functools.partial(apply_provided, backend="mosaic", distinct=2))
+    arguments = (ExpertParams(*stacks), x, experts, gates)
+    assert_close(run(*arguments)[0], reference(floats, x, experts, gates, dy)[0], 2e-2)
+    assert "wgmma" in str(run.trace(*arguments).jaxpr)
+
+
+def test_dense_weights_with_scales_by_group_take_the_kernel_for_several_tokens(on_hopper):
+    def kernels(name, tokens):
+        weight = nnx.Param(random_weight(name, (64, 256))[0].with_panel(1))
+        product = jax.jit(functools.partial(linear, backend="auto"))
+        traced = product.trace(jnp.ones((tokens, 256), jnp.bfloat16), weight)
+        return for_cuda(traced).count(KERNEL_CALL)
+
+    assert [kernels("q4_k", 4), kernels("q4_k", 1), kernels("int8", 4)] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("name", PAGED_CASES)

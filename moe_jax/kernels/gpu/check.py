@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.kernels.gpu import hopper, paged
+from moe_jax.kernels.gpu import hopper, paged, quantized
 from moe_jax.kernels.gpu.device import processor_count
+from moe_jax.quantization import FORMATS, Quantized, held_as
 
 _WIDTH = 384
 _HIDDEN = 128
@@ -54,9 +55,15 @@ def _attention(keys: jax.Array, values: jax.Array) -> Pairs:
     return {"attention": (paged.attend(q, keys, values, places, length), expected)}
 
 
+def _quantized_product(rows: jax.Array, weight: Quantized) -> Pairs:
+    expected = jnp.inner(rows, weight.astype(rows.dtype), preferred_element_type=jnp.float32)
+    return {"quantised product": (quantized.dense_product(rows, weight), expected)}
+
+
 @jax.jit
-def _both_ways(rows: jax.Array, weights: jax.Array, pages: jax.Array) -> Pairs:
-    return _products(rows, weights) | _attention(pages[0], pages[1])
+def _both_ways(rows: jax.Array, weights: jax.Array, pages: jax.Array, packed: Quantized) -> Pairs:
+    pairs = _products(rows, weights) | _attention(pages[0], pages[1])
+    return pairs | _quantized_product(rows[0, : hopper.ROW_TILE], packed)
 
 
 def check_kernels() -> None:
@@ -67,7 +74,9 @@ def check_kernels() -> None:
         (2, _PAGES, 1, _PAGE_SIZE, 64),
     )
     inputs = (rng.standard_normal(shape, np.float32).astype(jnp.bfloat16) for shape in shapes)
-    for name, pair in _both_ways(*inputs).items():
+    like = held_as(np.empty((_HIDDEN, _WIDTH)), FORMATS["int4"].with_panel(1))
+    packed = jax.tree.map(lambda own: rng.integers(-128, 128, own.shape).astype(own.dtype), like)
+    for name, pair in _both_ways(*inputs, packed).items():
         found, expected = (np.asarray(array, np.float32) for array in pair)
         if not np.abs(found - expected).max() < 0.03 * np.abs(expected).max():
             raise ArithmeticError(f"a test {name} came out wrong")
