@@ -36,7 +36,7 @@ SECTIONS = {
         "register_expert",
         "Expert activation",
         "register_family",
-        "Family read_layers write_layers",
+        "Family prepared read_settings write_settings tensor_table",
         "checkpoints.families.family.Key",
         "checkpoints.families.family.Tensor",
         "parameters.ParamInfo",

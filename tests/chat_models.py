@@ -12,6 +12,15 @@ _THINKING = (
 )
 
 
+_GLM = [f"<{end}{name}>" for name in ("tool_call", "arg_key", "arg_value") for end in ("", "/")]
+_GEMMA = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"]
+_CHANNELS = "<|channel|>analysis<|channel|>commentary<|channel|>final<|message|>"
+DEEPSEEK = {
+    name: "<\uff5c{}\uff5c>".format(f"tool {name}".replace(" ", "▁"))
+    for name in ("calls begin", "call begin", "sep", "call end", "calls end")
+}
+
+
 def _template(sign, tools=_TOOLS, calls=_CALLS, ending=""):
     turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}" + calls + "<end>{% endfor %}"
     return f"{{# {sign} #}}{tools}{turns}assistant: {ending}"
@@ -33,6 +42,16 @@ KINDS = {
         [],
     ),
     "llama": (_template('"parameters": dictionary of argument name'), [], []),
+    "glm": (_template("<tool_call></arg_key>\n<arg_value><arg_key><think>"), [], _GLM),
+    "glm flash": (_template("<tool_call></arg_key><arg_value>"), _GLM, []),
+    "deepseek": (_template(DEEPSEEK["sep"]), [], list(DEEPSEEK.values())),
+    "deepseek r1": (_template(DEEPSEEK["sep"] + "```json"), list(DEEPSEEK.values()), []),
+    "gemma": (_template("<|tool_call><channel|>"), _GEMMA, []),
+    "harmony": (
+        _template(_CHANNELS, ending="<|start|>assistant"),
+        [f"<|{name}|>" for name in ("start", "end", "channel", "message", "constrain")],
+        [],
+    ),
     "no tools": (_template("</think>", tools="", calls=""), [], []),
 }
 

@@ -36,6 +36,31 @@ def tiny_config(changes=None):
     return Config.from_dict(TINY | (changes or {}))
 
 
+_SLIDING = {"model.sliding_window": 20, "model.full_attention_layers": (1,)}
+# Settings for `random_model` that between them have each block of the published families.
+BLOCKS = {
+    "delta": {
+        **{"model.delta.layers": (0,), "model.delta.key_heads": 2, "model.delta.key_dim": 6},
+        **{"model.attention_gate": True, "model.rope_dim": 4},
+    },
+    "latent": {
+        **{"model.latent.kv_rank": 16, "model.latent.query_rank": 8, "model.latent.value_dim": 16},
+        **{"model.rope_dim": 4, "model.rope_interleaved": True, "moe.routed_scale": 2.5},
+    },
+    "sinks": {
+        **_SLIDING,
+        **{"model.attention_sinks": True, "model.out_bias": True, "moe.router_bias": True},
+        **{"moe.expert": "clamped_swiglu", "moe.expert_args.limit": 1.0},
+    },
+    "norms": {
+        **_SLIDING,
+        **{"model.full_attention.head_dim": 12, "model.full_attention.keys_as_values": True},
+        **{"model.value_norm": True, "model.output_norms": True, "model.layer_scales": True},
+        **{"moe.branch_norm_eps": 0.01, "moe.num_shared_experts": 1, "moe.router": "scaled"},
+    },
+}
+
+
 def random_model(changes=None):
     """A two-layer model in which no weight has its initial value, so that each one matters."""
     config = tiny_config({"model.num_layers": 2, "model.d_model": 32} | (changes or {}))

@@ -45,6 +45,5 @@ def paged_case(lengths, tokens, heads, window):
         np.pad(np.int32(sequences), padding, constant_values=-1),
         np.pad(np.int32(positions), padding),
         table,
-        np.zeros(len(table), np.int32),
     )
     return (q, State(tuple(stores), ()), places), window, expected

@@ -1,5 +1,6 @@
 """Makes an MoE layer of E experts smaller, by merging some and pruning others."""
 
+import copy
 import dataclasses
 import functools
 from typing import NamedTuple
@@ -224,11 +225,19 @@ def _activation(form: Expert, *products: jax.Array) -> jax.Array:
     return form.activation(*products)
 
 
+def _without_output_norm(layer: MoE) -> MoE:
+    """So that its output is linear in the experts' down matrices."""
+    linear = copy.copy(layer)
+    linear.expert_output_norm = None
+    return linear
+
+
 def refit(layer: MoE, original: MoE, x: np.ndarray) -> None:
     """Corrects each expert's down matrix in turn, by ridge regression on its own tokens among
     x [N, D], for what the layer's output still lacks of the original's."""
-    y, routing = layer.forward(jnp.asarray(x))
-    residual = np.array(original(jnp.asarray(x)) - y)
+    y, routing = _without_output_norm(layer).forward(jnp.asarray(x))
+    residual = np.array(_without_output_norm(original)(jnp.asarray(x)) - y)
+    x = np.asarray(layer.expert_inputs(jnp.asarray(x)))
     experts = np.asarray(routing.experts)
     gates = np.asarray(routing.gates)
     weights = jax.device_get(layer.experts.params)

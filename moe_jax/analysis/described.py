@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from moe_jax.checkpoints.dtypes import DTypes, held_in, is_low_precision, main_dtype
-from moe_jax.checkpoints.hf_config import from_transformers
+from moe_jax.checkpoints.hf_config import from_transformers, text_model
 from moe_jax.checkpoints.hf_quantized import quantization_of, quantized_roles
 from moe_jax.checkpoints.loading import read_config
 from moe_jax.checkpoints.quantized_folder import QUANTIZED_KEY, QuantizedConfig
@@ -33,6 +33,7 @@ def _published(source: str, values: Fields) -> tuple[ModelConfig, MoEConfig, str
         held = held_in(model_shapes(model, moe), None, formats)
         return model, moe, main_dtype(named_leaves(held).values()), formats
     _, model, moe = from_transformers(values)
+    values = text_model(values)
     dtype = str(values.get("dtype") or values.get("torch_dtype") or "float32")
     if not (format := quantization_of(values)):
         return model, moe, dtype, None

@@ -18,7 +18,7 @@ from moe_jax.checkpoints.dtypes import (
 from moe_jax.config import Config
 from moe_jax.experts.forms import expert_form
 from moe_jax.model import Transformer, count_parameters
-from moe_jax.model.counts import expert_bytes, flops_per_token, kv_values
+from moe_jax.model.counts import expert_bytes, flops_per_token, state_values
 from moe_jax.offload.loading import dense_shapes
 from moe_jax.offload.residency import assign_tiers, count_slots
 from moe_jax.parallel.exchange import rooms
@@ -190,7 +190,8 @@ def plan(
         "moments": 2 * bytes_per_device(gradients),
         "activations": _activation_bytes(config),
     }
-    kv_bytes = kv_values(served) * (2 if is_low_precision(dtype) else 4)
+    kv = state_values(served)
+    kv_size = 2 if is_low_precision(dtype) else 4
     experts = [layer.experts for layer in served.moe_layers.values()]
     one_expert = expert_bytes(served)
     figures: Fields = {
@@ -212,9 +213,12 @@ def plan(
         "serving_bytes_per_device": bytes_per_device(
             placed(served, mesh, config.mesh.shard_over_data)
         ),
-        "kv_bytes_per_token": kv_bytes,
-        "kv_bytes_per_token_on_cpu": 4 * kv_values(served),
-        "kv_bytes_per_context": model.context and model.context * kv_bytes,
+        "kv_bytes_per_token": kv_size * kv.paged(1),
+        "kv_bytes_per_token_on_cpu": 4 * kv.paged(1),
+        "kv_window": kv.window,
+        "kv_bytes_per_token_past_window": kv_size * kv.per_token,
+        "kv_bytes_per_context": model.context and kv_size * kv.paged(model.context),
+        "recurrent_bytes_per_sequence": 4 * kv.per_sequence,
         "bytes_outside_experts": count_bytes(served) - count_bytes(experts),
         "expert_bytes": one_expert,
         "expert_load_seconds": one_expert / disk_speed,

@@ -30,6 +30,7 @@ class Checkpoint(abc.ABC):
         reads_bytes: whether it was trained on bytes, and so needs no tokenizer.
         generation: its `generation_config.json`.
         commit: if it is from the hub.
+        family_name: if it is a Hugging Face checkpoint.
         like: the module that it fills, as shapes. By default, the one that its config builds.
     """
 
@@ -43,6 +44,7 @@ class Checkpoint(abc.ABC):
     reads_bytes: bool = False
     generation: Fields = dataclasses.field(default_factory=dict)
     commit: str | None = None
+    family_name: str | None = None
     like: Transformer | None = None
 
     @abc.abstractmethod

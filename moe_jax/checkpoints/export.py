@@ -1,6 +1,5 @@
 """Writes a model as safetensors or GGUF, in the first family that computes the same."""
 
-import collections
 import json
 import logging
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ from moe_jax.checkpoints.loading import (
     tokenizer_of,
 )
 from moe_jax.checkpoints.stored import choose_family, stored_arrays
+from moe_jax.checkpoints.tables import Parameter, as_stored, tensors_in
 from moe_jax.checkpoints.tensors import INDEX_FILE, WEIGHTS_FILE
 from moe_jax.data import Tokenizer
 from moe_jax.errors import RunError, first_line, import_extra
@@ -38,24 +38,15 @@ _FILE_BYTES = 2 * 10**9
 
 
 def _tensors(model: Transformer, family: Family) -> Iterator[tuple[str, np.ndarray]]:
-    dtype = model.embedding.dtype
-    waiting: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)  # Parts, by tensor.
-    for parameter, info, array in stored_arrays(model, family):
-        tensor = family.tensors_of(parameter)[0]
-        if info.role != "expert":
-            array = array.T if tensor.transposed else array
-            yield tensor.name, array.astype(dtype, "C", copy=False)
-            continue
-        part, parts = tensor.part
-        waiting[tensor.name][part] = array
-        if len(waiting[tensor.name]) < parts:
-            continue
-        found = waiting.pop(tensor.name)
-        stack = array if parts == 1 else np.concatenate([found[i] for i in range(parts)], axis=1)
-        if "{expert}" in tensor.name:
-            yield from ((tensor.name.format(expert=e), own) for e, own in enumerate(stack))
-        else:
-            yield tensor.name, stack
+    table = family.tensor_table(model.config, family.stored_config(model.moe))
+
+    def parameters() -> Iterator[Parameter]:
+        for name, info, array in stored_arrays(model, family):
+            tensor = tensors_in(table, name)[0]
+            dtype = np.dtype(np.float32) if tensor.is_exact else model.embedding.dtype
+            yield Parameter(tensor, array, info.role == "expert", dtype)
+
+    return as_stored(parameters())
 
 
 def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
@@ -94,10 +85,14 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> N
 
 
 def write_model(
-    model: Transformer, folder: Path, tokenizer: Tokenizer | None, generation: Fields
+    model: Transformer,
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    generation: Fields,
+    preferred: str | None = None,
 ) -> str:
-    """Fills an existing folder. Returns the family's name."""
-    family, config = choose_family(model.config, model.moe)
+    """Fills a folder, in the `preferred` family if that fits. Returns its `model_type`."""
+    family, config = choose_family(model.config, model.moe, preferred)
     eos = list(model.config.end_tokens)
     if tokenizer and tokenizer.separator not in eos:
         eos.append(tokenizer.separator)
@@ -131,7 +126,7 @@ def _export_gguf(
     vocabulary = import_extra("moe_jax.checkpoints.gguf.vocabulary", "hf")
     writing = import_extra("moe_jax.checkpoints.gguf.writing", "hf")
     model = checkpoint.model
-    family, config = choose_family(model, checkpoint.moe, for_gguf=True)
+    family, config = choose_family(model, checkpoint.moe, checkpoint.family_name, for_gguf=True)
     own_tokenizer = tokenizer_of(checkpoint, tokenizer)
     metadata = vocabulary.vocabulary_metadata(own_tokenizer, model.vocab_size, model.end_tokens)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -147,7 +142,7 @@ def export(
     step: int | None = None,
     tokenizer: str | None = None,
 ) -> str:
-    """Writes a folder for transformers, or a GGUF file for llama.cpp. Returns the family's name.
+    """Writes a folder for transformers, or a GGUF file for llama.cpp. Returns its `model_type`.
 
     Args:
         source: a model, or its folder or name as for `moe_jax.load`.
@@ -166,4 +161,5 @@ def export(
         if own_tokenizer is None:
             log.info("No tokenizer is written, as none was named and %s has none", checkpoint.name)
         generation = generation_settings(checkpoint, tokenizer)
-        return write_model(read_model(checkpoint, dtype), folder, own_tokenizer, generation)
+        model = read_model(checkpoint, dtype)
+        return write_model(model, folder, own_tokenizer, generation, checkpoint.family_name)

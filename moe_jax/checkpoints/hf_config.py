@@ -11,14 +11,15 @@ from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import InputError, require
 from moe_jax.files import read_json
 from moe_jax.registry import EXPERTS, FAMILIES, ROUTERS
-from moe_jax.schema import Fields, build_section, flatten
+from moe_jax.schema import Fields, Value, build_section, flatten
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 65536
 WITHOUT_NOISE = {"moe.noise_std": 0.0, "moe.learn_noise": False}  # As published routers are.
 _GENERATION_FILE = "generation_config.json"
 _TRAINED_LENGTH = "moe_jax_trained_length"  # transformers keeps a key that it does not know.
-_EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts")  # To transformers, these are one key.
+# To transformers, these are one key.
+_EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def read_generation_settings(folder: Path) -> Fields:
@@ -54,31 +55,65 @@ def _built(family: Family, ours: Fields) -> tuple[ModelConfig, MoEConfig]:
         raise InputError(re.sub(r"[\w.]+", lambda m: keys.get(m[0], m[0]), str(error))) from None
 
 
-def from_transformers(theirs: Fields) -> tuple[Family, ModelConfig, MoEConfig]:
-    """The model that a config.json describes. Settings that only affect training are not read."""
-    name = theirs.get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES.entries():
-        raise InputError(
-            f"unknown model_type {name!r}; the families are {', '.join(FAMILIES.entries())}, "
-            "and --plugin=FILE can register another"
-        )
-    family = FAMILIES[name]()
+def text_model(theirs: Fields) -> Fields:
+    """A multimodal model's config.json, with its text model's keys beside the others."""
+    inner = theirs.get("text_config")
+    if not isinstance(inner, dict):
+        return theirs
+    outer = ("model_type", "tie_word_embeddings", "eos_token_id")
+    return theirs | inner | {key: theirs[key] for key in outer if theirs.get(key) is not None}
+
+
+def family_name(model_type: Value) -> str:
+    for name, kind in FAMILIES.entries().items():
+        if model_type and model_type in (name, kind.text_type, *kind.other_types):
+            return name
+    raise InputError(
+        f"unknown model_type {model_type!r}; the families are {', '.join(FAMILIES.entries())}, "
+        "and --plugin=FILE can register another"
+    )
+
+
+def _check_counts(family: Family, ours: Fields) -> None:
+    """Before anything is made for each layer."""
+    counts = {k: v for k, v in ours.items() if k in ("model.num_layers", "moe.num_experts")}
+    model, moe = _built(family, counts | {"moe.top_k": 1})
+    check_limits(model.num_layers, moe.num_experts)
+
+
+def _rotated_size(family: Family, theirs: Fields, ours: Fields) -> Fields:
+    share = hf_rope.rope_share(theirs, family.rope_share or 1)
+    if share == 1:
+        return {}
+    require(family.rope_share, f"partial_rotary_factor={share!r} is not supported")
+    size = ours.get("model.head_dim") or ours["model.d_model"] // ours["model.num_heads"]
+    return {"model.rope_dim": int(size * share)}
+
+
+def _our_fields(family: Family, theirs: Fields) -> Fields:
     _refuse_unsupported(family, theirs)
+    _refuse_unsupported(family, hf_rope.rope_table(theirs))
     counts = [theirs[key] for key in _EXPERT_COUNT_KEYS if theirs.get(key) is not None]
     if counts:
         theirs = dict.fromkeys(_EXPERT_COUNT_KEYS, counts[0]) | theirs
     ours: Fields = {field: theirs.get(key.name, key.default) for field, key in family.keys.items()}
     ours |= WITHOUT_NOISE | {"moe.d_model": ours["model.d_model"]}
     ours |= family.fixed
-    model, moe = _built(family, ours)
-    check_limits(model.num_layers, moe.num_experts)
+    _check_counts(family, ours)
+    ours |= _rotated_size(family, theirs, ours)
+    ours |= family.read_settings(theirs, ours)
+    return ours | hf_rope.read_rope(theirs, ours["model.max_positions"], family.rope_theta)
+
+
+def from_transformers(theirs: Fields) -> tuple[Family, ModelConfig, MoEConfig]:
+    """The model that a config.json describes. Settings that only affect training are not read."""
+    family = FAMILIES[family_name(theirs.get("model_type"))]()
+    theirs = text_model(theirs)
     try:
-        _refuse_unsupported(family, hf_rope.rope_table(theirs))
-        ours |= family.read_layers(theirs, model.num_layers)
-        ours |= hf_rope.read_rope(theirs, ours["model.max_positions"], family.rope_theta)
+        ours = _our_fields(family, family.prepared(theirs))
     except InputError:
         raise
-    except (TypeError, AttributeError, ArithmeticError, ValueError) as error:
+    except (TypeError, AttributeError, ArithmeticError, ValueError, KeyError) as error:
         raise InputError(f"a setting of RoPE or of the layers has a wrong value: {error}") from None
     if trained := theirs.get(_TRAINED_LENGTH):
         ours["model.trained_length"] = trained
@@ -87,18 +122,41 @@ def from_transformers(theirs: Fields) -> tuple[Family, ModelConfig, MoEConfig]:
     return family, *_built(family, ours)
 
 
+def _effective_mixers(model: ModelConfig) -> Fields:
+    full = model.full_attention
+    latent = model.latent
+    delta = dataclasses.asdict(model.delta) if model.delta.layers else {}
+    delta.pop("tiled_heads", None)  # An export reorders the heads.
+    return {
+        "full_attention": dataclasses.asdict(full)
+        | {
+            "head_dim": full.head_dim or model.head_size,
+            "num_kv_heads": full.num_kv_heads or model.kv_heads,
+            "rope_theta": full.rope_theta or model.rope_theta,
+        },
+        "latent": dataclasses.asdict(latent)
+        | {"value_dim": latent.kv_rank and (latent.value_dim or model.head_size)},
+        "delta": delta | {"layers": sorted(set(model.delta.layers))},
+        "rope_dim": None if model.rope_dim == model.head_size else model.rope_dim,
+    }
+
+
 def _effective_model(model: ModelConfig) -> Fields:
     full = [layer for layer in range(model.num_layers) if model.window(layer) is None]
     slides = len(full) < model.num_layers
-    settings = dataclasses.asdict(model) | {
-        "num_kv_heads": model.kv_heads,
-        "head_dim": model.head_size,
-        "attention_scale": model.score_scale,
-        "dense_layers": sorted(set(model.dense_layers)),
-        "sliding_window": model.sliding_window if slides else None,
-        "full_attention_layers": full if slides else [],
-        "rope_scaling": hf_rope.effective_scaling(model.rope_scaling),
-    }
+    settings = (
+        dataclasses.asdict(model)
+        | _effective_mixers(model)
+        | {
+            "num_kv_heads": model.kv_heads,
+            "head_dim": model.head_size,
+            "attention_scale": model.score_scale,
+            "dense_layers": sorted(set(model.dense_layers)),
+            "sliding_window": model.sliding_window if slides else None,
+            "full_attention_layers": full if slides else [],
+            "rope_scaling": hf_rope.effective_scaling(model.rope_scaling),
+        }
+    )
     for unused in ("dtype", "remat", "max_positions", "trained_length", "end_tokens"):
         del settings[unused]
     if not model.dense_layers:
@@ -119,7 +177,10 @@ def _effective_routing(moe: MoEConfig) -> Fields:
         "num_groups": moe.num_groups if is_grouped else 1,
         "top_groups": moe.top_groups if is_grouped else 1,
         "group_top_k": moe.scored_per_group if is_grouped else None,
-        "bias_rate": moe.bias_rate,
+        "selection_bias": moe.has_selection_bias,
+        "router_bias": moe.router_bias,
+        "routed_scale": moe.routed_scale,
+        "branch_norm_eps": moe.branch_norm_eps,
         "num_shared_experts": min(1, moe.num_shared_experts),
         "d_shared": moe.shared_width or None,
         "gate_shared": moe.gate_shared and moe.shared_width > 0,
@@ -143,11 +204,16 @@ def to_transformers(name: str, model: ModelConfig, moe: MoEConfig) -> Fields:
         positions = scaling.original_positions
     if positions:
         ours["model.max_positions"] = positions
-    theirs: Fields = {"architectures": [family.architecture], "model_type": name}
+    theirs: Fields = {
+        "architectures": [family.architecture],
+        "model_type": family.text_type or name,
+    }
     theirs |= {key.name: ours.get(field, key.default) for field, key in family.keys.items()}
     theirs["rope_theta"] = model.rope_theta
+    if family.rope_share:
+        theirs["partial_rotary_factor"] = (model.rope_dim or model.head_size) / model.head_size
     if model.trained_length:
         theirs[_TRAINED_LENGTH] = model.trained_length
     if scaling.kind != "none":
         theirs["rope_scaling"] = hf_rope.write_scaling(scaling)
-    return theirs | family.write_layers(model)
+    return theirs | family.write_settings(model, moe)

@@ -1,6 +1,7 @@
 """Hugging Face checkpoints in FP8 blocks or MXFP4, which have two tensors for a matrix."""
 
 import dataclasses
+import math
 from typing import Self
 
 import jax.numpy as jnp
@@ -58,9 +59,11 @@ def quantized_roles(config: Fields) -> tuple[Role, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class _Fp8(TensorSource):
-    codes: Stored
-    scales: Stored
-    first_row: int = 0  # Of the codes, in the matrix that the scales are for.
+    codes: TensorSource
+    scales: TensorSource
+    numbers: np.ndarray | None = (
+        None  # Of its rows in the matrix that the scales are for, if not all.
+    )
     dtype = _FP8
 
     @property
@@ -71,27 +74,33 @@ class _Fp8(TensorSource):
     def is_consistent(self) -> bool:
         *stack, rows, columns = self.shape
         blocks = (*stack, -(-rows // _FP8_BLOCK), -(-columns // _FP8_BLOCK))
-        are_floats = jnp.issubdtype(self.scales.dtype, jnp.floating)
+        are_floats = "float" in self.scales.dtype.name
         return self.codes.dtype == jnp.float8_e4m3fn and are_floats and self.scales.shape == blocks
 
+    @property
+    def _numbers(self) -> np.ndarray:
+        return np.arange(self.shape[0]) if self.numbers is None else self.numbers
+
     def rows(self, start: int, stop: int) -> Self:
-        return type(self)(self.codes.rows(start, stop), self.scales, self.first_row + start)
+        return type(self)(self.codes.rows(start, stop), self.scales, self._numbers[start:stop])
+
+    def take(self, numbers: np.ndarray) -> Self:
+        return type(self)(self.codes.take(numbers), self.scales, self._numbers[numbers])
 
     def row(self, index: int) -> Self:
         return type(self)(self.codes.row(index), self.scales.row(index))
 
     def read(self) -> Quantized:
-        codes = self.codes.read().view(np.uint8)
-        own = (self.first_row + np.arange(len(codes))) // _FP8_BLOCK
-        scales = self.scales.read().astype(np.float32)[own]
+        codes = np.asarray(self.codes.read()).view(np.uint8)
+        scales = np.asarray(self.scales.read(), np.float32)[self._numbers // _FP8_BLOCK]
         scales[(codes & 0x7F).max(1) == 0x7F] = np.nan  # The CPU kernel would take NaN for 480.
         return from_panels(_FP8, codes.shape, as_words(codes), in_panels(scales))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Mxfp4(TensorSource):
-    codes: Stored  # Two neighbours in a byte, the first in its low bits.
-    scales: Stored
+    codes: TensorSource  # Two neighbours in a byte, the first in its low bits.
+    scales: TensorSource
     dtype = _MXFP4
 
     @property
@@ -102,19 +111,26 @@ class _Mxfp4(TensorSource):
     def is_consistent(self) -> bool:
         *rows, groups = self.scales.shape
         fits = self.codes.shape in ((*rows, groups, STEP // 2), (*rows, groups * STEP // 2))
-        return fits and self.codes.dtype == np.uint8 and self.scales.dtype.itemsize == 1
+        return (
+            fits
+            and self.codes.dtype == np.uint8
+            and self.scales.nbytes == math.prod(self.scales.shape)
+        )
 
     def rows(self, start: int, stop: int) -> Self:
         return type(self)(self.codes.rows(start, stop), self.scales.rows(start, stop))
+
+    def take(self, numbers: np.ndarray) -> Self:
+        return type(self)(self.codes.take(numbers), self.scales.take(numbers))
 
     def row(self, index: int) -> Self:
         return type(self)(self.codes.row(index), self.scales.row(index))
 
     def read(self) -> Quantized:
         rows, columns = self.shape
-        pairs = self.codes.read().reshape(rows, -1).astype(np.uint16)
+        pairs = np.asarray(self.codes.read()).reshape(rows, -1).astype(np.uint16)
         codes = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
-        scales = in_panels(self.scales.read().view(_MXFP4.scale_dtype))
+        scales = in_panels(np.asarray(self.scales.read()).view(_MXFP4.scale_dtype))
         return from_panels(_MXFP4, (rows, columns), pack(as_words(codes), _MXFP4.bits), scales)
 
 

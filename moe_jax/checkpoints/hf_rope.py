@@ -2,7 +2,7 @@
 
 import math
 
-from moe_jax.checkpoints.families import Key
+from moe_jax.checkpoints.tables import Key
 from moe_jax.config import RopeScaling
 from moe_jax.errors import require
 from moe_jax.schema import Fields, flatten
@@ -22,15 +22,22 @@ def rope_table(theirs: Fields) -> Fields:
     return theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
 
 
-def _yarn_amplitude(rope: Fields, factor: float) -> float:
-    def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+def yarn_growth(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+
+def rope_share(theirs: Fields, default: float) -> float:
+    """Of a head that RoPE rotates."""
+    shares = (own.get("partial_rotary_factor") for own in (rope_table(theirs), theirs))
+    return next((share for share in shares if share is not None), default)
+
+
+def _yarn_amplitude(rope: Fields, factor: float) -> float:
     if rope.get("attention_factor") is not None:
         return rope["attention_factor"]
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return growth(rope["mscale"]) / growth(rope["mscale_all_dim"])
-    return growth(1)
+        return yarn_growth(factor, rope["mscale"]) / yarn_growth(factor, rope["mscale_all_dim"])
+    return yarn_growth(factor)
 
 
 def read_rope(theirs: Fields, positions: int, default_theta: float) -> Fields:

@@ -10,22 +10,39 @@ import jax
 import numpy as np
 
 from moe_jax.checkpoints.checkpoint import Checkpoint
-from moe_jax.checkpoints.families import Tensor
-from moe_jax.checkpoints.sources import TensorSource, aligned_empty, empty_like, read_into
+from moe_jax.checkpoints.sources import Computed, TensorSource, aligned_empty, empty_like, read_into
+from moe_jax.checkpoints.tables import Tensor
 from moe_jax.errors import InputError, require
 from moe_jax.model import Transformer, model_shapes
 from moe_jax.parameters import ParamInfo, named_infos
-from moe_jax.quantization import DType, Format, Quantized, is_quantized
+from moe_jax.quantization import FORMATS, DType, Format, Quantized, is_quantized
 from moe_jax.trees import PyTree, named_leaves, shardings_of, with_leaves
 
 _READERS = 4
+
+
+def _as_ours(source: TensorSource, tensor: Tensor, shape: tuple[int, ...]) -> TensorSource:
+    """A parameter of that shape, or one expert's, from the tensor that holds it."""
+    if tensor.heads:
+        source = source.without_first_axis()
+    if tensor.transposed:
+        dtype = None if isinstance(source.dtype, Format) else source.dtype
+        source = Computed.of(source, np.transpose, source.shape[::-1], dtype)
+    part, parts = tensor.part
+    if tensor.rows:
+        source = source.take(tensor.rows.numbers)
+    elif parts > 1:
+        rows = source.shape[0] // parts
+        source = source.rows(part * rows, (part + 1) * rows)
+    if tensor.conversion:
+        source = Computed.of(source, tensor.conversion.read, shape)
+    return source
 
 
 class Location(NamedTuple):
     """Where one of our parameters lies: as one tensor, or as one for each expert."""
 
     whole: TensorSource | None = None
-    transposed: bool = False
     by_expert: tuple[TensorSource, ...] = ()
 
     @property
@@ -36,8 +53,6 @@ class Location(NamedTuple):
         if self.whole is None:
             for number, source in enumerate(self.by_expert[index[0]]):
                 read_into(out[number], source, index[1:])
-        elif self.transposed:
-            read_into(out.T, self.whole, index[::-1])
         else:
             read_into(out, self.whole, index)
 
@@ -89,21 +104,20 @@ class Located(Checkpoint):
         found = (tensor for tensor in choices if tensor.name.format(expert=0) in self.tensors)
         tensor = next(found, choices[0])
         if info.role != "expert":
-            whole = take(tensor.name, shape[::-1] if tensor.transposed else shape)
-            return Location(whole, tensor.transposed)
-        count, rows, *columns = shape
-        part, parts = tensor.part
-        joined = (parts * rows, *columns)
+            return Location(_as_ours(take(tensor.name, tensor.stored_shape(shape)), tensor, shape))
+        count = shape[0]
+        first = self.tensors.get(tensor.name.format(expert=0))
+        if first and first.dtype is FORMATS["mxfp4"]:  # Its blocks always lie along the inputs.
+            tensor = tensor._replace(transposed=False)
+        stored = tensor.stored_shape(shape[1:])
         if "{expert}" in tensor.name:
-            each = [take(tensor.name.format(expert=expert), joined) for expert in range(count)]
+            each = [take(tensor.name.format(expert=expert), stored) for expert in range(count)]
         else:
-            stack = take(tensor.name, (count, *joined))
+            stack = take(tensor.name, (count, *stored))
             each = [stack.row(expert) for expert in range(count)]
         formats = {own.dtype if isinstance(own.dtype, Format) else None for own in each}
         require(len(formats) == 1, f"the experts of {parameter} in {self.name} differ in format")
-        if parts > 1:
-            each = [own.rows(part * rows, (part + 1) * rows) for own in each]
-        return Location(by_expert=tuple(each))
+        return Location(by_expert=tuple(_as_ours(own, tensor, shape[1:]) for own in each))
 
     def locations(self, shapes: Transformer | None = None) -> dict[str, Location]:
         """By the name of each parameter. Every tensor of the checkpoint must be used."""

@@ -7,13 +7,18 @@ import numpy as np
 
 from moe_jax import hub
 from moe_jax.checkpoints.dtypes import main_dtype
-from moe_jax.checkpoints.families import Tensor
-from moe_jax.checkpoints.hf_config import from_transformers, read_generation_settings
+from moe_jax.checkpoints.hf_config import (
+    family_name,
+    from_transformers,
+    read_generation_settings,
+    text_model,
+)
 from moe_jax.checkpoints.hf_quantized import joined_tensors, quantization_of
 from moe_jax.checkpoints.located import Located
 from moe_jax.checkpoints.sources import TensorSource, read_into
+from moe_jax.checkpoints.tables import Tensor, tensors_in
 from moe_jax.checkpoints.tensors import find_tensors, weight_files
-from moe_jax.errors import InputError
+from moe_jax.errors import InputError, require
 from moe_jax.schema import Fields
 
 
@@ -35,13 +40,20 @@ class Published(Located):
 
     def __init__(self, source: str | Path, folder: Path, values: Fields) -> None:
         try:
-            self.family, model, moe = from_transformers(values)
+            family, model, moe = from_transformers(values)
+            values = text_model(values)
             format = quantization_of(values)
         except InputError as error:
             raise InputError(f"cannot load {source}: {error}") from None
         names = weight_files(folder)
         hub.fetch(source, folder, names)
-        tensors = joined_tensors(find_tensors(folder), format)
+        found = find_tensors(folder).items()
+        # A multimodal checkpoint has its text model one level down.
+        renamed = {name.replace(".language_model.", ".", 1): own for name, own in found}
+        require(len(renamed) == len(found), f"{source} has its text model's tensors twice")
+        kept = {k: own for k, own in renamed.items() if not family.skips(k, model.num_layers)}
+        tensors = joined_tensors(kept, format)
+        self._table = family.tensor_table(model, moe)
         generation = read_generation_settings(folder)
         eos = generation.get("eos_token_id", values.get("eos_token_id"))
         super().__init__(
@@ -54,6 +66,7 @@ class Published(Located):
             tokenizer_folder=folder,
             generation=generation,
             commit=hub.commit_of(source, folder),
+            family_name=family_name(values["model_type"]),
             # Old checkpoints hold RoPE's frequencies, which transformers too computes anew.
             tensors={k: v for k, v in tensors.items() if not k.endswith("rotary_emb.inv_freq")},
         )
@@ -61,7 +74,7 @@ class Published(Located):
             self._settle_tie()
 
     def tensors_of(self, parameter: str) -> list[Tensor]:
-        return self.family.tensors_of(parameter)
+        return tensors_in(self._table, parameter)
 
     def _settle_tie(self) -> None:
         """As in transformers, a stored head that differs from the embedding unties them."""

@@ -14,10 +14,10 @@ import numpy as np
 
 from moe_jax import hub
 from moe_jax.checkpoints.dtypes import main_dtype
-from moe_jax.checkpoints.families import Tensor
 from moe_jax.checkpoints.hf_config import check_limits, read_generation_settings
 from moe_jax.checkpoints.located import Located
 from moe_jax.checkpoints.sources import Stored, TensorSource
+from moe_jax.checkpoints.tables import Tensor
 from moe_jax.checkpoints.tensors import WEIGHTS_FILE, find_tensors
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import InputError, first_line, require

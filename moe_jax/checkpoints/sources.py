@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -43,6 +44,14 @@ class TensorSource(abc.ABC):
     def read(self) -> Weight:
         """All of it, in its own dtype."""
 
+    def take(self, numbers: np.ndarray) -> TensorSource:
+        """self[numbers]. A quantised tensor overrides this, to stay in its format."""
+        return _Reordered(self, numbers)
+
+    def without_first_axis(self) -> TensorSource:
+        """A stack of matrices as one matrix."""
+        raise InputError(f"a stack of matrices in {self.dtype} cannot be read as one")
+
     def places(self, dtype: DType) -> tuple[Stored, ...]:
         """Of the arrays that hold it in `dtype`, if they lie in files just so. Otherwise none."""
         return ()
@@ -72,6 +81,9 @@ class Stored(TensorSource):
     def row(self, index: int) -> Self:
         return dataclasses.replace(self.rows(index, index + 1), shape=self.shape[1:])
 
+    def without_first_axis(self) -> Self:
+        return dataclasses.replace(self, shape=(math.prod(self.shape[:2]), *self.shape[2:]))
+
     def fill(self, out: np.ndarray) -> np.ndarray:
         with self.file.open("rb") as file:
             file.seek(self.offset)
@@ -84,6 +96,68 @@ class Stored(TensorSource):
 
     def places(self, dtype: DType) -> tuple[Stored, ...]:
         return () if isinstance(dtype, Format) or dtype != self.dtype else (self,)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reordered(TensorSource):
+    """Some rows of an array, in any order."""
+
+    source: TensorSource
+    numbers: np.ndarray
+
+    @property
+    def dtype(self) -> np.dtype | Format:  # type: ignore[override]
+        return self.source.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (len(self.numbers), *self.source.shape[1:])
+
+    def rows(self, start: int, stop: int) -> Self:
+        return type(self)(self.source, self.numbers[start:stop])
+
+    def row(self, index: int) -> TensorSource:
+        return self.source.row(self.numbers[index])
+
+    def read(self) -> Weight:
+        first = int(self.numbers.min())
+        return self.source.rows(first, int(self.numbers.max()) + 1).read()[self.numbers - first]
+
+
+@dataclasses.dataclass(frozen=True)
+class Computed(TensorSource):
+    """Floats that are a function of all of another tensor, so it is best read in one piece."""
+
+    compute: Callable[[], np.ndarray]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(
+        cls,
+        source: TensorSource,
+        function: Callable[[np.ndarray], np.ndarray],
+        shape: tuple[int, ...],
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """The function takes and returns that `dtype`, by default float32."""
+        own = jnp.dtype(dtype or np.float32)
+        return cls(lambda: function(converted(source.read(), own)), shape, own)
+
+    def _indexed(self, index: PyTree, *rows: int) -> Self:
+        return type(self)(lambda: self.compute()[index], (*rows, *self.shape[1:]), self.dtype)
+
+    def rows(self, start: int, stop: int) -> Self:
+        return self._indexed(slice(start, stop), stop - start)
+
+    def row(self, index: int) -> Self:
+        return self._indexed(index)
+
+    def take(self, numbers: np.ndarray) -> Self:
+        return self._indexed(numbers, len(numbers))
+
+    def read(self) -> np.ndarray:
+        return self.compute()
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, alignment: int = 64) -> np.ndarray:
@@ -113,6 +187,7 @@ def read_into(out: PyTree, source: TensorSource, index: tuple[slice, ...] = (sli
             stored.fill(array)
         return
     step = PANEL * max(1, _PIECE_VALUES // (PANEL * math.prod(source.shape[1:])))
+    step = len(out) if isinstance(source, Computed) else step
     for start in range(0, len(out), step):
         piece = converted(source.rows(start, min(start + step, len(out))).read(), out.dtype)
         if not is_quantized(out):

@@ -55,8 +55,12 @@ def _serving_rows(config: Config, sizes: dict[str, int], figures: Fields) -> dic
         f"on each device of {mesh}": "{serving_bytes_per_device}",
         "KV cache for a token": "{kv_bytes_per_token}; on CPU {kv_bytes_per_token_on_cpu}",
     }
+    if window := figures["kv_window"]:
+        rows[f"past the window of {window:,}"] = "{kv_bytes_per_token_past_window}"
     if figures["kv_bytes_per_context"]:
         rows[f"for {config.model.context:,} tokens"] = "{kv_bytes_per_context}"
+    if figures["recurrent_bytes_per_sequence"]:
+        rows["recurrent state of a sequence"] = "{recurrent_bytes_per_sequence}"
     if figures["expert_bytes"]:
         rows["all but the experts"] = "{bytes_outside_experts}"
         rows["one expert"] = "{expert_bytes}, read in {ms:.3g} ms at {disk_speed}/s"

@@ -3,7 +3,8 @@
 This package imports no JAX, so that the command line can refuse a bad config at once.
 """
 
-from moe_jax.config.model import BACKENDS, Backend, ModelConfig, MoEConfig, RopeScaling
+from moe_jax.config.mixers import DeltaConfig, FullAttention, LatentConfig, RopeScaling
+from moe_jax.config.model import BACKENDS, Backend, ModelConfig, MoEConfig
 from moe_jax.config.run import (
     DERIVED_FIELDS,
     PART_FIELDS,
@@ -27,8 +28,11 @@ __all__ = [
     "Backend",
     "Config",
     "DataConfig",
+    "DeltaConfig",
     "FinetuneConfig",
+    "FullAttention",
     "GroupConfig",
+    "LatentConfig",
     "MeshConfig",
     "MoEConfig",
     "ModelConfig",

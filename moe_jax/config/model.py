@@ -5,6 +5,7 @@ import typing
 from dataclasses import dataclass
 from typing import Literal
 
+from moe_jax.config.mixers import DeltaConfig, FullAttention, LatentConfig, RopeScaling
 from moe_jax.errors import require
 from moe_jax.schema import (
     Arguments,
@@ -18,6 +19,10 @@ from moe_jax.schema import (
 Backend = Literal["auto", "xla", "cpu", "mosaic"]
 BACKENDS: tuple[str, ...] = typing.get_args(Backend)
 _NO_ARGUMENTS = Arguments()
+_NOT_IN_LATENT_ATTENTION = (
+    *("sliding_window", "qkv_bias", "out_bias", "qk_norm", "value_norm", "clip_qkv"),
+    *("attention_gate", "attention_sinks", "full_attention"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +40,16 @@ class MoEConfig(Section):
     num_shared_experts: Index = 0
     d_shared: Count | None = None
     gate_shared: bool = False
+    branch_norm_eps: Positive | None = None
     expert: str = "swiglu"
     expert_args: Arguments = _NO_ARGUMENTS
     router: str = "linear"
     router_args: Arguments = _NO_ARGUMENTS
     router_hidden: Count = 128
+    router_bias: bool = False
     scores: Literal["softmax", "sigmoid"] = "softmax"
     normalize_gates: bool | None = None
+    routed_scale: Positive = 1.0
     estimator: Literal["gates", "straight_through", "gumbel"] = "gates"
     temperature: Positive = 1.0
     noise_std: Weight = 0.1
@@ -52,6 +60,7 @@ class MoEConfig(Section):
     balance_weight: Weight = 0.01
     z_weight: Weight = 0.0
     bias_rate: Weight = 0.0
+    selection_bias: bool = False
     num_groups: Count = 1
     top_groups: Count = 1
     group_top_k: Count | None = None
@@ -62,6 +71,10 @@ class MoEConfig(Section):
     def shared_width(self) -> int:
         """The hidden width of all shared experts together."""
         return self.num_shared_experts * (self.d_shared or self.d_expert)
+
+    @property
+    def has_selection_bias(self) -> bool:
+        return self.selection_bias or self.bias_rate > 0
 
     @property
     def renormalizes(self) -> bool:
@@ -103,30 +116,6 @@ class MoEConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RopeScaling(Section):
-    """How rotary positions are stretched over a longer context than they were trained on."""
-
-    _prefix = "model.rope_scaling."
-    kind: Literal["none", "linear", "dynamic", "yarn", "llama3"] = "none"
-    factor: Positive = 1.0
-    original_positions: Count | None = None
-    fast_turns: Positive = 32.0
-    slow_turns: Positive = 1.0
-    truncate: bool = True
-    amplitude: Positive = 1.0
-
-    def _check_together(self) -> None:
-        require(
-            self.original_positions or self.kind in ("none", "linear"),
-            f"model.rope_scaling.kind={self.kind} needs model.rope_scaling.original_positions",
-        )
-        require(
-            self.fast_turns > self.slow_turns or self.kind != "llama3",
-            "model.rope_scaling.fast_turns must be above model.rope_scaling.slow_turns",
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
 class ModelConfig(Section):
     """The transformer around the MoE blocks: its sizes, its attention and its dtype.
 
@@ -144,19 +133,30 @@ class ModelConfig(Section):
     d_dense: Count = 512
     rope_theta: Positive = 10_000.0
     rope_scaling: RopeScaling = RopeScaling()
+    rope_dim: Count | None = None
+    rope_interleaved: bool = False
     max_positions: Count | None = None
     trained_length: Count | None = None  # The longest rows that it has learned from, if known.
     end_tokens: tuple[Index, ...] = ()
     sliding_window: Count | None = None
     full_attention_layers: tuple[Index, ...] = ()
+    full_attention: FullAttention = FullAttention()
+    latent: LatentConfig = LatentConfig()
+    delta: DeltaConfig = DeltaConfig()
+    attention_gate: bool = False
+    attention_sinks: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: Literal["none", "head", "all_heads"] = "none"
+    value_norm: bool = False
     clip_qkv: Positive | None = None
     attention_scale: Positive | None = None
     embedding_scale: Positive = 1.0
     residual_scale: Positive = 1.0
+    output_norms: bool = False
+    layer_scales: bool = False
     logit_divisor: Positive = 1.0
+    logit_cap: Positive | None = None
     norm_eps: Positive = 1e-6
     tie_embeddings: bool = False
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -193,30 +193,55 @@ class ModelConfig(Section):
         """How many positions a query of `layer` sees, its own included. None means all."""
         return None if layer in self.full_attention_layers else self.sliding_window
 
+    def _check_heads(self, prefix: str, kv_heads: int, head_size: int) -> None:
+        require(
+            self.num_heads % kv_heads == 0,
+            f"{prefix}num_kv_heads ({kv_heads}) must divide model.num_heads ({self.num_heads})",
+        )
+        rotated = self.rope_dim or head_size
+        name = "model.rope_dim" if self.rope_dim else f"{prefix}head_dim"
+        require(rotated % 2 == 0, f"rotary positions need an even {name}, got {rotated}")
+        require(rotated <= head_size, f"{name} ({rotated}) is above a head's {head_size} values")
+        require(
+            self.rope_scaling.kind != "dynamic" or rotated > 2,
+            f"dynamic RoPE scaling needs a {name} above 2",
+        )
+
+    def _check_latent(self) -> None:
+        require(
+            self.rope_dim and self.rope_dim < self.head_size,
+            f"latent attention needs a model.rope_dim below model.head_dim ({self.head_size})",
+        )
+        require(self.kv_heads == self.num_heads, "latent attention has no model.num_kv_heads")
+        for name in _NOT_IN_LATENT_ATTENTION:
+            is_default = getattr(self, name) == getattr(ModelConfig, name)
+            require(is_default, f"latent attention has no model.{name}")
+
     def _check_together(self) -> None:
-        heads = self.num_heads
         require(
-            self.head_dim or self.d_model % heads == 0,
-            f"model.num_heads ({heads}) must divide model.d_model ({self.d_model})",
+            self.head_dim or self.d_model % self.num_heads == 0,
+            f"model.num_heads ({self.num_heads}) must divide model.d_model ({self.d_model})",
         )
+        full = self.full_attention
+        self._check_heads("model.", self.kv_heads, self.head_size)
+        self._check_heads(
+            "model.full_attention.",
+            full.num_kv_heads or self.kv_heads,
+            full.head_dim or self.head_size,
+        )
+        if self.latent.kv_rank:
+            self._check_latent()
+        theta = min(self.rope_theta, full.rope_theta or self.rope_theta)
         require(
-            heads % self.kv_heads == 0,
-            f"model.num_kv_heads ({self.kv_heads}) must divide model.num_heads ({heads})",
+            self.rope_scaling.kind != "yarn" or theta > 1,
+            f"YaRN needs a model.rope_theta above 1, got {theta}",
         )
-        require(
-            self.head_size % 2 == 0,
-            f"rotary positions need an even model.head_dim, got {self.head_size}",
-        )
-        require(
-            self.rope_scaling.kind != "yarn" or self.rope_theta > 1,
-            f"YaRN needs a model.rope_theta above 1, got {self.rope_theta}",
-        )
-        require(
-            self.rope_scaling.kind != "dynamic" or self.head_size > 2,
-            "dynamic RoPE scaling needs a model.head_dim above 2",
-        )
-        for name in ("dense_layers", "full_attention_layers"):
-            layers = getattr(self, name)
+        listed = {
+            "dense_layers": self.dense_layers,
+            "full_attention_layers": self.full_attention_layers,
+            "delta.layers": self.delta.layers,
+        }
+        for name, layers in listed.items():
             require(
                 all(layer < self.num_layers for layer in layers),
                 f"model.{name} {layers} must be below model.num_layers ({self.num_layers})",

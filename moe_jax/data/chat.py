@@ -52,6 +52,15 @@ def _with_short_ids(message: Json, length: int) -> Json:
     return message
 
 
+def _for_harmony(message: Json) -> Json:
+    """Its template has another name for reasoning, and would drop all calls but the first."""
+    calls = message.get("tool_calls", ())
+    require(len(calls) <= 1, "this model takes one tool call in a message")
+    if calls and message.get("reasoning_content") and not message["content"]:
+        return message | {"thinking": message["reasoning_content"]}
+    return message
+
+
 def _with_calls_as_text(message: Json, form: ChatFormat) -> Json:
     if not message.get("tool_calls"):
         return message
@@ -95,6 +104,8 @@ def adapted(chat: Chat, form: ChatFormat) -> Chat:
     messages = list(chat.messages)
     if form.calls.id_length:
         messages = [_with_short_ids(message, form.calls.id_length) for message in messages]
+    if form.headers:
+        messages = list(map(_for_harmony, messages))
     if not form.writes_calls:
         messages = [_with_calls_as_text(message, form) for message in messages]
     if form.has_tools:

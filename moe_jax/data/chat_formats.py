@@ -10,6 +10,28 @@ from typing import NamedTuple
 from moe_jax.files import Json
 
 
+class Tags(NamedTuple):
+    """An argument is `start VALUE end after`, with its name for the `{}` in `start`."""
+
+    start: str
+    end: str
+    after: str = ""
+
+
+class Headers(NamedTuple):
+    """For a model whose answer is several messages, as in gpt-oss's Harmony format.
+
+    Attributes:
+        start: of each message. The prompt ends with that of the first.
+        content: follows that in the message which has the answer itself.
+        pattern: a regular expression for all that a model may write in place of `content`.
+    """
+
+    start: str
+    content: str
+    pattern: str
+
+
 class CallFormat(NamedTuple):
     """An answer's calls are `opener start call separator call … end`.
 
@@ -18,7 +40,8 @@ class CallFormat(NamedTuple):
     Attributes:
         openers: what may begin the calls, the usual one first. With none, calls are a whole answer.
         separator: None if the model makes one call at a time.
-        has_tagged_arguments: whether each argument is in tags of its own, instead of all in JSON.
+        tags: if each argument is in tags of its own, instead of all in JSON.
+        quote: if the arguments have bare keys, and this marker around each text.
         id_length: of a call's id, if the template insists on one.
     """
 
@@ -29,7 +52,8 @@ class CallFormat(NamedTuple):
     after_arguments: str = "}"
     separator: str | None = None
     end: str = ""
-    has_tagged_arguments: bool = False
+    tags: Tags | None = None
+    quote: str | None = None
     id_length: int | None = None
 
     def written(self, functions: list[Json]) -> str:
@@ -51,7 +75,51 @@ _QWEN_CODER = HERMES._replace(
     before_name="<function=",
     before_arguments=">\n",
     after_arguments="</function>\n</tool_call>",
-    has_tagged_arguments=True,
+    tags=Tags("<parameter={}>\n", "\n</parameter>\n"),
+)
+_GLM_ON_ONE_LINE = CallFormat(
+    ("<tool_call>",),
+    before_name="",
+    before_arguments="",
+    after_arguments="</tool_call>",
+    separator="<tool_call>",
+    tags=Tags("<arg_key>{}</arg_key><arg_value>", "</arg_value>"),
+)
+_GLM = _GLM_ON_ONE_LINE._replace(
+    before_arguments="\n",
+    separator="\n<tool_call>",
+    tags=Tags("<arg_key>{}</arg_key>\n<arg_value>", "</arg_value>", "\n"),
+)
+_GEMMA = CallFormat(
+    ("<|tool_call>",), "", "call:", "", "<tool_call|>", "<|tool_call>", quote='<|"|>'
+)
+
+
+def _deepseek(words: str) -> str:
+    return "<\N{FULLWIDTH VERTICAL LINE}{}\N{FULLWIDTH VERTICAL LINE}>".format(
+        words.replace(" ", "▁")
+    )
+
+
+_DEEPSEEK = CallFormat(
+    (_deepseek("tool calls begin"),),
+    before_name=_deepseek("tool call begin"),
+    before_arguments=_deepseek("tool sep"),
+    after_arguments=_deepseek("tool call end"),
+    separator="",
+    end=_deepseek("tool calls end"),
+)
+_DEEPSEEK_FENCED = _DEEPSEEK._replace(
+    before_name=f"{_DEEPSEEK.before_name}function{_DEEPSEEK.before_arguments}",
+    before_arguments="\n```json\n",
+    after_arguments=f"\n```{_DEEPSEEK.after_arguments}",
+    separator="\n",
+)
+_HARMONY = CallFormat(
+    ("<|channel|>commentary to=functions.",), "", "", " <|constrain|>json<|message|>", ""
+)
+_HARMONY_HEADERS = Headers(
+    "<|start|>assistant", "<|channel|>final<|message|>", r"<\|channel\|>.{0,200}?<\|message\|>"
 )
 # Granite's small models often spell their token without its bars.
 _GRANITE = CallFormat(("<|tool_call|>", "<tool_call>"), "[", separator=", ", end="]")
@@ -59,17 +127,29 @@ _MISTRAL_LIST = CallFormat(("[TOOL_CALLS]",), "[", separator=", ", end="]", id_l
 _MISTRAL = CallFormat(("[TOOL_CALLS]",), "", "", "[ARGS]", "", "[TOOL_CALLS]", id_length=9)
 _LLAMA = CallFormat((), before_arguments='", "parameters": ')
 
-# By a text that only such a template has. The first that is found counts.
+# By texts that only such a template has all of. The first that is found counts.
 _CALL_FORMATS = {
-    "<function=": _QWEN_CODER,
-    "<|tool_call|>": _GRANITE,
-    "<tool_call>": HERMES,
-    "[ARGS]": _MISTRAL,
-    "[TOOL_CALLS]": _MISTRAL_LIST,
-    '"parameters": dictionary of argument name': _LLAMA,
+    ("<function=",): _QWEN_CODER,
+    ("</arg_key><arg_value>",): _GLM_ON_ONE_LINE,
+    ("<arg_key>",): _GLM,
+    ("<|tool_call>",): _GEMMA,
+    ("<|channel|>commentary",): _HARMONY,
+    (_DEEPSEEK.before_arguments, "```json"): _DEEPSEEK_FENCED,
+    (_DEEPSEEK.before_arguments,): _DEEPSEEK,
+    ("<|tool_call|>",): _GRANITE,
+    ("<tool_call>",): HERMES,
+    ("[ARGS]",): _MISTRAL,
+    ("[TOOL_CALLS]",): _MISTRAL_LIST,
+    ('"parameters": dictionary of argument name',): _LLAMA,
 }
-_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-_MARKERS = re.compile(r"(<[\w/|]+>|\[[A-Z_/]+\])")
+# By any one text that such a template has.
+_REASONING_TAGS = {
+    ("<think>", "</think>"): ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"): ("[THINK]", "[/THINK]"),
+    ("<channel|>",): ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis",): ("<|channel|>analysis<|message|>", "<|end|>"),
+}
+_MARKERS = re.compile(r'(<[\w/|"\N{FULLWIDTH VERTICAL LINE}▁]+>|\[[A-Z_/]+\])')
 
 
 def split_at_markers(text: str) -> list[str]:
@@ -85,18 +165,24 @@ class ChatFormat(NamedTuple):
         has_tools: whether the template describes tools to the model, and shows their results.
         writes_calls: whether it also writes the calls of earlier answers.
         reasoning: the tags around a model's reasoning, if it reasons.
+        headers: if each part of an answer is a message of its own.
     """
 
     calls: CallFormat
     has_tools: bool
     writes_calls: bool
     reasoning: tuple[str, str] | None
+    headers: Headers | None = None
 
     @classmethod
     def of(cls, template: str) -> ChatFormat:
-        calls = next((known for sign, known in _CALL_FORMATS.items() if sign in template), None)
+        fitting = (own for signs, own in _CALL_FORMATS.items() if all(s in template for s in signs))
+        calls = next(fitting, None)
+        headers = _HARMONY_HEADERS if _HARMONY_HEADERS.content in template else None
         has_tools = calls is not None and re.search(r"\btools\b", template) is not None
         writes_calls = has_tools and "tool_calls" in template
-        reasoning = (tags for tags in _REASONING_TAGS if any(tag in template for tag in tags))
+        reasoning = (
+            own for signs, own in _REASONING_TAGS.items() if any(s in template for s in signs)
+        )
         calls = calls if calls and has_tools else HERMES
-        return cls(calls, has_tools, writes_calls, next(reasoning, None))
+        return cls(calls, has_tools, writes_calls, next(reasoning, None), headers)

@@ -6,39 +6,11 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from moe_jax.data import word_splits
+from moe_jax.data.word_splits import GPT2_WORDS, SINGLE_DIGITS, SPLITS
 from moe_jax.errors import InputError, require
 from moe_jax.schema import Fields
 
-GPT2_WORDS = "GPT-2's words"
-SINGLE_DIGITS = "single digits"
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_CASED_WORDS = (
-    (
-        r"[^\r\n\p{L}\p{N}]?UPPER*LOWER+|[^\r\n\p{L}\p{N}]?UPPER+LOWER*"
-        r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    .replace("UPPER", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]")
-    .replace("LOWER", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
-)
-# By llama.cpp's name for it, each way of splitting a text before the merges are applied.
-SPLITS = {
-    "gpt-2": (GPT2_WORDS,),
-    "smollm": (SINGLE_DIGITS, GPT2_WORDS),
-    "qwen2": (_WORDS.replace("DIGITS", r"\p{N}"),),
-    "llama-bpe": (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),),
-    "tekken": (_CASED_WORDS,),
-}
-TAKE_WHOLE_WORDS = ("llama-bpe", "tekken")  # If one is a token. These also begin with BOS.
-_OTHER_NAMES = {
-    **dict.fromkeys(("olmo", "mpt"), "gpt-2"),
-    **dict.fromkeys(("refact", "starcoder"), "smollm"),
-    "deepseek-r1-qwen": "qwen2",
-    **dict.fromkeys(("llama3", "llama-v3"), "llama-bpe"),
-}
-_NORMALISED = ("qwen2", "deepseek-r1-qwen", "olmo", "mpt")  # As their own tokenizers do, by NFC.
 # A file names one EOS token, and llama.cpp knows the others by their text.
 _ENDS = {
     "<|im_end|>",
@@ -48,6 +20,10 @@ _ENDS = {
     "<|eot_id|>",
     "<|eom_id|>",
     "</s>",
+    "<|return|>",
+    "<|call|>",
+    "<turn|>",
+    "<|tool_response>",
 }
 _SPECIAL_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -68,8 +44,11 @@ def end_tokens(metadata: Fields) -> list[int]:
     own = _own_keys(metadata)
     named = [own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own]
     pairs = enumerate(zip(own.get("tokens", ()), own.get("token_type", ()), strict=False))
-    known = [n for n, (text, kind) in pairs if kind == TokenType.CONTROL and text in _ENDS]
-    return list(dict.fromkeys(named + known))
+    markers = (TokenType.CONTROL, TokenType.USER_DEFINED)
+    known = {text: n for n, (text, kind) in pairs if kind in markers and text in _ENDS}
+    # In the Harmony format, it ends only one message of an answer.
+    goes_on = known.get("<|end|>") if "<|return|>" in known else None
+    return [token for token in dict.fromkeys([*named, *known.values()]) if token != goes_on]
 
 
 def _split(rule: str) -> pre_tokenizers.PreTokenizer:
@@ -80,13 +59,13 @@ def _split(rule: str) -> pre_tokenizers.PreTokenizer:
 
 def _byte_level(own: Fields, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
     """And whether it begins a text with BOS by default."""
-    name = str(_OTHER_NAMES.get(own["pre"], own["pre"]))
+    name = str(word_splits.OTHER_NAMES.get(own["pre"], own["pre"]))
     require(name in SPLITS, f"its way of splitting words, {name!r}, is not known")
     pairs = (tuple(merge.split(" ")) for merge in own["merges"])
     merges = [pair for pair in pairs if "".join(pair) in vocabulary]
-    takes_whole_words = name in TAKE_WHOLE_WORDS
+    takes_whole_words = name in word_splits.TAKE_WHOLE_WORDS
     inner = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=takes_whole_words))
-    if own["pre"] in _NORMALISED:
+    if own["pre"] in word_splits.NORMALISED:
         inner.normalizer = normalizers.NFC()
     splits = [_split(rule) for rule in SPLITS[name] if rule != GPT2_WORDS]
     as_bytes = pre_tokenizers.ByteLevel(
@@ -94,10 +73,10 @@ def _byte_level(own: Fields, vocabulary: dict[str, int]) -> tuple[tokenizers.Tok
     )
     inner.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     inner.decoder = decoders.ByteLevel()
-    return inner, takes_whole_words
+    return inner, own["pre"] in word_splits.BEGIN_WITH_BOS
 
 
-def _merges_by_score(vocabulary: dict[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+def _merges_by_score(vocabulary: dict[str, int], scores: Sequence[float]) -> list[tuple[str, ...]]:
     """SentencePiece merges the pair whose result has the highest score."""
     in_order = sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
     pairs = ((token[:cut], token[cut:]) for token in in_order for cut in range(1, len(token)))
@@ -106,7 +85,10 @@ def _merges_by_score(vocabulary: dict[str, int], scores: Sequence[float]) -> lis
 
 def _sentencepiece(own: Fields, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
     plain = {t: n for t, n in vocabulary.items() if own["token_type"][n] == TokenType.NORMAL}
-    merges = _merges_by_score(plain, own["scores"])
+    if own["model"] == "gemma4":
+        merges = [tuple(merge.split(" ")) for merge in own["merges"]]
+    else:
+        merges = _merges_by_score(plain, own["scores"])
     unknown = own["tokens"][own["unknown_token_id"]]
     model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     inner = tokenizers.Tokenizer(model)
@@ -121,7 +103,7 @@ def _sentencepiece(own: Fields, vocabulary: dict[str, int]) -> tuple[tokenizers.
 def tokenizer_arguments(metadata: Fields) -> Fields:
     """For transformers' `PreTrainedTokenizerFast`."""
     own = _own_keys(metadata)
-    kinds = {"gpt2": _byte_level, "llama": _sentencepiece}
+    kinds = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece}
     if own.get("model") not in kinds:
         raise InputError(f"its kind, {own.get('model')!r}, is not known")
     tokens = own["tokens"]

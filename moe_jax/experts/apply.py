@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from moe_jax.experts import xla
-from moe_jax.experts.forms import Expert, fused_gate
+from moe_jax.experts.forms import Expert, gate_curve
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.kernels.backends import choose_backend
 from moe_jax.kernels.derivative import Passes, run_passes
@@ -19,7 +19,7 @@ from moe_jax.kernels.varying import vary_like
 def expert_backend(backend: str, form: Expert, dtype: DTypeLike) -> str:
     """As `choose_backend`. On CPU, a form that the fused kernel lacks runs on `xla`."""
     chosen = choose_backend(backend, dtype)
-    return "xla" if chosen == "cpu" and not fused_gate(form) else chosen
+    return "xla" if chosen == "cpu" and not gate_curve(form) else chosen
 
 
 def check_inputs(params: ExpertParams, x: jax.Array, experts: jax.Array, gates: jax.Array) -> None:

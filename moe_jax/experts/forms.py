@@ -4,7 +4,7 @@ import abc
 import functools
 import inspect
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -105,6 +105,26 @@ class GeGLU(SwiGLU):
     cubic = 0.044715 * slope
 
 
+@register_expert("clamped_swiglu")
+class ClampedSwiGLU(Expert):
+    """g · sigmoid(slope · g) · (u + 1), where g is at most `limit`, and u is within ±`limit`.
+
+    It has biases. This is gpt-oss's expert (OpenAI, arXiv:2508.10925).
+    """
+
+    has_biases = True
+
+    def __init__(self, slope: float = 1.702, limit: float = 7.0) -> None:
+        self.slope = slope
+        self.limit = limit
+
+    def activation(self, gate: jax.Array, up: jax.Array) -> jax.Array:  # type: ignore[override]
+        gate = jnp.minimum(gate, self.limit)
+        return (
+            gate * jax.nn.sigmoid(self.slope * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
+        )
+
+
 @register_expert("relu2")
 class SquaredReLU(Expert):
     """relu(up)², without a gate (So et al., arXiv:2109.08668)."""
@@ -115,12 +135,28 @@ class SquaredReLU(Expert):
         return jax.nn.relu(up) ** 2
 
 
-def fused_gate(form: Expert) -> tuple[float, float] | None:
-    """The slope and the cubic term of a form that the fused CPU kernel computes. Otherwise None."""
-    keeps_activation = type(form).activation is SwiGLU.activation
-    if isinstance(form, SwiGLU) and keeps_activation and not form.has_biases:
-        return form.slope, form.cubic
+class GateCurve(NamedTuple):
+    """g · sigmoid(slope · g + cubic · g³) · (u + shift), after g and ±u are cut off at `limit`."""
+
+    slope: float
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+def gate_curve(form: Expert) -> GateCurve | None:
+    """The activation of a form that the CPU kernel can run forward. Otherwise None."""
+    activation = type(form).activation
+    if isinstance(form, SwiGLU) and activation is SwiGLU.activation:
+        return GateCurve(form.slope, form.cubic)
+    if isinstance(form, ClampedSwiGLU) and activation is ClampedSwiGLU.activation:
+        return GateCurve(form.slope, limit=form.limit, shift=1.0)
     return None
+
+
+def is_fully_fused(form: Expert) -> bool:
+    """Whether the CPU's backward kernel and Mosaic's fused product compute it too."""
+    return isinstance(form, SwiGLU) and gate_curve(form) is not None and not form.has_biases
 
 
 @functools.cache
@@ -144,6 +180,6 @@ def _check(form: Expert) -> None:
 
 def expert_form(config: MoEConfig) -> Expert:
     form = EXPERTS[config.expert](**EXPERTS.arguments(config.expert, config.expert_args))
-    if type(form) not in (SwiGLU, GeGLU, SquaredReLU):
+    if type(form) not in (SwiGLU, GeGLU, ClampedSwiGLU, SquaredReLU):
         _check(form)
     return form

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax.experts import few, grouped
-from moe_jax.experts.forms import OUTPUT, fused_gate
+from moe_jax.experts.forms import OUTPUT, is_fully_fused
 from moe_jax.experts.params import ExpertParams, Inputs
 from moe_jax.experts.rows import count_by_expert, sort_by_expert, take_rows
 from moe_jax.kernels.gpu import hopper, quantized
@@ -129,7 +129,7 @@ def _outputs(
         tokens = take_rows(inputs.x, groups.tokens)
     form = inputs.params.form
     # Mosaic cannot compile every activation that a user may write.
-    if inputs.params.is_quantized or not fused_gate(form):
+    if inputs.params.is_quantized or not is_fully_fused(form):
         return groups, *grouped.forward(form, groups, tokens, 1)
 
     def finish(*products: jax.Array) -> list[jax.Array]:

@@ -43,14 +43,14 @@ Provider = ExpertParams | InPlace | Spread
 def _in_cpu_kernel(
     provider: Provider, x: jax.Array, experts: jax.Array, gates: jax.Array, guard: bool
 ) -> tuple[jax.Array, jax.Array]:
-    from moe_jax.experts.cpu import gate_curve, kernel  # Numba is slow to import.
+    from moe_jax.experts.cpu import curve_of, kernel  # Numba is slow to import.
 
     assert not isinstance(provider, Spread)
     params = provider.like if isinstance(provider, InPlace) else provider
     y, _, norms = kernel.forward(
         experts.size,
         tuple(params),
-        gate_curve(params.form),
+        curve_of(params.form),
         x.astype(jnp.float32),
         experts,
         gates,

@@ -1,34 +1,14 @@
 """What an answer may consist of, and the grammar that holds a model to that."""
 
 import dataclasses
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from moe_jax.data import Tokenizer
-from moe_jax.data.chat_formats import HERMES, CallFormat, split_at_markers
-from moe_jax.errors import require
+from moe_jax.data.chat_formats import HERMES, CallFormat, Headers, split_at_markers
 from moe_jax.files import Json
-
-# A model that may not indent goes astray, and one with no limit may indent for ever.
-_STYLE = {"whitespace_pattern": r"[ \t\n]{1,40}"}
-_LARGEST_EXACT_INTEGER = 2**53  # llguidance holds numbers as doubles.
-_REMARKS = {"title", "description", "default", "examples", "$schema", "$id", "$comment"}
-_PROPERTY_LIST_KEYS = {
-    *("type", "properties", "required", "additionalProperties", "$defs", "definitions"),
-    *_REMARKS,
-}
-_OPENS_AN_OBJECT = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
-
-ARGUMENT_START = "<parameter={}>\n"
-ARGUMENT_END = "\n</parameter>\n"
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As tagged values are written.
-
-
-@dataclasses.dataclass(frozen=True)
-class Function:
-    name: str
-    parameters: Json
-    is_strict: bool  # Whether its schema is refused if a grammar cannot enforce all of it.
+from moe_jax.inference import bare_arguments, tagged_arguments
+from moe_jax.inference.grammar_rules import Rules, quoted
+from moe_jax.inference.schemas import Function, json_rule, required_first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +22,7 @@ class AnswerShape:
         functions: those that it may call.
         must_call: whether it must call one.
         is_parallel: whether it may make several calls.
+        headers: if the reasoning, the content and a call are each a message of their own.
     """
 
     reasoning: tuple[str, str] | None = None
@@ -51,6 +32,7 @@ class AnswerShape:
     must_call: bool = False
     is_parallel: bool = True
     calls: CallFormat = HERMES
+    headers: Headers | None = None
 
     @classmethod
     def of_chat(cls, tokenizer: Tokenizer, prompt: list[int], has_tools: bool) -> AnswerShape:
@@ -58,6 +40,9 @@ class AnswerShape:
         assert tokenizer.chat_template
         form = tokenizer.chat_template.format(has_tools)
         ending = b"".join(map(tokenizer.token_bytes, prompt[-12:])).rstrip()
+        if form.headers:  # Otherwise the prompt ends within a message, which the model continues.
+            is_new = ending.endswith(form.headers.start.encode())
+            return cls(form.reasoning, calls=form.calls, headers=form.headers) if is_new else cls()
         # A template may open the reasoning for the model, or open and close it to rule it out.
         if not form.reasoning or ending.endswith(form.reasoning[1].encode()):
             return cls(calls=form.calls)
@@ -70,149 +55,20 @@ class AnswerShape:
     def shown_tokens(self, tokenizer: Tokenizer) -> frozenset[int]:
         """The special tokens that are markers, whose names the parser must see."""
         texts = list(self.reasoning or ())
+        if self.headers:
+            texts += [self.headers.start, self.headers.content]
         if self.functions:
             calls = self.calls
-            texts += [*calls.openers, calls.before_arguments, calls.after_arguments]
+            texts += [*calls.openers, calls.before_name, calls.before_arguments]
+            texts += [calls.after_arguments, calls.quote or "", *(calls.tags or ())]
         markers = {part for text in texts for part in split_at_markers(text)}
         return frozenset(i for i, name in tokenizer.special_names.items() if name in markers)
 
 
-def _alternatives(schema: Json) -> list[Json]:
-    """The plain cases of a schema that is a union and nothing more. Otherwise, just itself."""
-    rules = {key: value for key, value in schema.items() if key not in _REMARKS}
-    if isinstance(kinds := rules.get("type"), list):
-        return [rules | {"type": kind} for kind in kinds]
-    cases = rules.get("anyOf")
-    is_union = len(rules) == 1 and isinstance(cases, list)
-    if is_union and cases and all(isinstance(case, dict) for case in cases):
-        return [plain for case in cases for plain in _alternatives(case)]
-    return [rules]
-
-
-def allows_every(schema: Json, kind: str) -> bool:
-    """Whether it has a case that is just this type, with no further rule."""
-    return {"type": kind} in _alternatives(schema)
-
-
-def plain_text(schema: Json, is_strict: bool) -> Json | None:
-    """The rules of a tagged argument that is text without quotes. None if it is JSON."""
-    cases = [case for case in _alternatives(schema) if case != {"type": "null"}]
-    if len(cases) != 1 or cases[0].get("type") != "string":
-        return None
-    return cases[0] if not is_strict or cases[0].keys() <= {"type", "enum"} else None
-
-
-def _walk(value: object, key: str = "") -> Iterator[tuple[str, object]]:
-    """Every plain value in some JSON, with the key that it is under."""
-    if isinstance(value, dict):
-        for own_key, item in value.items():
-            yield from _walk(item, key if key in ("const", "enum") else own_key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _walk(item, key)
-    else:
-        yield key, value
-
-
-def _is_property_list(schema: Json) -> bool:
-    """Whether it names every property that an object may need."""
-    properties = schema.get("properties")
-    required = schema.get("required", [])
-    if not isinstance(properties, dict) or not isinstance(required, list):
-        return False
-    is_complete = all(isinstance(name, str) and name in properties for name in required)
-    return is_complete and not schema.keys() & _OPENS_AN_OBJECT
-
-
-def _closed(schema: Json) -> Json:
-    """A model should not invent properties, even though a schema allows that by default."""
-    return {"additionalProperties": False} | schema if _is_property_list(schema) else schema
-
-
-def _json(schema: Json, is_strict: bool) -> str:
-    for key, value in _walk(schema):
-        if key in ("const", "enum") and isinstance(value, int):
-            is_exact = abs(value) <= _LARGEST_EXACT_INTEGER
-            require(is_exact, f"a schema's {key} has an integer over 2⁵³; make it a string")
-    options = _STYLE | {"lenient": not is_strict, "coerce_one_of": not is_strict}
-    return f"%json {json.dumps(_closed(schema) | {'x-guidance': options})}"
-
-
-def _required_first(schema: Json) -> Json:
-    """Arguments come in a fixed order, and a model that begins with a required one must not have
-    passed the optional ones by."""
-    if not _is_property_list(schema):
-        return schema
-    properties = schema["properties"]
-    required = {name: own for name, own in properties.items() if name in schema.get("required", ())}
-    return schema | {"properties": required | properties}
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 class _GrammarBuilder:
-    """Collects the rules of a grammar in llguidance's dialect of Lark."""
-
-    def __init__(self, shape: AnswerShape, marker_token: Callable[[str], int | None]) -> None:
+    def __init__(self, shape: AnswerShape, rules: Rules) -> None:
         self._shape = shape
-        self._marker_token = marker_token
-        self.rules = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{0,4}/"]
-
-    def _rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self.rules)}"
-        self.rules.append(f"{name}{options}: {body}")
-        return name
-
-    def _literal(self, text: str) -> str:
-        tokens = ((part, self._marker_token(part)) for part in split_at_markers(text))
-        return " ".join(
-            _quoted(part) if token is None else f"<[{token}]>" for part, token in tokens
-        )
-
-    def _up_to(self, before: str, *markers: str) -> str:
-        """`before`, and then the first of the markers to come, as a token or spelled out."""
-        spelled = self._rule(f"{before} ({' | '.join(map(_quoted, markers))})", "[lazy]")
-        tokens = (token for token in map(self._marker_token, markers) if token is not None)
-        return f"({' | '.join([spelled, *(f'{before} <[{token}]>' for token in tokens)])})"
-
-    def _tagged_value(self, schema: Json, function: Function) -> str:
-        text = plain_text(schema, function.is_strict)
-        words = ["None"] if allows_every(schema, "null") else []
-        if text is None:
-            for key, target in _walk(schema):
-                is_shared = key != "$ref" or str(target).startswith(("#/$defs/", "#/definitions/"))
-                require(is_shared, f"for this model, each $ref of {function.name} must be to $defs")
-            root = function.parameters
-            shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            value = self._rule(_json(shared | schema, function.is_strict))
-            words += ["True", "False"] if allows_every(schema, "boolean") else []
-            return f"({' | '.join([value, *map(_quoted, words)])}) {_quoted(ARGUMENT_END)}"
-        if "enum" not in text:
-            return self._rule(f"TEXT {_quoted(ARGUMENT_END)}", "[lazy]")
-        choices = text["enum"]
-        are_texts = isinstance(choices, list) and all(isinstance(item, str) for item in choices)
-        require(choices and are_texts, f"{function.name} has a string whose enum is not of strings")
-        return f"({' | '.join(_quoted(choice + ARGUMENT_END) for choice in [*choices, *words])})"
-
-    def _tagged_arguments(self, function: Function) -> str:
-        schema = _required_first(function.parameters)
-        properties = schema.get("properties", {})
-        is_free_form = not properties and schema.get("additionalProperties", False) is not False
-        has_other_rules = function.is_strict and schema.keys() - _PROPERTY_LIST_KEYS
-        is_listed = _is_property_list({"properties": {}} | schema) and not has_other_rules
-        require(
-            is_listed
-            and not is_free_form
-            and all(isinstance(own, dict) for own in properties.values()),
-            f"for this model, the parameters of {function.name} must be a plain list of properties",
-        )
-        parts = []
-        for name, own in properties.items():
-            part = f"({_quoted(ARGUMENT_START.format(name))} {self._tagged_value(own, function)})"
-            parts.append(part if name in schema.get("required", ()) else f"{part}?")
-        return " ".join(parts)
+        self._rules = rules
 
     def _head(self, function: Function) -> str:
         calls = self._shape.calls
@@ -220,53 +76,64 @@ class _GrammarBuilder:
 
     def _call(self, function: Function) -> str:
         calls = self._shape.calls
-        if calls.has_tagged_arguments:
-            arguments = self._tagged_arguments(function)
+        if calls.tags:
+            arguments = tagged_arguments.grammar(self._rules, calls.tags, function)
+        elif calls.quote:
+            arguments = bare_arguments.grammar(self._rules, calls.quote, function)
         else:
-            arguments = self._rule(_json(_required_first(function.parameters), function.is_strict))
-        head = self._literal(self._head(function))
-        return self._rule(f"{head} {arguments} {self._literal(calls.after_arguments)}")
+            arguments = self._rules.add(
+                json_rule(required_first(function.parameters), function.is_strict)
+            )
+        head = self._rules.literal(self._head(function))
+        return self._rules.add(f"{head} {arguments} {self._rules.literal(calls.after_arguments)}")
 
     def _calls(self) -> str:
         """All that comes after the opener."""
         calls = self._shape.calls
-        call = self._rule(" | ".join(map(self._call, self._shape.functions)))
+        call = self._rules.add(" | ".join(map(self._call, self._shape.functions)))
         more = ""
-        if self._shape.is_parallel and calls.separator:
-            more = f"({self._literal(calls.separator)} {call})*"
-        start = f'" "? {self._literal(calls.start)}' if calls.start else ""
-        return f"{start} {call} {more} {self._literal(calls.end)}"
+        if self._shape.is_parallel and calls.separator is not None:
+            more = f"({self._rules.literal(calls.separator)} {call})*"
+        start = f'" "? {self._rules.literal(calls.start)}' if calls.start else ""
+        return f"{start} {call} {more} {self._rules.literal(calls.end)}"
 
     def _answer(self) -> str:
         shape = self._shape
-        content = "TEXT" if shape.schema is None else self._rule(_json(shape.schema, True))
+        content = "TEXT" if shape.schema is None else self._rules.add(json_rule(shape.schema, True))
+        if shape.headers:
+            content = f"{self._rules.literal(shape.headers.content)} {content}"
         if not shape.functions:
             return content
         is_free = shape.schema is None and not shape.must_call
         if not shape.calls.openers:
             opening = ""
             if is_free:
-                heads = " | ".join(_quoted(self._head(function)) for function in shape.functions)
-                self.rules.append(f"NO_CALL: TEXT & ~(SPACE ({heads}) TEXT)")
+                heads = " | ".join(quoted(self._head(function)) for function in shape.functions)
+                self._rules.lines.append(f"NO_CALL: TEXT & ~(SPACE ({heads}) TEXT)")
                 content = "NO_CALL"
+        elif shape.headers:
+            opening = self._rules.literal(shape.calls.openers[0])
         else:
-            opening = self._up_to("TEXT" if is_free else "SPACE", *shape.calls.openers)
+            opening = self._rules.up_to("TEXT" if is_free else "SPACE", *shape.calls.openers)
         calls = f"{opening} {self._calls()}"
         return calls if shape.must_call else f"{content} | {calls}"
 
     def write(self) -> None:
-        answer = self._rule(self._answer())
+        answer = self._rules.add(self._answer())
         if not self._shape.reasoning:
-            self.rules.append(f"start: {answer}")
+            self._rules.lines.append(f"start: {answer}")
             return
         opener, closer = self._shape.reasoning
-        thought = f"{self._up_to('TEXT', closer)} SPACE"
+        headers = self._shape.headers
+        after = self._rules.literal(headers.start) if headers else "SPACE"
+        thought = f"{self._rules.up_to('TEXT', closer)} {after}"
         if not self._shape.is_reasoning:
-            thought = f"({self._up_to('SPACE', opener)} {thought})?"
-        self.rules.append(f"start: {thought} {answer}")
+            begun = self._rules.literal(opener) if headers else self._rules.through("SPACE", opener)
+            thought = f"({begun} {thought})?"
+        self._rules.lines.append(f"start: {thought} {answer}")
 
 
 def answer_grammar(shape: AnswerShape, marker_token: Callable[[str], int | None]) -> str:
-    builder = _GrammarBuilder(shape, marker_token)
-    builder.write()
-    return "\n".join(builder.rules)
+    rules = Rules(marker_token)
+    _GrammarBuilder(shape, rules).write()
+    return "\n".join(rules.lines)

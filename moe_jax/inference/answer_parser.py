@@ -1,21 +1,15 @@
 """Takes an answer's text apart as it comes: into reasoning, content and tool calls."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from transformers.utils.chat_parsing.response_parser import ResponseParser
 
+from moe_jax.data.chat_formats import Tags
 from moe_jax.files import Json
-from moe_jax.inference.answer_grammar import (
-    ARGUMENT_END,
-    ARGUMENT_START,
-    PYTHON_WORDS,
-    AnswerShape,
-    allows_every,
-    plain_text,
-)
+from moe_jax.inference import bare_arguments, tagged_arguments
+from moe_jax.inference.answer_grammar import AnswerShape
 
 _SPACE = r"[ \n]{0,4}"
 _JSON_SIGNS = re.compile(r'\\.?|["{}]', re.DOTALL)
@@ -54,7 +48,8 @@ class _Calls:
         self._format = shape.calls
         self._functions = {function.name: function for function in shape.functions}
         before = re.escape(self._format.before_name.removeprefix("{"))
-        self._head = re.compile(rf"{before}([\w.:/-]+){re.escape(self._format.before_arguments)}")
+        after = re.escape(self._format.before_arguments) or "(?=[<{])"
+        self._head = re.compile(rf"{before}([\w.:/-]+){after}")
         self._text = ""  # That is not yet read.
         self._name: str | None = None  # Of the call whose arguments are being read.
         self._depth = 0
@@ -82,24 +77,23 @@ class _Calls:
                 return
         yield self._take(len(self._text))
 
-    def _tagged_arguments(self, name: str) -> Iterator[str]:
+    def _bare_arguments(self, quote: str) -> Iterator[str]:
+        """As JSON, once all are complete."""
+        if found := bare_arguments.as_json(self._text, quote):
+            arguments, length = found
+            self._take(length)
+            self._name = None
+            yield arguments
+
+    def _tagged_arguments(self, name: str, tags: Tags) -> Iterator[str]:
         """As JSON, each argument once it is complete."""
-        function = self._functions[name]
-        properties = function.parameters.get("properties", {})
         while not self._text.startswith("</"):
-            starts = {key: ARGUMENT_START.format(key) for key in properties}
-            key = next((key for key in starts if self._text.startswith(starts[key])), None)
-            end = -1 if key is None else self._text.find(ARGUMENT_END, len(starts[key]))
-            if key is None or end < 0:
+            found = tagged_arguments.first_argument(self._text, tags, self._functions[name])
+            if not found:
                 return
-            value = self._take(end + len(ARGUMENT_END))[len(starts[key]) : end]
-            is_null = value in ("None", "null") and allows_every(properties[key], "null")
-            if plain_text(properties[key], function.is_strict) and not is_null:
-                value = json.dumps(value, ensure_ascii=False)
-            else:
-                value = PYTHON_WORDS.get(value, value)
-            before = ", " if self._has_argument else "{"
-            yield f"{before}{json.dumps(key, ensure_ascii=False)}: {value}"
+            member, length = found
+            self._take(length)
+            yield (", " if self._has_argument else "{") + member
             self._has_argument = True
         yield "}" if self._has_argument else "{}"
         self._has_argument = False
@@ -115,8 +109,10 @@ class _Calls:
                 self._take(head.end())
                 self._name = head[1]
                 yield Part("call", head[1])
-            if self._format.has_tagged_arguments:
-                arguments = self._tagged_arguments(self._name)
+            if self._format.tags:
+                arguments = self._tagged_arguments(self._name, self._format.tags)
+            elif self._format.quote:
+                arguments = self._bare_arguments(self._format.quote)
             else:
                 arguments = self._json_arguments()
             yield Part("arguments", "".join(arguments))
@@ -131,7 +127,8 @@ def _opener_pattern(shape: AnswerShape) -> str:
         names = "|".join(re.escape(function.name) for function in shape.functions)
         before = re.escape(calls.before_name.removeprefix("{"))
         return rf"\A{_SPACE}\{{(?={before}(?:{names}){re.escape(calls.before_arguments)})"
-    anchor = "" if shape.schema is None else r"\A"  # A string in JSON may spell an opener out.
+    # A string in JSON may spell an opener out.
+    anchor = "" if shape.schema is None and not shape.headers else r"\A"
     return rf"{anchor}{_SPACE}(?:{'|'.join(map(re.escape, calls.openers))})"
 
 
@@ -142,6 +139,7 @@ class AnswerParser:
         self._reasoning = None
         if shape.reasoning:
             opener, closer = shape.reasoning
+            closer += shape.headers.start if shape.headers else ""
             after = "" if shape.is_reasoning else _SPACE  # The prompt may end in mid-sentence.
             patterns = {
                 "open_pattern": rf"\A{_SPACE}{re.escape(opener)}{after}",
@@ -151,6 +149,9 @@ class AnswerParser:
         self._opener = None
         if shape.functions:
             self._opener = _Splitter({"open_pattern": _opener_pattern(shape)})
+        self._header = None
+        if shape.headers:
+            self._header = _Splitter({"open_pattern": rf"\A{shape.headers.pattern}"})
         self._calls = _Calls(shape)
 
     @property
@@ -163,5 +164,7 @@ class AnswerParser:
             reasoning, text = self._reasoning.split(text, is_last)
         if self._opener:
             calls, text = self._opener.split(text, is_last)
+        if self._header:
+            text = "".join(self._header.split(text, is_last))
         parts = [Part("reasoning", reasoning), Part("content", text), *self._calls.add(calls)]
         return [part for part in parts if part.text]

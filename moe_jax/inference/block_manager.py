@@ -1,45 +1,56 @@
 """Hands out the KV cache's pages. A sequence has only those that its tokens need so far.
 
-Sequences that begin alike share their full pages by reference. A page that no sequence uses stays
-in the prefix cache until it is needed for something else, the least recently used first.
+Sequences that begin alike share their full pages by reference. Layers with a window or a recurrent
+state have pools of their own, and a prefix is reused only as far as each of those still has it.
 """
 
-import collections
-import heapq
 from collections.abc import Callable
 
-from moe_jax.inference.prefix_cache import Chain, Match, PrefixCache
+from moe_jax.inference.pool import Pool, pages_for
+from moe_jax.inference.prefix_cache import Chain, Match
+from moe_jax.inference.recurrent_slots import RecurrentSlots
 from moe_jax.inference.sequence import Sequence
+from moe_jax.inference.window_pages import WindowPages
 from moe_jax.model.mixers import PAGE_SIZE
 
 CopyPage = Callable[[int, int], None]  # From one page to another.
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
 class BlockManager:
     """Keeps each sequence's pages. Given `copy_page`, it also keeps a prefix cache."""
 
-    def __init__(self, pages: int, copy_page: CopyPage | None = None) -> None:
+    def __init__(
+        self,
+        pages: int,
+        copy_page: CopyPage | None = None,
+        windows: WindowPages | None = None,
+        slots: RecurrentSlots | None = None,
+    ) -> None:
         self.total_pages = pages
+        self.windows = windows
+        self.slots = slots
+        self._others = [own for own in (windows, slots) if own]
         self._copy_page = copy_page
-        # A heap, so that the lowest pages are used again before fresh memory is touched.
-        self._free = list(range(pages))
-        self._evictable = collections.OrderedDict[int, None]()  # Cached pages, the oldest first.
-        self._ref_counts = [0] * pages
+        self._pool = Pool(pages)
         self._owned: dict[Sequence, list[int]] = {}
-        self._prefixes = PrefixCache()
         self._version = 0  # Of all that steers the model.
 
     @property
     def available_pages(self) -> int:
-        return len(self._free) + len(self._evictable)
+        return self._pool.available
+
+    @property
+    def used_pages(self) -> tuple[int, int]:
+        """Of the layers without a window, and of those with one."""
+        in_windows = self.windows.pool.size - self.windows.pool.available if self.windows else 0
+        return self.total_pages - self.available_pages, in_windows
 
     @property
     def use_ratio(self) -> float:
-        return 1 - self.available_pages / self.total_pages
+        """Of whichever kind of pages is closer to running out."""
+        full, in_windows = self.used_pages
+        window_pages = self.windows.pool.size if self.windows else 1
+        return max(full / self.total_pages, in_windows / window_pages)
 
     def pages_of(self, sequence: Sequence) -> list[int]:
         return self._owned.get(sequence, [])
@@ -48,28 +59,13 @@ class BlockManager:
         """How many more pages it needs for the tokens that it has now."""
         return pages_for(len(sequence.tokens)) - len(self.pages_of(sequence))
 
-    def _hold(self, page: int) -> int:
-        self._evictable.pop(page, None)
-        self._ref_counts[page] += 1
-        return page
-
-    def _release(self, page: int) -> None:
-        self._ref_counts[page] -= 1
-        if self._ref_counts[page]:
-            return
-        if page in self._prefixes:
-            self._evictable[page] = None
-        else:
-            heapq.heappush(self._free, page)
-
-    def _new_page(self) -> int:
-        page = heapq.heappop(self._free) if self._free else next(iter(self._evictable))
-        self._prefixes.discard(page)
-        return self._hold(page)
+    def can_allocate(self, sequence: Sequence) -> bool:
+        fits_windows = not self.windows or self.windows.fit({*self._owned, sequence})
+        return fits_windows and self.pages_missing(sequence) <= self.available_pages
 
     def allocate(self, sequence: Sequence) -> None:
         """Gives it the pages that it is missing. They must be free."""
-        new = [self._new_page() for _ in range(self.pages_missing(sequence))]
+        new = [self._pool.take() for _ in range(self.pages_missing(sequence))]
         self._owned.setdefault(sequence, []).extend(new)
 
     def free(self, sequence: Sequence) -> None:
@@ -77,7 +73,9 @@ class BlockManager:
         if pages and sequence.chain and sequence.cached % PAGE_SIZE:
             self._cache_page(sequence.chain, pages, sequence.cached // PAGE_SIZE, sequence.cached)
         for page in reversed(pages):  # A prefix is then evicted from its end.
-            self._release(page)
+            self._pool.release(page)
+        for other in self._others:
+            other.free(sequence)
 
     def _salt(self, sequence: Sequence) -> bytes:
         own = (sequence.tenant, sequence.cache_scope, sequence.k, sequence.in_rollout)
@@ -92,13 +90,37 @@ class BlockManager:
             sequence.chain = None if sequence.cached else Chain(salt, sequence.tokens)
         return sequence.chain
 
-    def _matches(self, sequence: Sequence) -> list[Match]:
+    def _cached_pages(self, sequence: Sequence) -> list[Match]:
         """Cached pages, from the one that it has reached. Its last token is always computed."""
         chain = self._chain(sequence)
         if not chain or sequence.needs_every_token:
             return []
         first = sequence.cached // PAGE_SIZE
-        return list(self._prefixes.matches(chain, first, len(sequence.tokens) - 1))
+        return list(self._pool.cached.matches(chain, first, len(sequence.tokens) - 1))
+
+    def _shared_length(self, sequence: Sequence, matches: list[Match]) -> int:
+        whole = sum(match.length == PAGE_SIZE for match in matches)
+        return (sequence.cached // PAGE_SIZE + whole) * PAGE_SIZE
+
+    def _matches(self, sequence: Sequence) -> list[Match]:
+        """Those of the cached pages that it can skip."""
+        matches = self._cached_pages(sequence)
+        if not (matches and self._others):
+            return matches
+        chain = sequence.chain
+        assert chain
+        for length in range(self._shared_length(sequence, matches), sequence.cached, -PAGE_SIZE):
+            if all(other.can_resume(chain, length) for other in self._others):
+                return matches[: length // PAGE_SIZE - sequence.cached // PAGE_SIZE]
+        return []
+
+    def most_in_step(self, sequence: Sequence) -> int:
+        """How many of its tokens a step of prefill may take."""
+        end = len(sequence.tokens)
+        if self.slots and self._chain(sequence):
+            shared = self._shared_length(sequence, self._cached_pages(sequence))
+            end = self.slots.choose_stop(sequence, shared)
+        return min(end - sequence.cached, self.windows.chunk if self.windows else end)
 
     def pages_ready_for(self, sequence: Sequence) -> list[int]:
         """The pages that a waiting sequence would start with: its own, or else cached ones."""
@@ -115,15 +137,19 @@ class BlockManager:
     def share_prefix(self, sequence: Sequence) -> None:
         """Gives a sequence the cached full pages that it would otherwise compute."""
         pages = self._owned.setdefault(sequence, [])
-        for index, match in enumerate(self._matches(sequence), sequence.cached // PAGE_SIZE):
+        matches = self._matches(sequence)
+        for index, match in enumerate(matches, sequence.cached // PAGE_SIZE):
             if match.length == PAGE_SIZE:
-                self._hold(match.page)
+                self._pool.hold(match.page)
                 if index < len(pages):
-                    self._release(pages[index])
+                    self._pool.release(pages[index])
                     pages[index] = match.page
                 else:
                     pages.append(match.page)
                 self._skip_to(sequence, (index + 1) * PAGE_SIZE)
+        for other in self._others if matches else ():
+            assert sequence.chain
+            other.resume(sequence, sequence.chain)
 
     def reuse_prefix(self, sequence: Sequence) -> None:
         """For a sequence that has all its pages. It also copies a page that matches in part."""
@@ -133,7 +159,7 @@ class BlockManager:
             if match.length > written:
                 assert self._copy_page
                 own = self._owned[sequence][index]
-                self._prefixes.discard(own)
+                self._pool.cached.discard(own)
                 self._copy_page(match.page, own)
                 self._skip_to(sequence, index * PAGE_SIZE + match.length)
 
@@ -148,7 +174,12 @@ class BlockManager:
         return is_alike and other.cached < end and other.tokens[:end] == sequence.tokens[:end]
 
     def _cache_page(self, chain: Chain, pages: list[int], index: int, length: int) -> None:
-        self._prefixes.add(pages[index], chain.content(index, length))
+        self._pool.cached.add(pages[index], chain.content(index, length))
+
+    def prepare(self, sequence: Sequence, count: int) -> None:
+        """Before a step that has its next `count` tokens."""
+        for other in self._others:
+            other.prepare(sequence, count)
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Records that its next `count` tokens were computed, and offers their pages to others."""
@@ -160,10 +191,11 @@ class BlockManager:
         if chain:
             for index in range(first, end):
                 self._cache_page(chain, self._owned[sequence], index, sequence.cached)
+        for other in self._others:
+            other.advance(sequence, chain, count)
 
     def forget_prefixes(self) -> None:
         """For when the model has changed. Running sequences keep their pages, but share no more."""
         self._version += 1
-        self._prefixes = PrefixCache()
-        while self._evictable:
-            heapq.heappush(self._free, self._evictable.popitem()[0])
+        for pool in (self._pool, *(own.pool for own in self._others)):
+            pool.forget_all()

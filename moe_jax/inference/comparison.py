@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.inference.block_manager import pages_for
 from moe_jax.inference.evaluation import perplexity
+from moe_jax.inference.pool import pages_for
 from moe_jax.inference.runner import Batch, Runner
-from moe_jax.model.mixers import Places
+from moe_jax.model.mixers import Places, Room, Runs
 from moe_jax.offload.budget import LONG_CHUNK
 from moe_jax.offload.loading import Loaded
 
@@ -44,17 +44,20 @@ def _batches(windows: Sequence[np.ndarray], count: int, length: int, k: int) -> 
         positions[used] = np.concatenate([np.arange(len(row)) for row in inputs])
         rows[used] = np.repeat(np.arange(len(inputs)), list(map(len, inputs)))
         top_k[used] = k
-        yield Batch(tokens, Places(rows, positions, pages, np.zeros(count, np.int32)), top_k, None)
+        sizes = np.array([len(row) for row in inputs] + [0] * (count - len(inputs)), np.int32)
+        ends = np.cumsum(sizes, dtype=np.int32)
+        runs = Runs(ends - sizes, ends, np.full_like(sizes, -1), np.arange(count, dtype=np.int32))
+        yield Batch(tokens, Places(rows, positions, pages, pages, runs), top_k, None)
 
 
 def outputs_for(loaded: Loaded, windows: Sequence[np.ndarray]) -> Outputs:
     """It takes many windows in one step, so that an expert cache reads each expert seldom."""
     length = max(map(len, windows)) - 1
     count = min(len(windows), max(1, LONG_CHUNK // length))
+    pages = count * pages_for(length)
     runner = Runner(
         loaded.model,
-        count * pages_for(length),
-        count,
+        Room(pages, pages, count),
         records=False,
         keeps_inputs=False,
         steers=False,

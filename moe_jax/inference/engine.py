@@ -12,7 +12,9 @@ import numpy as np
 from moe_jax.config import Sampling
 from moe_jax.errors import RunError, TooLong, require
 from moe_jax.inference import device_sampler
-from moe_jax.inference.block_manager import BlockManager, pages_for
+from moe_jax.inference.block_manager import BlockManager
+from moe_jax.inference.pool import pages_for
+from moe_jax.inference.room import room_for, slots_in, window_pages_in
 from moe_jax.inference.runner import Batch, Runner
 from moe_jax.inference.sampler import draw_on_host
 from moe_jax.inference.scheduler import Parts, Scheduler
@@ -21,7 +23,7 @@ from moe_jax.inference.shapes import Shapes, device_budget, padded_count
 from moe_jax.inference.steering import Steering, Tables
 from moe_jax.model import Transformer
 from moe_jax.model.causality import require_tokenwise_routers
-from moe_jax.model.mixers import PAGE_SIZE, Places
+from moe_jax.model.mixers import PAGE_SIZE, Places, Room
 from moe_jax.offload.cache import ExpertCache
 from moe_jax.parallel.mesh import only_on_mesh
 from moe_jax.routing import Routing
@@ -38,6 +40,7 @@ class Engine:
         eos_tokens: those that end a sequence.
         max_batch: how many sequences run at once.
         cache_tokens: the size of the KV cache.
+        room: in place of that, the number of each kind of pages and of slots.
         max_length: of one sequence, as far as the cache allows. By default, the model's context.
         chunk: the most tokens in a step. By default, what suits the device.
         shared_chunk: how many of those may be prefill while other sequences decode.
@@ -56,6 +59,7 @@ class Engine:
         *,
         max_batch: int = 8,
         cache_tokens: int = 16384,
+        room: Room | None = None,
         max_length: int | None = None,
         chunk: int | None = None,
         shared_chunk: int | None = None,
@@ -67,7 +71,9 @@ class Engine:
         observer: Observer | None = None,
     ) -> None:
         require_tokenwise_routers(model)
-        pages = pages_for(cache_tokens)
+        chunk = chunk or device_budget(experts=experts).chunk
+        room = room or room_for(model, pages_for(cache_tokens), max_batch, chunk, prefix_cache)
+        pages = room.pages
         self.model = model
         self.experts = experts
         self.max_batch = max_batch
@@ -77,31 +83,32 @@ class Engine:
         self.eos_tokens = frozenset(i for i in eos_tokens if i < model.config.vocab_size)
         self.records = records or observer is not None
         is_static = any(block.mixer.reads_whole_table(model.config.dtype) for block in model.blocks)
-        chunk = chunk or min(device_budget(experts=experts).chunk, self.cache_tokens)
+        chunk = min(chunk, self.cache_tokens)
         self._shapes = Shapes(max_batch, chunk, pages_for(self.max_length), is_static)
         self._observer = observer
         self.runner = Runner(
             model,
-            pages,
-            max_batch,
+            room,
             records=self.records,
             keeps_inputs=keeps_inputs,
             steers=tables is not None,
             experts=experts,
         )
         self._tables = self.runner.put(tables)
-        is_recurrent = any(block.mixer.state_spec.per_sequence for block in model.blocks)
-        self._has_prefix_cache = prefix_cache and not is_recurrent  # That state is not in pages.
-        self.blocks = BlockManager(pages, self.runner.copy_page if self._has_prefix_cache else None)
+        self._has_prefix_cache = prefix_cache
+        self.blocks = BlockManager(
+            pages,
+            self.runner.copy_page if prefix_cache else None,
+            window_pages_in(room, model, self._shapes.chunk),
+            slots_in(room),
+        )
         self.scheduler = Scheduler(
             self.blocks,
             max_batch,
             self.max_length,
             self._shapes.chunk,
             shared_chunk or self._shapes.chunk,
-            state_goes_with_row=is_recurrent,
         )
-        self._current_copy = np.zeros(max_batch, np.int32)  # Of each row's recurrent state.
 
     def steer(self, tables: Tables) -> None:
         """Changes the values in the tables that it began with."""
@@ -200,7 +207,9 @@ class Engine:
             in_rollout[part] = sequence.in_rollout
             sequence.has_begun = True
         pages = self.scheduler.page_table()[:, :width]
-        places = Places(rows, positions, pages, self._current_copy.copy())
+        in_windows = self.scheduler.window_table()
+        in_windows = None if in_windows is None else in_windows[:, :width]
+        places = Places(rows, positions, pages, in_windows, self.scheduler.runs(parts, size))
         steering = Steering(self._tables, tenants, in_rollout) if self._tables else None
         return Batch(tokens, places, top_k, steering)
 
@@ -208,7 +217,6 @@ class Engine:
         """Only now does a step count, so that running it again before this changes nothing."""
         for sequence, part in parts.items():
             self.blocks.advance(sequence, part.stop - part.start)
-            self._current_copy[self.scheduler.running[sequence].row] ^= 1
 
     def _with_unread_experts(self, parts: Parts, records: list[Routing]) -> list[Sequence]:
         """The sequences that needed an expert which could not be read."""

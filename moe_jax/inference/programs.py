@@ -16,7 +16,7 @@ from moe_jax.inference.steering import Steering
 from moe_jax.model import Block, Router, Transformer
 from moe_jax.model.layers import RMSNorm
 from moe_jax.model.mixers import Places, State
-from moe_jax.model.mixers.mixer import placed_state
+from moe_jax.model.mixers.state import placed_state
 from moe_jax.parallel.sharding import replicated
 from moe_jax.routing import Controls, Routing
 from moe_jax.routing.record import Computed

@@ -20,7 +20,7 @@ from moe_jax.inference.programs import Context, Following, Layer
 from moe_jax.inference.steering import Steering
 from moe_jax.kernels.backends import target_platform
 from moe_jax.model import Transformer
-from moe_jax.model.mixers import Places, State, StateSpec
+from moe_jax.model.mixers import Places, Room, State, StateSpec
 from moe_jax.offload.cache import ExpertCache
 from moe_jax.offload.prefetch import Step
 from moe_jax.parallel.memory import check_room
@@ -33,7 +33,7 @@ STAGE_BLOCKS = 4  # More would compile longer, and fewer would spend more time b
 
 Stage = Callable[[list[State], jax.Array, Context], tuple[jax.Array, list[State], list[Routing]]]
 
-_allocate = jax.jit(StateSpec.allocate, static_argnums=range(5))
+_allocate = jax.jit(StateSpec.allocate, static_argnums=range(4))
 _copy_page = jax.jit(programs.copy_page, donate_argnums=0)
 _stack_layers = jax.jit(stack_layers)
 _take_tokens = jax.jit(programs.take_tokens)
@@ -79,8 +79,7 @@ class Runner:
 
     Args:
         model: what to run, on the device or the mesh that it lies on.
-        pages: of the KV cache.
-        sequences: how many may run at once.
+        room: for its sequences' state.
         records: whether to return each MoE layer's routing.
         keeps_inputs: whether that has the routers' inputs.
         steers: whether batches come with a `Steering`.
@@ -90,8 +89,7 @@ class Runner:
     def __init__(
         self,
         model: Transformer,
-        pages: int,
-        sequences: int,
+        room: Room,
         *,
         records: bool,
         keeps_inputs: bool,
@@ -120,19 +118,19 @@ class Runner:
         self._stage_size = 1 if experts else STAGE_BLOCKS
         firsts = range(0, len(model.blocks), self._stage_size)
         self._stages = [self._stage(first) for first in firsts]
-        states = self._allocate_states(pages, sequences)
+        states = self._allocate_states(room)
         self._states = [states[first : first + self._stage_size] for first in firsts]
 
-    def _allocate_states(self, pages: int, sequences: int) -> list[State]:
+    def _allocate_states(self, room: Room) -> list[State]:
         model = self._model
         specs = [block.mixer.state_spec for block in model.blocks]
-        sizes = (pages, sequences, model.config.dtype, model.moe.backend)
+        dtype = model.config.dtype
         with only_on_mesh(self.mesh):
             if not self.is_on_host:  # On a CPU, a page costs no memory until it is used.
-                needed = sum(spec.bytes_per_device(*sizes[:3]) for spec in specs)
+                needed = sum(spec.bytes_per_device(room, dtype) for spec in specs)
                 device = devices_of(self.mesh)[0]
                 check_room(device, needed, "the KV cache", "; a server's is set by --kv_memory")
-            return [_allocate(spec, *sizes) for spec in specs]
+            return [_allocate(spec, room, dtype, model.moe.backend) for spec in specs]
 
     def put[Tree](self, tree: Tree) -> Tree:
         """Copies arrays to each of the model's devices."""

@@ -12,8 +12,10 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from moe_jax.inference.block_manager import BlockManager, pages_for
+from moe_jax.inference.block_manager import BlockManager
+from moe_jax.inference.pool import pages_for
 from moe_jax.inference.sequence import Sequence
+from moe_jax.model.mixers import Runs
 
 TURN_TOKENS = 256  # A sequence may generate this many before it is preempted for a smaller group.
 # A sequence waits for another that is about to compute this many of its tokens.
@@ -44,8 +46,6 @@ class Scheduler:
         max_length: of one sequence, which must fit into those pages alone.
         chunk: the most tokens in a step.
         shared_chunk: how many of those may be prefill while other sequences decode.
-        state_goes_with_row: whether the model has a recurrent state, which a sequence loses with
-            its row in the batch.
 
     Attributes:
         running: in the order in which they are prefilled.
@@ -59,14 +59,14 @@ class Scheduler:
         max_length: int,
         chunk: int,
         shared_chunk: int,
-        state_goes_with_row: bool = False,
     ) -> None:
         self.running: dict[Sequence, _Running] = {}
         self.preemptions = 0
         self._blocks = blocks
         self._max_batch = max_batch
         self._table_width = pages_for(max_length)
-        self._state_goes_with_row = state_goes_with_row
+        # There are slots of recurrent state only for the sequences that run.
+        self._state_goes_with_row = blocks.slots is not None
         self._chunk = chunk
         self._shared_chunk = shared_chunk
         self._queues: dict[Hashable, collections.deque[Sequence]] = {}
@@ -118,7 +118,7 @@ class Scheduler:
     def _allocate(self, sequence: Sequence) -> bool:
         """Gives a running sequence its pages, evicting waiting ones. False if too few are left."""
         blocks = self._blocks
-        while blocks.pages_missing(sequence) > blocks.available_pages:
+        while not blocks.can_allocate(sequence):
             holders = self._holders()
             if not holders:
                 return False
@@ -144,7 +144,7 @@ class Scheduler:
         lacks_pages = (
             self._blocks.pages_missing(waiter) + len(self.running) > self._blocks.available_pages
         )
-        if lacks_pages or self._state_goes_with_row:
+        if lacks_pages or self._state_goes_with_row or self._blocks.windows:
             turn = max(turn, state.prefilled)  # So prefilling again never takes most of the time.
         had_its_turn = len(sequence.tokens) >= state.start_length + turn
         overtook = state.ticket > self._tickets[waiter]
@@ -154,6 +154,8 @@ class Scheduler:
         if len(staying) == self._max_batch:
             return False
         blocks = self._blocks
+        if blocks.windows and not blocks.windows.fit([waiter], growing=staying):
+            return False
         # A spare page for each other that may grow keeps it from being evicted again at once.
         needed = pages_for(len(waiter.tokens)) + sum(map(_may_grow, staying))
         if needed <= blocks.available_pages:
@@ -240,13 +242,15 @@ class Scheduler:
             self._blocks.reuse_prefix(sequence)
             others = filter(parts.__contains__, prefilling)
             if not any(self._blocks.would_repeat(sequence, s, _WORTH_WAITING) for s in others):
-                count = min(len(sequence.tokens) - sequence.cached, budget - used)
+                count = min(self._blocks.most_in_step(sequence), budget - used)
                 parts[sequence] = slice(used, used + count)
                 used += count
         if prefilling:
             # The groups take turns at prefill, so the one just served moves to the back.
             served = prefilling[0].group
             self.running = dict(sorted(self.running.items(), key=lambda i: i[0].group == served))
+        for sequence, part in parts.items():
+            self._blocks.prepare(sequence, part.stop - part.start)
         return parts
 
     def page_table(self) -> np.ndarray:
@@ -256,3 +260,22 @@ class Scheduler:
             pages = self._blocks.pages_of(sequence)
             table[state.row, : len(pages)] = pages
         return table
+
+    def window_table(self) -> np.ndarray | None:
+        """Likewise, for any layers with a window."""
+        if not self._blocks.windows:
+            return None
+        table = np.full((self._max_batch, self._table_width), -1, np.int32)
+        for sequence, state in self.running.items():
+            held = self._blocks.windows.held_by(sequence)
+            table[state.row, list(held)] = list(held.values())
+        return table
+
+    def runs(self, parts: Parts, size: int) -> Runs | None:
+        """For any recurrent states, in a step that is padded to `size` tokens."""
+        if not self._blocks.slots:
+            return None
+        runs = np.tile(np.array([0, 0, -1, -1], np.int32), (min(size, self._max_batch), 1))
+        for run, (sequence, part) in zip(runs, parts.items(), strict=False):
+            run[:] = part.start, part.stop, *self._blocks.slots.of(sequence)
+        return Runs(*runs.T.copy())

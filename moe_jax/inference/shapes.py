@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moe_jax.inference.block_manager import pages_for
+from moe_jax.inference.pool import pages_for
 from moe_jax.inference.programs import SCORED_AT_ONCE
 from moe_jax.inference.scheduler import Parts
 from moe_jax.kernels.backends import target_platform

@@ -4,11 +4,12 @@ Axes: B batch, S sequence, D model width, F hidden width, H heads, V vocabulary,
 Modules compute in their input's dtype, whatever their parameters are stored in.
 """
 
-from moe_jax.model.block import Block, LayerSpec, layer_specs
+from moe_jax.model.block import Block
 from moe_jax.model.counts import ParameterCounts, count_parameters
 from moe_jax.model.mixers import Mixer
 from moe_jax.model.moe import MoE
 from moe_jax.model.router import Router, SelectionBias
+from moe_jax.model.specs import LayerSpec, layer_specs
 from moe_jax.model.surgery import upcycle, with_top_k
 from moe_jax.model.transformer import Output, Transformer, model_shapes
 

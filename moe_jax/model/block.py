@@ -1,23 +1,21 @@
-"""One layer of the model, and the specs that layers are built from."""
+"""One layer of the model."""
 
-import dataclasses
-from typing import NamedTuple, Protocol, Unpack
+from typing import NamedTuple, Unpack
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.config import ModelConfig, MoEConfig
+from moe_jax.config import ModelConfig
 from moe_jax.errors import require
-from moe_jax.experts import Expert
-from moe_jax.experts.forms import expert_form
 from moe_jax.experts.placement import Placement
 from moe_jax.experts.provider import Provider
 from moe_jax.model.feed_forward import FeedForward
-from moe_jax.model.layers import RMSNorm
-from moe_jax.model.mixers import AttentionSpec, Mixer, Places, State
-from moe_jax.model.mixers.rope import Rope
+from moe_jax.model.layers import RMSNorm, normalised, scaled
+from moe_jax.model.mixers import Mixer, Places, State
 from moe_jax.model.moe import MoE, RoutingOptions
 from moe_jax.parallel.sharding import gathered, split_by_token
+from moe_jax.parameters import ParamInfo
 from moe_jax.routing import Routing
 
 
@@ -30,14 +28,28 @@ class BlockOutput(NamedTuple):
 
 
 class Block(nnx.Module):
-    """A pre-norm residual layer: x + mixer(norm(x)), and then x + ffn(norm(x))."""
+    """A pre-norm residual layer: x + mixer(norm(x)), and then x + ffn(norm(x)).
+
+    The config may add a norm on each of those two outputs, and a fixed scale on the result.
+    """
 
     def __init__(self, mixer: Mixer, ffn: MoE | FeedForward, config: ModelConfig) -> None:
+        def output_norm() -> RMSNorm | None:
+            return RMSNorm(config.d_model, config.norm_eps) if config.output_norms else None
+
+        scales_its_inputs = isinstance(ffn, MoE) and ffn.config.branch_norm_eps
         self.residual_scale = config.residual_scale
         self.mixer_norm = RMSNorm(config.d_model, config.norm_eps)
         self.mixer = mixer
-        self.ffn_norm = RMSNorm(config.d_model, config.norm_eps)
+        self.mixer_output_norm = output_norm()
+        self.ffn_norm = RMSNorm(None if scales_its_inputs else config.d_model, config.norm_eps)
         self.ffn = ffn
+        self.ffn_output_norm = output_norm()
+        self.scale = (
+            nnx.Variable(jnp.ones(1, jnp.float32), info=ParamInfo("norm", (None,)))
+            if config.layer_scales
+            else None
+        )
 
     def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return split_by_token(x + self.residual_scale * y.astype(x.dtype))
@@ -46,10 +58,16 @@ class Block(nnx.Module):
         self, x: jax.Array, past: tuple[State, Places] | None = None
     ) -> tuple[jax.Array, State | None]:
         """The block's first half."""
+        inputs = self.mixer_norm(x)
         if past is None:
-            return self.add(x, self.mixer(self.mixer_norm(x))), None
-        y, state = self.mixer.extend(self.mixer_norm(x), *past)
-        return self.add(x, y), state
+            y = self.mixer(inputs)
+            state = None
+        else:
+            y, state = self.mixer.extend(inputs, past[0], past[1].for_state(self.mixer.state_spec))
+        return self.add(x, normalised(y, self.mixer_output_norm)), state
+
+    def _finish(self, x: jax.Array, ffn_output: jax.Array) -> jax.Array:
+        return scaled(self.add(x, normalised(ffn_output, self.ffn_output_norm)), self.scale)
 
     @jax.jit  # Layers that are alike are traced once.
     def __call__(
@@ -64,7 +82,7 @@ class Block(nnx.Module):
         x, state = block.mix(x, past)
         inputs = block.ffn_norm(x)
         if not isinstance(block.ffn, MoE):
-            return BlockOutput(block.add(x, block.ffn(inputs)), state, None)
+            return BlockOutput(block._finish(x, block.ffn(inputs)), state, None)
         require(
             type(block.ffn).__call__ is MoE.__call__,
             f"{type(block.ffn).__name__} overrides __call__, which a block never calls; "
@@ -76,7 +94,7 @@ class Block(nnx.Module):
             y, routing = block.ffn.forward(inputs, placement=placement, **options)
         if past is not None:
             routing = routing._replace(inputs=inputs)
-        return BlockOutput(block.add(x, y), state, routing)
+        return BlockOutput(block._finish(x, y), state, routing)
 
     def route(
         self, x: jax.Array, past: tuple[State, Places], **options: Unpack[RoutingOptions]
@@ -111,59 +129,4 @@ class Block(nnx.Module):
         y, routing = self.ffn.combine(
             routing.inputs, routing, mask=mask, placement=placement, provider=provider
         )
-        return BlockOutput(self.add(x, y), None, routing)
-
-
-class MixerSpec(Protocol):
-    """The settings of one layer's mixer."""
-
-    def build(self, backend: str, rngs: nnx.Rngs) -> Mixer: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class DenseSpec:
-    """The settings of a dense feed-forward block."""
-
-    form: Expert
-    width: int
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerSpec:
-    """What one layer is made of. Each part's options belong to its own spec."""
-
-    mixer: MixerSpec
-    ffn: MoEConfig | DenseSpec
-
-    def build(self, config: ModelConfig, backend: str, rngs: nnx.Rngs) -> Block:
-        mixer = self.mixer.build(backend, rngs)
-        if isinstance(self.ffn, MoEConfig):
-            return Block(mixer, MoE(self.ffn, rngs=rngs), config)
-        dense = FeedForward(self.ffn.form, config.d_model, self.ffn.width, backend, rngs=rngs)
-        return Block(mixer, dense, config)
-
-
-def layer_specs(config: ModelConfig, moe: MoEConfig) -> list[LayerSpec]:
-    """The layers that a config describes."""
-    attention = AttentionSpec(
-        d_model=config.d_model,
-        num_heads=config.num_heads,
-        num_kv_heads=config.kv_heads,
-        head_size=config.head_size,
-        rope=Rope(config.head_size, config.rope_theta, config.rope_scaling),
-        scale=config.score_scale,
-        qkv_bias=config.qkv_bias,
-        out_bias=config.out_bias,
-        qk_norm=config.qk_norm,
-        norm_eps=config.norm_eps,
-        clip_qkv=config.clip_qkv,
-    )
-    dense = DenseSpec(expert_form(moe), config.d_dense)
-    sparse = dataclasses.replace(moe, d_model=config.d_model)
-    return [
-        LayerSpec(
-            dataclasses.replace(attention, window=config.window(layer)),
-            dense if layer in config.dense_layers else sparse,
-        )
-        for layer in range(config.num_layers)
-    ]
+        return BlockOutput(self._finish(x, y), None, routing)

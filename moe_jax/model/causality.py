@@ -12,7 +12,7 @@ import numpy as np
 
 from moe_jax.errors import require
 from moe_jax.model.moe import MoE
-from moe_jax.model.router import MLPRouter, Router
+from moe_jax.model.router import MLPRouter, Router, ScaledRouter
 from moe_jax.model.transformer import Transformer
 from moe_jax.parameters import ParamInfo, map_parameters
 from moe_jax.routing.selection import spread
@@ -35,7 +35,9 @@ def _probe(structure: PyTree, shapes: tuple[jax.ShapeDtypeStruct, ...], training
 
     def filled(leaf: jax.Array, info: ParamInfo) -> np.ndarray:
         if info.role in ("expert", "dense"):  # They are large, and routing does not read them.
-            return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
+            return jax.tree.map(
+                lambda own: np.broadcast_to(np.zeros((), own.dtype), own.shape), leaf
+            )
         # Random, since a path whose weights start at zero would go unseen.
         return rng.uniform(0, 0.2, leaf.shape).astype(leaf.dtype)
 
@@ -62,7 +64,7 @@ def _own_routers(model: Transformer) -> list[tuple[str, MoE]]:
     for layer in model.moe_layers.values():
         if type(layer).route is not MoE.route:
             found.append((type(layer).__name__, layer))
-        elif type(layer.router) not in (Router, MLPRouter):
+        elif type(layer.router) not in (Router, MLPRouter, ScaledRouter):
             found.append((type(layer.router).__name__, layer))
     return found
 

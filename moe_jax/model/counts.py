@@ -46,6 +46,24 @@ def expert_bytes(model: Transformer) -> int:
     return max(stacks, default=0) // model.moe.num_experts
 
 
-def kv_values(model: Transformer) -> int:
-    """How many values the KV cache of all layers holds for one token."""
-    return sum(block.mixer.state_spec.values_per_token for block in model.blocks)
+class StateValues(NamedTuple):
+    """How many values all layers keep for a sequence in inference."""
+
+    per_token: int  # In the layers without a window.
+    per_token_in_window: int
+    window: int | None  # The longest of any layer.
+    per_sequence: int  # Of recurrent states, which are float32.
+
+    def paged(self, length: int) -> int:
+        """For a sequence of so many tokens."""
+        return length * self.per_token + min(length, self.window or 0) * self.per_token_in_window
+
+
+def state_values(model: Transformer) -> StateValues:
+    specs = [block.mixer.state_spec for block in model.blocks]
+    return StateValues(
+        sum(spec.values_per_token for spec in specs if not spec.window),
+        sum(spec.values_per_token for spec in specs if spec.window),
+        max((spec.window for spec in specs if spec.window), default=None),
+        sum(spec.values_per_sequence for spec in specs),
+    )

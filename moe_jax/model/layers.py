@@ -11,6 +11,7 @@ from moe_jax.kernels.backends import uses_cpu_inference_kernels, uses_hopper_qua
 from moe_jax.kernels.products import einsum
 from moe_jax.parameters import Axis, ParamInfo, Role
 from moe_jax.quantization import Quantized, Weight, is_quantized
+from moe_jax.quantization.layout import PANEL
 
 _FEW_ROWS = 64  # Up to here a product is bound by memory, which XLA's CPU product reads slowly.
 
@@ -88,18 +89,45 @@ def linear(x: jax.Array, *weights: nnx.Param, backend: str) -> Arrays:
     return tuple(y.astype(x.dtype) for y in wide_linear(x, *weights, backend=backend))
 
 
+def linear_by_head(x: jax.Array, weight: nnx.Param, backend: str) -> jax.Array:
+    """x [T, H, in], each head times its own rows of a weight [H · out, in]. It is for inference."""
+    by_head = x.swapaxes(0, 1)
+    array = weight[...]
+    if len(array) % (PANEL * len(by_head)) == 0 and _gains_on_cpu(by_head[0], array, backend):
+        from moe_jax.kernels.cpu.linear import products_by_head  # Numba is slow to import.
+
+        y = products_by_head(by_head, array)
+    else:
+        y = einsum(
+            "hti,hoi->hto", by_head, array.astype(x.dtype).reshape(len(by_head), -1, x.shape[2])
+        )
+    return y.swapaxes(0, 1).astype(x.dtype)
+
+
+def scale_param(width: int) -> nnx.Param:
+    return nnx.Param(jnp.ones(width, jnp.float32), info=ParamInfo("norm", (None,)))
+
+
+def scaled(x: jax.Array, scale: nnx.Variable | None) -> jax.Array:
+    return x if scale is None else (x * jnp.broadcast_to(scale[...], x.shape)).astype(x.dtype)
+
+
 def add_bias(x: jax.Array, bias: nnx.Param | None) -> jax.Array:
     return x if bias is None else x + jnp.broadcast_to(bias[...].astype(x.dtype), x.shape)
 
 
 class RMSNorm(nnx.Module):
-    """x / √(mean(x²) + ε) · scale, computed in float32."""
+    """x / √(mean(x²) + ε) · scale, computed in float32. Without a `width`, it has no scale."""
 
-    def __init__(self, width: int, eps: float) -> None:
+    def __init__(self, width: int | None, eps: float) -> None:
         self.eps = eps
-        self.scale = nnx.Param(jnp.ones(width, jnp.float32), info=ParamInfo("norm", (None,)))
+        self.scale = scale_param(width) if width else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + self.eps)
-        return (normed * jnp.broadcast_to(self.scale[...], x.shape)).astype(x.dtype)
+        return scaled(normed, self.scale).astype(x.dtype)
+
+
+def normalised(x: jax.Array, norm: RMSNorm | None) -> jax.Array:
+    return x if norm is None else norm(x)

@@ -16,7 +16,7 @@ from moe_jax.experts.params import ExpertParams
 from moe_jax.experts.placement import Placement
 from moe_jax.experts.provider import Provider, apply_provided, is_for_inference
 from moe_jax.model.feed_forward import Experts, FeedForward
-from moe_jax.model.layers import linear, random_param
+from moe_jax.model.layers import RMSNorm, linear, normalised, random_param, scale_param, scaled
 from moe_jax.model.router import make_router
 from moe_jax.parallel import apply_experts_sharded
 from moe_jax.parallel.sharding import with_auto_axes
@@ -60,6 +60,16 @@ class MoE(nnx.Module):
             if config.shared_width and config.gate_shared
             else None
         )
+        eps = config.branch_norm_eps
+        shared_eps = config.shared_width and eps
+        self.expert_input_scale = scale_param(config.d_model) if eps else None
+        self.expert_output_norm = RMSNorm(config.d_model, eps) if eps else None
+        self.shared_input_scale = scale_param(config.d_model) if shared_eps else None
+        self.shared_output_norm = RMSNorm(config.d_model, shared_eps) if shared_eps else None
+
+    def expert_inputs(self, x: jax.Array) -> jax.Array:
+        """What the routed experts take, for the block's input x."""
+        return scaled(x, self.expert_input_scale)
 
     def __call__(self, x: jax.Array, **options: Unpack[RoutingOptions]) -> jax.Array:
         """The output of `forward` alone."""
@@ -112,7 +122,7 @@ class MoE(nnx.Module):
             provider: the routed experts' weights, in place of the layer's own.
         """
         config = self.config
-        rows = x.reshape(-1, config.d_model)
+        rows = self.expert_inputs(x).reshape(-1, config.d_model)
         experts = routing.experts.reshape(len(rows), routing.experts.shape[-1])
         gates = routing.gates.reshape(experts.shape)
         weights = self.experts.provider if provider is None else provider
@@ -127,14 +137,14 @@ class MoE(nnx.Module):
             assert isinstance(weights, ExpertParams)
             weights = for_inputs(weights, x.dtype)
             y = apply_experts_sharded(weights, rows, experts, gates, config.backend)
-        y = y.reshape(x.shape)
+        y = normalised(y.reshape(x.shape), self.expert_output_norm)
         return y if self.shared is None else y + self._shared_output(x, mask), routing
 
     def _shared_output(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         assert self.shared is not None
         is_real = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask)
         x = jnp.where(is_real[..., None], x, 0)  # Padding may hold NaN.
-        y = self.shared(x)
+        y = normalised(self.shared(scaled(x, self.shared_input_scale)), self.shared_output_norm)
         if self.shared_gate is not None:
             y *= jax.nn.sigmoid(linear(x, self.shared_gate, backend=self.config.backend)[0])
         return jnp.where(is_real[..., None], y, 0)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from moe_jax.config import MoEConfig
 from moe_jax.errors import require
+from moe_jax.model.layers import scaled
 from moe_jax.parameters import ParamInfo, label_parameters
 from moe_jax.registry import BALANCE_LOSSES, ROUTERS, register_router
 from moe_jax.routing import Controls, Decision, RouterParams, Routing
@@ -25,10 +26,11 @@ from moe_jax.routing.router import (
     top_k_choice,
 )
 from moe_jax.routing.selection import spread
+from moe_jax.trees import PyTree
 
 _MATRIX = ParamInfo("router", (None, None))
 _NOISE = ParamInfo("router", (None,), training_only=True)
-_BIAS = ParamInfo("router", (None,))
+_VECTOR = ParamInfo("router", (None,))
 
 # The controls and the Gumbel key of the call in progress. `Router.choose` needs them when a
 # subclass calls it, and this way a subclass cannot forget to pass them on.
@@ -72,7 +74,8 @@ class Router(nnx.Module):
         params = init_router(dataclasses.replace(config, router="linear"), rngs.params())
         self.weight = nnx.Param(params.weight, info=_MATRIX)
         self.log_noise = nnx.Param(params.log_noise, info=_NOISE) if config.learn_noise else None
-        self.bias = SelectionBias(params.bias, info=_BIAS) if config.bias_rate else None
+        self.bias = SelectionBias(params.bias, info=_VECTOR) if config.has_selection_bias else None
+        self.logit_bias = nnx.Param(params.logit_bias, info=_VECTOR) if config.router_bias else None
 
     def __setattr__(self, name: str, value: object) -> None:
         own = f"{type(self).__name__}.{name}"
@@ -88,7 +91,8 @@ class Router(nnx.Module):
     @property
     def params(self) -> RouterParams:
         """Its arrays, as the pure function `moe_jax.routing.route` takes them."""
-        return RouterParams(self.weight[...], None, _array(self.log_noise), _array(self.bias))
+        vectors = map(_array, (self.log_noise, self.bias, self.logit_bias))
+        return RouterParams(self.weight[...], None, *vectors)
 
     def logits(self, x: jax.Array) -> jax.Array:
         """Maps float32 tokens [..., S, D] to a logit for each expert, [..., S, E]."""
@@ -184,6 +188,24 @@ class MLPRouter(Router):
     @property
     def params(self) -> RouterParams:
         return super().params._replace(hidden=self.hidden[...])
+
+
+@register_router("scaled")
+class ScaledRouter(Router):
+    """Learns a scale for each of its inputs, and one for each expert's gate, as in Gemma 4."""
+
+    def __init__(self, config: MoEConfig, *, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs=rngs)
+        width = config.d_model
+        self.input_scale = nnx.Param(jnp.full(width, width**0.5, jnp.float32), info=_VECTOR)
+        self.gate_scale = nnx.Param(jnp.ones(config.num_experts, jnp.float32), info=_VECTOR)
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        return super().logits(scaled(x, self.input_scale) * self.config.d_model**-0.5)
+
+    def __call__(self, x: jax.Array, **options: PyTree) -> Routing:
+        routing = super().__call__(x, **options)
+        return routing._replace(gates=routing.gates * self.gate_scale[...][routing.experts])
 
 
 def make_router(config: MoEConfig, rngs: nnx.Rngs) -> Router:

@@ -15,10 +15,10 @@ from jax.typing import ArrayLike
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import require
 from moe_jax.experts.rows import as_bits
-from moe_jax.model.block import LayerSpec, layer_specs
 from moe_jax.model.depth import run_blocks
 from moe_jax.model.layers import RMSNorm, random_param, wide_linear
 from moe_jax.model.moe import MoE, RoutingOptions
+from moe_jax.model.specs import LayerSpec, layer_specs
 from moe_jax.parallel.sharding import NO_MESH, gathered, split_by_token, with_auto_axes
 from moe_jax.quantization import is_quantized
 from moe_jax.routing import Controls, Routing
@@ -141,7 +141,9 @@ class Transformer(nnx.Module):
         """The last block's output [B, S, D] -> float32 logits [B, S, V]."""
         head = gathered(self.embedding if self.head is None else self.head)
         (logits,) = wide_linear(self.norm(x), head, backend=self.moe.backend)
-        return logits / self.config.logit_divisor
+        logits /= self.config.logit_divisor
+        cap = self.config.logit_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 def model_shapes(config: ModelConfig, moe: MoEConfig) -> Transformer:

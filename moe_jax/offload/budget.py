@@ -1,12 +1,16 @@
 """How much memory `--expert_memory=auto` gives to experts."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from moe_jax.model import Transformer
-from moe_jax.model.counts import expert_bytes, kv_values
+from moe_jax.model.counts import expert_bytes, state_values
 
 LONG_CHUNK = 4096  # Behind a cache a step takes so many tokens, since it reads most experts once.
+
+SLOTS_PER_SEQUENCE = 3  # Of recurrent state: one to read, one to write, and a snapshot.
 
 _USUAL_KV_TOKENS = 4096
 _RUNTIME_BYTES = 500 * 10**6  # What compiling and the tokenizer add to a process.
@@ -14,15 +18,23 @@ _USED_SHARE = 0.95
 _ARRAY_PADDING = 2 * 4096  # At most, since a read starts and ends on one of the disk's blocks.
 
 
-def working_bytes(model: Transformer, kv_bytes: int | None = None) -> int:
-    """An estimate of what inference needs beside weights. `kv_bytes` is the KV cache's limit."""
+class Demand(NamedTuple):
+    """The most that a server's sequences may take."""
+
+    kv_bytes: int
+    sequences: int
+
+
+def working_bytes(model: Transformer, demand: Demand | None = None) -> int:
+    """An estimate of what inference needs beside weights. By default it is for one sequence."""
     config = model.config
-    size = jnp.dtype(config.dtype).itemsize
-    if kv_bytes is None:
-        kv_bytes = _USUAL_KV_TOKENS * kv_values(model) * size
+    values = state_values(model)
+    usual = values.paged(_USUAL_KV_TOKENS) * jnp.dtype(config.dtype).itemsize
+    kv_bytes, sequences = demand or Demand(usual, 1)
+    recurrent = SLOTS_PER_SEQUENCE * sequences * 4 * values.per_sequence
     widest = max(config.d_model, config.num_heads * config.head_size)
     activations = LONG_CHUNK * 4 * (model.moe.top_k * config.d_model + 6 * widest)
-    return _RUNTIME_BYTES + kv_bytes + activations
+    return _RUNTIME_BYTES + kv_bytes + recurrent + activations
 
 
 def least_budget(model: Transformer, devices: int = 1) -> int:

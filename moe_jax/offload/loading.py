@@ -17,7 +17,7 @@ from moe_jax.errors import require
 from moe_jax.experts import ExpertParams
 from moe_jax.kernels.backends import target_platform
 from moe_jax.model import Transformer
-from moe_jax.offload.budget import least_budget, memory_for, room_for_experts, working_bytes
+from moe_jax.offload.budget import Demand, least_budget, memory_for, room_for_experts, working_bytes
 from moe_jax.offload.cache import ExpertCache, slot_bytes
 from moe_jax.offload.expert_files import ExpertFiles
 from moe_jax.offload.residency import count_slots
@@ -116,13 +116,13 @@ def _behind_a_cache(pieces: Pieces, budget: int, load: np.ndarray, mesh: Mesh | 
     return Loaded(model, ExpertCache(files, likes, slots, load, model.moe.backend, mesh))
 
 
-def _fitting_budget(pieces: Pieces, mesh: Mesh | None, kv_bytes: int | None) -> int | None:
+def _fitting_budget(pieces: Pieces, mesh: Mesh | None, demand: Demand | None) -> int | None:
     """What is left for experts on each device, or None if all of them fit."""
     model = pieces.model
     devices = devices_of(mesh)
     free = free_bytes(devices)
     dense = bytes_per_device(dense_shapes(model, mesh))
-    working = working_bytes(model, kv_bytes)
+    working = working_bytes(model, demand)
     budget = room_for_experts(free, dense, working)
     stacks = [layer.experts.params for layer in model.moe_layers.values()]
     experts = count_bytes(stacks) / len(devices)
@@ -146,10 +146,10 @@ def load_for_engine(
     profile: str | Path | None = None,
     reserved: np.ndarray | None = None,
     mesh: MeshOption | None = None,
-    kv_bytes: int | None = None,
+    demand: Demand | None = None,
 ) -> Loaded:
     """The arguments are those of `Generator`. Experts that are True in `reserved` [L, E] stay in
-    the cache, and a budget of "auto" leaves room for `kv_bytes` of KV cache."""
+    the cache, and a budget of "auto" leaves room for a server's `demand`."""
     mesh = inference_mesh(mesh)
     dtype = _engine_dtype(checkpoint, dtype)
     layers = checkpoint.model.moe_layers
@@ -164,7 +164,7 @@ def load_for_engine(
         require(can_cache, "expert_memory needs a model's folder or name")
         pieces = Pieces(checkpoint, dtype)
         if str(expert_memory).lower() == "auto":
-            expert_memory = _fitting_budget(pieces, mesh, kv_bytes)
+            expert_memory = _fitting_budget(pieces, mesh, demand)
         if expert_memory is None and mesh is not None:
             return Loaded(_spread_over(mesh, pieces, load))
         if expert_memory is None:

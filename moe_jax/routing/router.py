@@ -29,6 +29,7 @@ class RouterParams(NamedTuple):
     hidden: jax.Array | None = None  # [D, H]
     log_noise: jax.Array | None = None  # [E] θ, the learned log of the noise scale
     bias: jax.Array | None = None  # [E] moved by `update_bias`, never by the optimizer
+    logit_bias: jax.Array | None = None  # [E]
 
 
 def _require_built_in(config: MoEConfig) -> None:
@@ -49,7 +50,8 @@ def init_router(config: MoEConfig, key: jax.Array) -> RouterParams:
         weight=init(weight_key, (width, config.num_experts)),
         hidden=init(hidden_key, (config.d_model, width)) if is_mlp else None,
         log_noise=jnp.zeros(config.num_experts, jnp.float32) if config.learn_noise else None,
-        bias=jnp.zeros(config.num_experts, jnp.float32) if config.bias_rate else None,
+        bias=jnp.zeros(config.num_experts, jnp.float32) if config.has_selection_bias else None,
+        logit_bias=jnp.zeros(config.num_experts, jnp.float32) if config.router_bias else None,
     )
 
 
@@ -61,7 +63,10 @@ def router_logits(params: RouterParams, x: jax.Array) -> jax.Array:
 
     if params.hidden is not None:
         x = jax.nn.silu(project(x, params.hidden))
-    return project(x, params.weight)
+    logits = project(x, params.weight)
+    if params.logit_bias is None:
+        return logits
+    return logits + jnp.broadcast_to(params.logit_bias, logits.shape)
 
 
 def noise_scale(
@@ -251,7 +256,7 @@ def to_record(
         raise ValueError(f"a balance loss must be a scalar, got the shape {jnp.shape(balance)}")
     return Routing(
         experts=experts,
-        gates=jnp.where(experts >= 0, decision.slot_gates, 0),
+        gates=jnp.where(experts >= 0, config.routed_scale * decision.slot_gates, 0),
         load=load,
         dropped=load.sum() - jnp.sum(experts >= 0) + decision.overflow,
         balance_loss=jnp.asarray(balance, jnp.float32),

@@ -12,8 +12,9 @@ from pydantic import Field
 from moe_jax.data import Tokenizer
 from moe_jax.data.chat import Chat
 from moe_jax.files import Json
-from moe_jax.inference.answer_grammar import AnswerShape, Function
+from moe_jax.inference.answer_grammar import AnswerShape
 from moe_jax.inference.programs import MAX_TOP_LOGPROBS
+from moe_jax.inference.schemas import Function
 from moe_jax.serving.logprobs import Aligned
 from moe_jax.serving.protocol import FreeJson, Lenient, List, Request, Strict, within_limits
 from moe_jax.serving.writers import ChoicesWriter, Delta, Head, Writer, finite, new_id

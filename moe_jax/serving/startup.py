@@ -1,10 +1,10 @@
 """Loads the model, sets up its policies, and compiles every shape."""
 
 import logging
+import math
 import time
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.checkpoints.checkpoint import Checkpoint
@@ -13,9 +13,10 @@ from moe_jax.config import ModelConfig
 from moe_jax.errors import require
 from moe_jax.inference.engine import Engine, Parts
 from moe_jax.inference.generator import MAX_CACHE_TOKENS
+from moe_jax.inference.room import page_bytes, room_for, within_memory
 from moe_jax.inference.shapes import device_budget
-from moe_jax.model.counts import kv_values
 from moe_jax.model.mixers import PAGE_SIZE
+from moe_jax.offload.budget import Demand
 from moe_jax.offload.history import History
 from moe_jax.offload.loading import Loaded, load_for_engine
 from moe_jax.offload.store import ExpertStore
@@ -78,18 +79,26 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
         log.info("The model has no chat template, so only /v1/completions will answer")
     dtype = dtype or _dtype_of_rolled_out(checkpoint, settings)
     loaded = load_for_engine(
-        checkpoint, dtype, expert_memory, profile, tenants.reserved, mesh, kv_bytes
+        checkpoint,
+        dtype,
+        expert_memory,
+        profile,
+        tenants.reserved,
+        mesh,
+        Demand(kv_bytes, max_batch),
     )
     config = loaded.model.config
-    page = PAGE_SIZE * max(1, kv_values(loaded.model)) * jnp.dtype(config.dtype).itemsize
-    require(kv_bytes >= page, f"--kv_memory must be at least {page} bytes, for {PAGE_SIZE} tokens")
-    pages = min(kv_bytes // page, max_batch * (context // PAGE_SIZE + 1))
+    budget = device_budget(max_batch, loaded.cache)
+    most_pages = max_batch * (context // PAGE_SIZE + 1)
+    wanted = room_for(loaded.model, most_pages, max_batch, budget.chunk, prefix_cache)
+    room = within_memory(loaded.model, wanted, kv_bytes)
     if settings.tenants:  # No single sequence may keep other tenants from the whole KV cache.
-        context = min(context, max(1, pages // 2) * PAGE_SIZE)
+        context = min(context, max(1, room.pages // 2) * PAGE_SIZE)
+    page_sizes = page_bytes(loaded.model)
     _choose_predictor(loaded, settings)
 
     def kv_memory_use() -> float:
-        return engine.blocks.use_ratio * pages * page / kv_bytes
+        return math.sumprod(engine.blocks.used_pages, page_sizes) / kv_bytes
 
     policies = None
     if config.moe_layers:
@@ -109,8 +118,8 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
         loaded.model,
         [service.tokenizer.separator, *config.end_tokens],
         max_batch=max_batch,
-        cache_tokens=pages * PAGE_SIZE,
-        shared_chunk=device_budget(max_batch, loaded.cache).shared_chunk,
+        room=room,
+        shared_chunk=budget.shared_chunk,
         prefix_cache=prefix_cache,
         experts=loaded.cache,
         max_length=context,
@@ -127,6 +136,6 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
     log.info(
         "Ready. The context is %s tokens, and the KV cache may grow to %s",
         f"{engine.max_length:,}",
-        size_text(pages * page),
+        size_text(int(math.sumprod(room[:2], page_sizes))),
     )
     return Worker(engine, policies, service.tokenizer, service.metrics)

@@ -17,7 +17,7 @@ from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
 from moe_jax.config import Config
 from moe_jax.data import Corpus, open_corpus, training_rows
 from moe_jax.errors import Diverged, InputError, RunError, require
-from moe_jax.experts.forms import expert_form, fused_gate
+from moe_jax.experts.forms import expert_form, is_fully_fused
 from moe_jax.files import local_path
 from moe_jax.kernels.backends import check_device, choose_backend
 from moe_jax.model import Router, Transformer, count_parameters
@@ -175,7 +175,7 @@ def _introduce(run: Run, start: Start, corpus: Corpus, backend: str) -> None:
     moe = config.moe
     kind = f"top-{moe.top_k} of {moe.num_experts} experts" if shapes.model.moe_layers else "dense"
     backend += " backend"
-    if backend == "cpu backend" and not fused_gate(expert_form(moe)):
+    if backend == "cpu backend" and not is_fully_fused(expert_form(moe)):
         backend += ", with this form of experts on xla"
     log.info("Model: %s", f"{total:,} parameters, {active:,} active; {kind}; {backend}")
     is_upcycled = start.source and not start.source.model.moe_layers and shapes.model.moe_layers

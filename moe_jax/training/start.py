@@ -44,8 +44,8 @@ _UPCYCLING = {"moe.num_experts": 8, "model.dense_layers": ()}
 
 # Fields of the model that a run may set anew. The others decide what its weights mean.
 _OPEN_FIELDS: tuple[str, ...] = (
-    *("model.dtype", "model.remat", "model.max_positions", "model.end_tokens", "model.rope_*"),
-    "moe.backend",
+    *("model.dtype", "model.remat", "model.max_positions", "model.end_tokens"),
+    *("model.rope_theta", "model.rope_scaling.*", "moe.backend"),
     *("moe.top_k", "moe.estimator", "moe.temperature", "moe.noise_*", "moe.learn_noise"),
     *("moe.balance_*", "moe.z_weight", "moe.bias_rate", "moe.capacity_factor"),
 )
@@ -104,7 +104,7 @@ def _fitted(source: Checkpoint, fields: Fields, is_changed: bool = False) -> Fie
             f"{name} is {own.get(name)!r} in {source.name}, and cannot be {wanted[name]!r}",
         )
     require(
-        wanted["moe.bias_rate"] or not own["moe.bias_rate"],
+        wanted["moe.bias_rate"] or own["moe.selection_bias"] or not own["moe.bias_rate"],
         f"{source.name} routes with a selection bias, so moe.bias_rate cannot be 0",
     )
     has_learned = source.folder or source.model.trained_length or source.model.max_positions

@@ -130,8 +130,11 @@ def compress(
             "Scoring both models on %s others", f"{sum(len(w.tokens) - 1 for w in held_out):,}"
         )
         result = Compression(score(model, held_out), score(small, held_out), stand_ins)
-        write = write_model if _has_family(small) else write_as_run
-        write(small, folder, own_tokenizer, generation_settings(checkpoint, tokenizer))
+        generation = generation_settings(checkpoint, tokenizer)
+        if _has_family(small):
+            write_model(small, folder, own_tokenizer, generation, checkpoint.family_name)
+        else:
+            write_as_run(small, folder, own_tokenizer, generation)
         perplexity = {
             "before": result.before.overall.perplexity,
             "after": result.after.overall.perplexity,

@@ -15,7 +15,6 @@ from contenders import llama_peer, ours, speeds_in_turns
 from llama import as_gguf
 
 from moe_jax import load
-from moe_jax.checkpoints.gguf.architecture import ROTATED, tensor_name
 from moe_jax.checkpoints.loading import open_checkpoint, tokenizer_of
 from moe_jax.data.windows import read_windows, text_config
 from moe_jax.inference.comparison import outputs_for
@@ -48,11 +47,12 @@ def files():
         start = time.perf_counter()
         model = jax.block_until_ready(load(path))
         seconds = time.perf_counter() - start
+        checkpoint = open_checkpoint(path)
         tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         weights = {name: own for name, own in named_leaves(model).items() if is_quantized(own)}
         for name, weight in weights.items():
-            if not name.endswith(ROTATED):
-                tensor = tensors[tensor_name(name)]
+            if not (stored := checkpoint.tensors_of(name)[0]).rows:
+                tensor = tensors[stored.name]
                 expected = gguf.dequantize(tensor.data, tensor.tensor_type)
                 assert np.array_equal(converted(weight, np.float32), expected), name
         sizes = (f"{size / 1e6:,.0f}" for size in (path.stat().st_size, count_bytes(model)))

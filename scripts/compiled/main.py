@@ -19,10 +19,10 @@ from models import GRANITE, QWEN3, config_of, reference_config
 from steps import Step, engine_programs, layer_in_pool, on_each_device
 
 from moe_jax.data import Batch
-from moe_jax.inference.block_manager import pages_for
+from moe_jax.inference.pool import pages_for
 from moe_jax.inference.runner import STAGE_BLOCKS
 from moe_jax.model import model_shapes
-from moe_jax.model.counts import flops_per_token, kv_values
+from moe_jax.model.counts import flops_per_token, state_values
 from moe_jax.parallel.memory import bytes_per_device
 from moe_jax.parameters import named_infos
 from moe_jax.training.loss import batch_losses
@@ -65,10 +65,11 @@ def least_bytes(model, layers, step, load, devices):
             share = load.distinct / load.experts if role == "expert" else 1
             repeats = layers / STAGE_BLOCKS if name.startswith("blocks.") else 1
             total += bytes_per_device(leaf) * share * repeats
-    per_token = kv_values(model) * layers / STAGE_BLOCKS * jnp.dtype(model.config.dtype).itemsize
-    kv_split = min(devices, model.config.kv_heads)
-    live = min(step.context, model.config.sliding_window or step.context)
-    return total + step.sequences * live * per_token / kv_split
+    values = state_values(model)
+    paged = values.paged(step.context) * jnp.dtype(model.config.dtype).itemsize
+    # A recurrent state is read and written.
+    state = paged / min(devices, model.config.kv_heads) + 2 * 4 * values.per_sequence
+    return total + step.sequences * state * layers / STAGE_BLOCKS
 
 
 def least_flops(model, layers, step):

@@ -14,12 +14,12 @@ from moe_jax.experts import ExpertParams
 from moe_jax.experts.forms import expert_form
 from moe_jax.experts.placement import Placement
 from moe_jax.inference import device_sampler, programs
-from moe_jax.inference.block_manager import pages_for
+from moe_jax.inference.pool import pages_for
 from moe_jax.inference.runner import STAGE_BLOCKS
 from moe_jax.inference.shapes import Shapes
 from moe_jax.inference.steering import Steering, neutral_tables
 from moe_jax.model import model_shapes
-from moe_jax.model.mixers import Places
+from moe_jax.model.mixers import Places, Room, Runs
 from moe_jax.operations.health import MAX_NEIGHBOURS
 from moe_jax.parallel.placement import place_experts, slots_of
 from moe_jax.parallel.sharding import as_used, head_axes
@@ -75,12 +75,12 @@ def engine_programs(config, step, mesh):
     with tracing_for(mesh):
         model = stage_model(config, step, mesh)
         dtype = model.config.dtype
-        is_static = model.blocks[0].mixer.reads_whole_table(dtype)
+        is_static = any(block.mixer.reads_whole_table(dtype) for block in model.blocks)
         widths = Shapes(MAX_BATCH, size, pages_for(MAX_LENGTH), is_static).widths
         width = next(width for width in widths if width >= pages_for(step.context))
-        places = Places(
-            integers(size), integers(size), integers(MAX_BATCH, width), integers(MAX_BATCH)
-        )
+        table = integers(MAX_BATCH, width)
+        runs = Runs(*integers(4, min(size, MAX_BATCH)))
+        places = Places(integers(size), integers(size), table, table, runs)
         steering = None
         numbers = [None] * STAGE_BLOCKS
         if step.is_served:
@@ -91,7 +91,10 @@ def engine_programs(config, step, mesh):
 
         def state(block):
             spec = block.mixer.state_spec
-            shapes = jax.eval_shape(lambda: spec.allocate(CACHE_PAGES, MAX_BATCH, dtype, "xla"))
+            room = Room(CACHE_PAGES, CACHE_PAGES, 2 * MAX_BATCH)
+            shapes = jax.eval_shape(lambda: spec.allocate(room, dtype, "xla"))
+            if not spec.per_token:
+                return on_each_device(shapes, mesh)
             by_head = NamedSharding(mesh, head_axes(mesh, spec.per_token[0][0]))
             return jax.tree.map(lambda leaf: leaf.update(sharding=by_head), shapes)
 

@@ -11,6 +11,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import assert_close, random_model, run
+from published import write
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -80,6 +81,33 @@ def test_it_is_read_back(family, tmp_path):
     moe_jax.export(model, tmp_path / "m.gguf")
     tokens = [list(range(40))]
     assert_close(moe_jax.load(tmp_path / "m.gguf")(tokens).logits, model(tokens).logits)
+
+
+BYTES = {"vocab_size": 256}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+NEWER = {
+    "qwen3_5_moe": {"rope_parameters": YARN, "head_dim": 32},
+    "qwen3_next": {},
+    "gemma4": {},
+    "gpt_oss": {"rope_parameters": YARN},
+    "deepseek_v2": {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "deepseek_v3": {},
+    "glm4_moe": {"use_qk_norm": True, "rope_parameters": YARN},
+}
+
+
+@pytest.mark.parametrize("family", NEWER)
+def test_newer_families_are_read_back_and_run_in_llama_cpp(family, request, tmp_path):
+    folder = write(tmp_path / "in", family, NEWER[family] | BYTES)
+    moe_jax.export(folder, file := tmp_path / "m.gguf")
+    text = "naïve 12, and longer than a window"
+    expected = moe_jax.load(folder)([list(text.encode())]).logits
+    moe_jax.export(file, tmp_path / "out")
+    assert_close(moe_jax.load(tmp_path / "out"), moe_jax.load(folder))
+    assert_close(moe_jax.load(file)([list(text.encode())]).logits, expected, 1e-4)
+    _, logits = request.getfixturevalue("in_llama_cpp")(file, text)
+    # Its GELU is a table of 16-bit floats.
+    assert_close(np.array([logits]), expected, 1e-2 if family == "gemma4" else 2e-4)
 
 
 def trained_tokenizer(kind, folder):

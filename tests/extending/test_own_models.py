@@ -111,8 +111,9 @@ class RunningMean(Mixer):
         (sums,) = state.read_recurrent(places)
         rows = places.sequences
         sees = jnp.tril(rows[:, None] == rows[None]).astype(x.dtype)
-        y = (sums[rows] + sees @ x[0]) / (1 + places.positions[:, None])
-        added = jax.nn.one_hot(rows, len(sums)).T @ x[0]
+        in_run = places.runs.tokens(len(rows)).astype(x.dtype)
+        y = (in_run @ sums + sees @ x[0]) / (1 + places.positions[:, None])
+        added = in_run.T @ x[0]
         return y[None], state.write_recurrent(places, sums + added)
 
 

@@ -5,16 +5,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_jax.config import Sampling
-from moe_jax.inference.block_manager import BlockManager, pages_for
+from moe_jax.inference.block_manager import BlockManager
+from moe_jax.inference.pool import pages_for
+from moe_jax.inference.recurrent_slots import RecurrentSlots
 from moe_jax.inference.scheduler import Scheduler
 from moe_jax.inference.sequence import Sequence
+from moe_jax.inference.window_pages import WindowPages
 from moe_jax.model.mixers import PAGE_SIZE
+
+WINDOW = 100
 
 
 class Simulation:
-    def __init__(self, pages, max_batch, prefix_cache=False):
+    def __init__(self, pages, max_batch, prefix_cache=False, windows=None, slots=None):
         self.pages = pages
-        self.blocks = BlockManager(pages, self.copy_page if prefix_cache else None)
+        self.blocks = BlockManager(pages, self.copy_page if prefix_cache else None, windows, slots)
+        self.in_windows = np.zeros((windows.pool.size if windows else 0, PAGE_SIZE), np.int64)
+        self.in_slots = {-1: 0}
         self.scheduler = Scheduler(self.blocks, max_batch, pages * PAGE_SIZE, 256, 32)
         self.computed = 0
         # For each place in each page, a hash of all that its keys and values depend on.
@@ -38,6 +45,17 @@ class Simulation:
         assert found.tolist() == expected[:cached]
         for position in range(cached, cached + count):
             self.written[pages[position // PAGE_SIZE], position % PAGE_SIZE] = expected[position]
+        if self.blocks.windows:
+            own = self.scheduler.window_table()[self.scheduler.running[sequence].row]
+            for position in range(max(0, cached - WINDOW + 1), cached + count):
+                place = own[position // PAGE_SIZE], position % PAGE_SIZE
+                assert place[0] >= 0
+                assert position >= cached or self.in_windows[place] == expected[position]
+                self.in_windows[place] = expected[position]
+        if self.blocks.slots:
+            source, target = self.blocks.slots.of(sequence)
+            assert self.in_slots[source] == [0, *expected][cached]
+            self.in_slots[target] = expected[-1]
 
     def step(self):
         parts = self.scheduler.schedule()
@@ -149,3 +167,24 @@ def test_a_batch_full_of_endless_requests_gives_a_newcomer_a_turn():
         simulation.step()
     assert len(short.generated) == 1
     assert simulation.computed < 2 * 258 + 30  # The one that gave way kept its pages.
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(
+    st.lists(st.tuples(st.integers(1, 700), st.integers(1, 150), st.integers(0, 2)), max_size=8),
+    st.integers(3, 9),
+    st.integers(1, 4),
+    st.sampled_from(["windows", "slots", "both"]),
+)
+def test_windows_and_recurrent_states_hold_what_their_tokens_need(requests, pages, max_batch, kind):
+    chunk = (pages - 1) * PAGE_SIZE - WINDOW + 1
+    windows = WindowPages(pages, WINDOW, chunk) if kind != "slots" else None
+    slots = RecurrentSlots(2 * max_batch + pages % 2) if kind != "windows" else None
+    simulation = Simulation(12, max_batch, True, windows, slots)
+    sequences = []
+    for prompt, max_tokens, group in requests:
+        sequences.append(simulation.add([0] * prompt + [group] * 9, max_tokens, group))
+        simulation.step()
+    simulation.finish()
+    assert [len(own.generated) for own in sequences] == [request[1] for request in requests]
+    assert all(own.pool.available == own.pool.size for own in (windows, slots) if own)

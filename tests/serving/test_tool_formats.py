@@ -6,7 +6,7 @@ import json
 import jsonschema
 import numpy as np
 import pytest
-from chat_models import KINDS, save_tokenizer
+from chat_models import DEEPSEEK, KINDS, save_tokenizer
 
 from moe_jax.data import load_tokenizer
 from moe_jax.errors import InputError
@@ -41,6 +41,18 @@ TAGGED = (
     "<parameter=days>\n[1, 2]\n</parameter>\n<parameter=unit>\nC\n</parameter>\n</function>\n"
     "</tool_call>\n<tool_call>\n<function=clock.now>\n</function>\n</tool_call>"
 )
+GLM = (
+    f"<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>{ARGUMENTS['city']}</arg_value>\n"
+    "<arg_key>days</arg_key>\n<arg_value>[1, 2]</arg_value>\n<arg_key>unit</arg_key>\n"
+    "<arg_value>C</arg_value>\n</tool_call>\n<tool_call>clock.now\n</tool_call>"
+)
+GEMMA = (
+    f'<|tool_call>call:weather{{city:<|"|>{ARGUMENTS["city"]}<|"|>,days:[1,2],unit:<|"|>C<|"|>}}'
+    "<tool_call|><|tool_call>call:clock.now{}<tool_call|>"
+)
+BEGIN, CALL, SEP, CALL_END, END = DEEPSEEK.values()
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+TO_WEATHER = f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{TEXT}"
 CALLS = [("weather", ARGUMENTS), ("clock.now", {})]
 
 
@@ -84,7 +96,7 @@ class Case:
         weights = np.array([30.0 if set(name) & set(b'"}]<>[') else 1 for name in names])
         matcher = self.matcher.copy()
         tokens = []
-        closers = ["\n</parameter>\n", *(self.shape.reasoning or ())[1:]]
+        closers = ["\n</parameter>\n", "</arg_value>", '<|"|>', *(self.shape.reasoning or ())[1:]]
         while self.tokenizer.separator not in tokens[-1:]:
             wish = self.tokens(rng.choice(closers)) if rng.random() < 0.2 else []
             for token in [*wish, None]:
@@ -133,6 +145,23 @@ class Case:
         ),
         ("llama", FIRST.replace("arguments", "parameters"), ("", "", CALLS[:1])),
         ("llama", '{"name": "Ann"}', ("", '{"name": "Ann"}', [])),
+        ("glm", f"\n<think>Hm.</think>\nLet me.\n{GLM}", ("Hm.", "Let me.", CALLS)),
+        ("glm flash", GLM.replace("\n", ""), ("", "", CALLS)),
+        ("gemma", f"<|channel>thought\nHm.\n<channel|>{GEMMA}", ("Hm.", "", CALLS)),
+        ("gemma", "No.", ("", "No.", [])),
+        (
+            "deepseek",
+            f"{BEGIN}{CALL}weather{SEP}{TEXT}{CALL_END}{CALL}clock.now{SEP}{{}}{CALL_END}{END}",
+            ("", "", CALLS),
+        ),
+        (
+            "deepseek r1",
+            f"So.{BEGIN}{CALL}function{SEP}weather\n```json\n{TEXT}\n```{CALL_END}{END}",
+            ("", "So.", CALLS[:1]),
+        ),
+        ("harmony", ANALYSIS + TO_WEATHER, ("Hm.", "", CALLS[:1])),
+        ("harmony", TO_WEATHER, ("", "", CALLS[:1])),
+        ("harmony", f"{ANALYSIS}<|channel|>final<|message|>No.", ("Hm.", "No.", [])),
         ("no tools", f"<think>Hm.</think>\n{HERMES}", ("Hm.", "", CALLS)),
     ],
 )
@@ -141,7 +170,7 @@ def test_a_models_own_answer_is_allowed_and_taken_apart(kind, answer, expected, 
     assert case.allows(answer)
     assert case.parsed(case.tokens(answer)) == expected
     if expected[2]:
-        assert not case.allows(answer.replace("[1, 2]", "[1, 9]"))
+        assert not case.allows(answer.replace("2]", "9]"))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -197,6 +226,21 @@ def test_tagged_arguments_are_written_as_python_writes_them(tokenizers):
     answer = f"<tool_call>\n<function=f>\n{arguments}</function>\n</tool_call>"
     assert case.allows(answer)
     assert case.parsed(case.tokens(answer)) == ("", "", [("f", values)])
+
+
+def test_bare_arguments_nest_and_fall_back_to_json(tokenizers):
+    node = {"properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/node"}}}}
+    code = {"type": "string", "pattern": "^[a-z]$"}
+    properties = {"tree": {"$ref": "#/$defs/node"}, "a:b": {"type": ["string", "null"]}, "C": code}
+    parameters = {"properties": properties, "$defs": {"node": node}, "required": ["tree"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    case = Case(tokenizers("gemma"), tools=tools, tool_choice="required")
+    answer = '<|tool_call>call:f{"a:b":null,C:"x",tree:{kids:[{},{kids:[]}]}}<tool_call|>'
+    values = {"a:b": None, "C": "x", "tree": {"kids": [{}, {"kids": []}]}}
+    assert case.allows(answer)
+    assert case.parsed(case.tokens(answer)) == ("", "", [("f", values)])
+    assert not case.allows(answer.replace('"x"', '"xy"'))
+    assert not case.allows("<|tool_call>call:f{}<tool_call|>")
 
 
 def test_a_continued_message_may_be_in_its_reasoning(tokenizers):

@@ -1,39 +1,17 @@
 """What a family says about its checkpoints, and what most families have in common."""
 
+import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
 from moe_jax.checkpoints.gguf.architecture import Architecture
+from moe_jax.checkpoints.tables import Key, Tensor, Tensors, with_prefix
 from moe_jax.config import ModelConfig, MoEConfig
-from moe_jax.errors import InputError
+from moe_jax.errors import require
 from moe_jax.schema import Fields, Value
 
-
-class Key(NamedTuple):
-    """A key of `config.json`, and the value that transformers takes if it is left out."""
-
-    name: str
-    default: Value = None
-
-
-class Tensor(NamedTuple):
-    """Where a checkpoint has one of our parameters.
-
-    Attributes:
-        name: `{layer}` stands for the layer's number. `{expert}` stands for an expert's, if each
-            has a tensor of its own.
-        transposed: whether it is stored as the transpose of ours. Not for experts.
-        part: for experts whose matrices are joined by rows: which part this is, and of how many.
-    """
-
-    name: str
-    transposed: bool = False
-    part: tuple[int, int] = (0, 1)
-
-
-Tensors = Mapping[str, tuple[Tensor, ...]]
+_LAYER_NUMBER = re.compile(r"model\.layers\.(\d{1,9})\.")
 
 
 def size_keys(
@@ -66,9 +44,37 @@ ATTENTION_BIAS_KEYS = {
 }
 
 
-def in_layers(names: Mapping[str, str]) -> Tensors:
-    """For parameters of a block that have one name each, which is given within its layer."""
-    return {ours: (Tensor(f"model.layers.{{layer}}.{theirs}"),) for ours, theirs in names.items()}
+def layers_of_kind(theirs: Fields, key: str, usual: list[str], kind: str, other: str) -> list[int]:
+    """The layers that the list under `key`, or else the `usual` one, gives as `kind`."""
+    kinds = theirs.get(key) or usual
+    require(
+        len(kinds) == len(usual) and all(own in (kind, other) for own in kinds),
+        f"{key} must be one of {kind}, {other} for each layer",
+    )
+    return [layer for layer, own in enumerate(kinds) if own == kind]
+
+
+def full_layers(
+    theirs: Fields, ours: Fields, every: int, others: str = "sliding_attention"
+) -> list[int]:
+    """The layers with full attention. Without `layer_types`, they are the last of `every` few."""
+    layers = range(1, ours["model.num_layers"] + 1)
+    usual = [others if layer % every else "full_attention" for layer in layers]
+    return layers_of_kind(theirs, "layer_types", usual, "full_attention", others)
+
+
+def has_window(model: ModelConfig) -> list[bool]:
+    return [model.window(layer) is not None for layer in range(model.num_layers)]
+
+
+def sliding_layer_types(model: ModelConfig) -> Fields:
+    kinds = ["sliding_attention" if own else "full_attention" for own in has_window(model)]
+    return {"layer_types": kinds}
+
+
+def in_layers(names: Mapping[str, str | Tensor]) -> Tensors:
+    """For parameters of a block that have one tensor each, which is named within its layer."""
+    return with_prefix("model.layers.{layer}.", names)
 
 
 DECODER_TENSORS: Tensors = {
@@ -119,6 +125,11 @@ def fused_experts(gate_and_up: str, down: str) -> Tensors:
     }
 
 
+def shared_expert(within: str) -> Tensors:
+    names = ("gate", "up", "down")
+    return in_layers({f"ffn.shared.{name}": f"{within}.{name}_proj.weight" for name in names})
+
+
 def any_of(*tables: Tensors) -> Tensors:
     """Joins tables. A parameter that several have may go by any of its names."""
     joined: dict[str, tuple[Tensor, ...]] = {}
@@ -143,26 +154,35 @@ class Family:
 
     Attributes:
         architecture: its class in transformers.
+        text_type: if its checkpoints are multimodal, the `model_type` of the text model alone.
+        other_types: further values of `model_type` that mean this family.
         keys: for each of our fields, its key in `config.json`.
         fixed: our fields that have one value in the whole family.
         only: the keys of `config.json` for which only certain values are supported, with those.
         rope_theta: what applies when `config.json` has no `rope_theta`.
+        rope_share: if RoPE may rotate only a part of a head, the default `partial_rotary_factor`.
+        skipped: a regular expression for how the names of tensors begin that are not read.
+        has_mtp_layers: whether layers past the last one predict further tokens, and are not read.
         tensors: for each of our parameters, the tensors that it may be stored as. An export takes
             the first. A block's parameters are named within the block, as in `ffn.router.weight`.
         gguf: its architecture in llama.cpp, if it can be exported as GGUF. This is not inherited.
     """
 
     architecture: str
+    text_type: str | None = None
+    other_types: tuple[str, ...] = ()
     keys: Mapping[str, Key]
     fixed: Mapping[str, Value] = {}
     only: Mapping[str, tuple[Value, ...]] = {
         "hidden_act": ("silu", "swish"),
         "mlp_bias": (False,),
         "is_causal": (True,),
-        "partial_rotary_factor": (1,),
         "per_layer_config": ({},),
     }
     rope_theta: float = 1e4
+    rope_share: float | None = None
+    skipped: str | None = None
+    has_mtp_layers = False
     tensors: Tensors = DECODER_TENSORS
     gguf: Architecture | None = None
 
@@ -170,13 +190,30 @@ class Family:
     def has_experts(self) -> bool:
         return "moe.num_experts" in self.keys
 
-    def read_layers(self, theirs: Fields, num_layers: int) -> Fields:
-        """Our fields for how layers differ, such as `model.dense_layers`, from a `config.json`."""
-        return {} if self.has_experts else {"model.dense_layers": tuple(range(num_layers))}
+    def prepared(self, theirs: Fields) -> Fields:
+        """A `config.json` as it is to be read, for a family whose defaults or spellings are odd."""
+        return theirs
 
-    def write_layers(self, model: ModelConfig) -> Fields:
-        """The keys that `read_layers` reads."""
+    def read_settings(self, theirs: Fields, ours: Fields) -> Fields:
+        """Our fields that `keys` cannot give, such as `model.dense_layers`, from a `config.json`.
+
+        `ours` are those that `keys` and `fixed` have given.
+        """
+        all_layers = tuple(range(ours["model.num_layers"]))
+        return {} if self.has_experts else {"model.dense_layers": all_layers}
+
+    def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
+        """The keys that `read_settings` reads."""
         return {}
+
+    def tensor_table(self, model: ModelConfig, moe: MoEConfig) -> Tensors:
+        """`tensors`, for a family whose table depends on a model's sizes."""
+        return self.tensors
+
+    def skips(self, tensor: str, num_layers: int) -> bool:
+        layer = self.has_mtp_layers and _LAYER_NUMBER.match(tensor)
+        is_mtp = layer and int(layer[1]) >= num_layers
+        return bool(is_mtp or (self.skipped and re.match(self.skipped, tensor)))
 
     def stored_config(self, moe: MoEConfig) -> MoEConfig:
         """A config of this family that can compute the same. Its extra parameters get zeros."""
@@ -185,13 +222,3 @@ class Family:
     def stored_array(self, parameter: str, array: np.ndarray, moe: MoEConfig) -> np.ndarray:
         """A parameter of a model with the config `moe`, as `stored_config` needs it."""
         return array
-
-    def tensors_of(self, parameter: str) -> list[Tensor]:
-        """What a parameter such as `blocks.0.ffn.experts.up` may be stored as."""
-        layer = ""
-        within = parameter
-        if parameter.startswith("blocks."):
-            _, layer, within = parameter.split(".", 2)
-        if within not in self.tensors:
-            raise InputError(f"the family {type(self).__name__} has no tensor for {within}")
-        return [t._replace(name=t.name.replace("{layer}", layer)) for t in self.tensors[within]]

@@ -8,6 +8,17 @@ from moe_jax.checkpoints.gguf.architecture import Architecture
 from moe_jax.registry import register_family
 
 
+class _GraniteMoEInLlamaCpp(Architecture):
+    name = "granitemoe"
+    keys: Mapping[str, str] = {
+        "model.attention_scale": "attention.scale",
+        "model.embedding_scale": "embedding_scale",
+        "model.residual_scale": "residual_scale",
+        "model.logit_divisor": "logit_scale",
+    }
+    interleaves_rope = True
+
+
 @register_family("granitemoe")
 class GraniteMoE(Family):
     architecture = "GraniteMoeForCausalLM"
@@ -26,16 +37,7 @@ class GraniteMoE(Family):
         "moe.top_k": Key("num_experts_per_tok", 2),
     }
     fixed: Mapping[str, object] = {"moe.normalize_gates": True}
-    gguf = Architecture(
-        "granitemoe",
-        keys={
-            "model.attention_scale": "attention.scale",
-            "model.embedding_scale": "embedding_scale",
-            "model.residual_scale": "residual_scale",
-            "model.logit_divisor": "logit_scale",
-        },
-        interleaves_rope=True,
-    )
+    gguf = _GraniteMoEInLlamaCpp()
     tensors = family.any_of(
         family.DECODER_TENSORS,
         family.router_tensor("block_sparse_moe.router.layer.weight"),

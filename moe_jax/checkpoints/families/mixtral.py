@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from moe_jax.checkpoints.families import family
 from moe_jax.checkpoints.families.family import Family, Key
-from moe_jax.checkpoints.gguf.architecture import LLAMA
+from moe_jax.checkpoints.gguf.architecture import LlamaInLlamaCpp
 from moe_jax.registry import register_family
 
 
 @register_family("mixtral")
 class Mixtral(Family):
     architecture = "MixtralForCausalLM"
-    gguf = LLAMA
+    gguf = LlamaInLlamaCpp()
     keys: Mapping[str, Key] = {
         **family.size_keys(
             vocab=32000, width=4096, layers=32, heads=32, kv_heads=8, context=131072, eps=1e-5

@@ -8,6 +8,13 @@ from moe_jax.checkpoints.gguf.architecture import Architecture
 from moe_jax.registry import register_family
 
 
+class _OLMoEInLlamaCpp(Architecture):
+    name = "olmoe"
+    only: Mapping[str, object] = {"moe.normalize_gates": False, "model.qkv_bias": False}
+    full_width = ("model.num_heads", "model.num_kv_heads")
+    needs_head = True
+
+
 @register_family("olmoe")
 class OLMoE(Family):
     architecture = "OlmoeForCausalLM"
@@ -24,10 +31,5 @@ class OLMoE(Family):
         "moe.normalize_gates": Key("norm_topk_prob", False),
     }
     fixed: Mapping[str, object] = {"model.qk_norm": "all_heads"}
-    gguf = Architecture(
-        "olmoe",
-        only={"moe.normalize_gates": False, "model.qkv_bias": False},
-        full_width=("model.num_heads", "model.num_kv_heads"),
-        needs_head=True,
-    )
+    gguf = _OLMoEInLlamaCpp()
     tensors = family.any_of(family.DECODER_TENSORS, family.MLP_EXPERT_TENSORS)

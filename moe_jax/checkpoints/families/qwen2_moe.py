@@ -17,6 +17,13 @@ from moe_jax.schema import Fields
 _EMPTY_SHARED_WIDTH = 16
 
 
+class _Qwen2MoEInLlamaCpp(Architecture):
+    name = "qwen2moe"
+    only: Mapping[str, object] = {"moe.normalize_gates": False}
+    full_width = ("model.num_heads",)
+    needs_head = True
+
+
 @register_family("qwen2_moe")
 class Qwen2MoE(Qwen3MoE):
     architecture = "Qwen2MoeForCausalLM"
@@ -34,44 +41,26 @@ class Qwen2MoE(Qwen3MoE):
         "moe.d_shared": Key("shared_expert_intermediate_size", 5632),
     }
     fixed: Mapping[str, object] = {"moe.num_shared_experts": 1, "moe.gate_shared": True}
-    gguf = Architecture(
-        "qwen2moe",
-        only={"moe.normalize_gates": False},
-        full_width=("model.num_heads",),
-        needs_head=True,
-    )
+    gguf = _Qwen2MoEInLlamaCpp()
     tensors = family.any_of(
         Qwen3MoE.tensors,
-        family.in_layers(
-            {
-                "ffn.shared.gate": "mlp.shared_expert.gate_proj.weight",
-                "ffn.shared.up": "mlp.shared_expert.up_proj.weight",
-                "ffn.shared.down": "mlp.shared_expert.down_proj.weight",
-                "ffn.shared_gate": "mlp.shared_expert_gate.weight",
-            }
-        ),
+        family.shared_expert("mlp.shared_expert"),
+        family.in_layers({"ffn.shared_gate": "mlp.shared_expert_gate.weight"}),
     )
 
-    def read_layers(self, theirs: Fields, num_layers: int) -> Fields:
-        ours = super().read_layers(theirs, num_layers)
-        slides = ours["model.sliding_window"] is not None
-        kinds = theirs.get("layer_types")
-        if kinds is None:
-            last = theirs.get("max_window_layers", 28)
-            full = [i for i in range(num_layers) if i % 2 or i >= last]
-        else:
-            known = ["full_attention", "sliding_attention"] if slides else ["full_attention"]
-            require(
-                len(kinds) == num_layers and all(kind in known for kind in kinds),
-                f"layer_types must be one of {', '.join(known)} for each layer",
-            )
-            full = [i for i, kind in enumerate(kinds) if kind == "full_attention"]
-        return ours | {"model.full_attention_layers": full if slides else []}
+    def read_settings(self, theirs: Fields, ours: Fields) -> Fields:
+        own = super().read_settings(theirs, ours)
+        slides = own["model.sliding_window"] is not None
+        last = theirs.get("max_window_layers", 28) if slides else 0
+        kinds = "full_attention", "sliding_attention"
+        are_full = (layer % 2 or layer >= last for layer in range(ours["model.num_layers"]))
+        usual = [kinds[0] if is_full else kinds[1] for is_full in are_full]
+        full = family.layers_of_kind(theirs, "layer_types", usual, *kinds)
+        require(slides or len(full) == len(usual), "layer_types needs use_sliding_window")
+        return own | {"model.full_attention_layers": full if slides else []}
 
-    def write_layers(self, model: ModelConfig) -> Fields:
-        windows = map(model.window, range(model.num_layers))
-        kinds = ["sliding_attention" if window else "full_attention" for window in windows]
-        return super().write_layers(model) | {"layer_types": kinds}
+    def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
+        return super().write_settings(model, moe) | family.sliding_layer_types(model)
 
     def stored_config(self, moe: MoEConfig) -> MoEConfig:
         """Its gated shared expert can also stand for an ungated one, or for none."""

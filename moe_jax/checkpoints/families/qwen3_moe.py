@@ -5,9 +5,20 @@ from collections.abc import Mapping
 from moe_jax.checkpoints.families import family
 from moe_jax.checkpoints.families.family import Family, Key
 from moe_jax.checkpoints.gguf.architecture import Architecture
-from moe_jax.config import ModelConfig
+from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.registry import register_family
 from moe_jax.schema import Fields
+
+
+class _Qwen3MoEInLlamaCpp(Architecture):
+    name = "qwen3moe"
+    only: Mapping[str, object] = {"moe.normalize_gates": True, "model.qkv_bias": False}
+
+
+def dense_layers(theirs: Fields, num_layers: int) -> list[int]:
+    listed = theirs.get("mlp_only_layers") or ()
+    step = theirs.get("decoder_sparse_step", 1)
+    return [layer for layer in range(num_layers) if layer in listed or (layer + 1) % step]
 
 
 @register_family("qwen3_moe")
@@ -26,19 +37,17 @@ class Qwen3MoE(Family):
         "moe.normalize_gates": Key("norm_topk_prob", False),
     }
     fixed: Mapping[str, object] = {"model.qk_norm": "head"}
-    gguf = Architecture("qwen3moe", only={"moe.normalize_gates": True, "model.qkv_bias": False})
+    gguf: Architecture | None = _Qwen3MoEInLlamaCpp()
     tensors = family.any_of(family.DECODER_TENSORS, family.MLP_EXPERT_TENSORS)
 
-    def read_layers(self, theirs: Fields, num_layers: int) -> Fields:
-        listed = theirs.get("mlp_only_layers") or ()
-        step = theirs.get("decoder_sparse_step", 1)
+    def read_settings(self, theirs: Fields, ours: Fields) -> Fields:
         window = theirs.get("sliding_window", 4096) if theirs.get("use_sliding_window") else None
         return {
-            "model.dense_layers": [i for i in range(num_layers) if i in listed or (i + 1) % step],
+            "model.dense_layers": dense_layers(theirs, ours["model.num_layers"]),
             "model.sliding_window": window,
         }
 
-    def write_layers(self, model: ModelConfig) -> Fields:
+    def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
         slides = any(map(model.window, range(model.num_layers)))
         return {
             "mlp_only_layers": sorted(set(model.dense_layers)),

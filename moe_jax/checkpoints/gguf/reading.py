@@ -10,12 +10,12 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from moe_jax.checkpoints.dtypes import main_dtype
-from moe_jax.checkpoints.families import Tensor
-from moe_jax.checkpoints.gguf.architecture import ROPE_FACTORS, ROTATED, tensor_name
+from moe_jax.checkpoints.gguf.architecture import ROPE_FACTORS
 from moe_jax.checkpoints.gguf.blocks import BLOCKS, BlockType
-from moe_jax.checkpoints.gguf.settings import read_settings, with_rope_factors
+from moe_jax.checkpoints.gguf.settings import BLOCK_NUMBER, read_settings
 from moe_jax.checkpoints.located import Located
 from moe_jax.checkpoints.sources import Stored, TensorSource
+from moe_jax.checkpoints.tables import Tensor, tensors_in
 from moe_jax.checkpoints.tensors import FLOAT_DTYPES
 from moe_jax.data.gguf_tokenizer import has_tokenizer
 from moe_jax.errors import InputError, first_line, require
@@ -24,7 +24,6 @@ from moe_jax.gguf_header import TensorInfo
 from moe_jax.quantization import FORMATS, Format, Quantized
 
 _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
-_FUSED_EXPERTS = {"ffn_gate_exps": 0, "ffn_up_exps": 1}  # Their parts of ffn_gate_up_exps.
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -56,45 +55,14 @@ class _Blocks(TensorSource):
     def row(self, index: int) -> Self:
         return type(self)(self.bytes.row(index), self.block)
 
+    def take(self, numbers: np.ndarray) -> Self:
+        return type(self)(self.bytes.take(numbers), self.block)
+
+    def without_first_axis(self) -> Self:
+        return type(self)(self.bytes.without_first_axis(), self.block)
+
     def read(self) -> Quantized:
         return self.block.decode(np.asarray(self.bytes.read()))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Reordered(TensorSource):
-    """The rows `order` of an array."""
-
-    stored: Stored
-    order: np.ndarray
-
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
-        return self.stored.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        return (len(self.order), *self.stored.shape[1:])
-
-    def rows(self, start: int, stop: int) -> Self:
-        return type(self)(self.stored, self.order[start:stop])
-
-    def row(self, index: int) -> Stored:
-        return self.stored.row(self.order[index])
-
-    def read(self) -> np.ndarray:
-        first = int(self.order.min())
-        return self.stored.rows(first, int(self.order.max()) + 1).read()[self.order - first]
-
-
-def _with_halves_apart(source: TensorSource, head_size: int) -> TensorSource:
-    """llama.cpp has next to each other the two rows of a head that RoPE rotates together."""
-    if isinstance(source, _Blocks):
-        return _Blocks(_with_halves_apart(source.bytes, head_size), source.block)
-    assert isinstance(source, Stored)
-    if source.shape[0] % head_size:  # It will be refused for its shape.
-        return source
-    order = np.arange(source.shape[0]).reshape(-1, head_size // 2, 2).swapaxes(1, 2)
-    return _Reordered(source, order.ravel())
 
 
 def _source(file: Path, size: float, name: str, info: TensorInfo) -> TensorSource:
@@ -149,15 +117,17 @@ class Gguf(Located):
         tensors = _all_tensors(files)
         factors = tensors.pop(ROPE_FACTORS, None)
         try:
-            architecture, model, moe = read_settings(metadata, tensors)
+            shapes = {name: tensor.shape for name, tensor in tensors.items()}
+            architecture, model, moe = read_settings(metadata, shapes)
             if factors and files.is_local:
-                model = with_rope_factors(model, np.asarray(factors.read(), np.float32))
-        except (InputError, TypeError) as error:  # A key may have a value of any type.
+                model = architecture.with_rope_factors(model, np.asarray(factors.read(), "f"))
+        except (ValueError, TypeError, IndexError) as error:  # A key may have any value.
             raise InputError(f"cannot load {source}: {first_line(error)}") from None
-        for layer in range(model.num_layers if architecture.interleaves_rope else 0):
-            for name in (tensor_name(f"blocks.{layer}.{own}") for own in ROTATED):
-                if name in tensors:
-                    tensors[name] = _with_halves_apart(tensors[name], model.head_size)
+        self._table = architecture.tensor_table(model)
+        unread = range(model.num_layers, metadata[f"{architecture.name}.block_count"])
+        for name in list(tensors):
+            if (block := BLOCK_NUMBER.match(name)) and int(block[1]) in unread:
+                del tensors[name]
         sampling = {
             ours: metadata.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()
         }
@@ -176,10 +146,4 @@ class Gguf(Located):
         )
 
     def tensors_of(self, parameter: str) -> list[Tensor]:
-        name = tensor_name(parameter)
-        fused = [
-            Tensor(name.replace(own, "ffn_gate_up_exps"), part=(part, 2))
-            for own, part in _FUSED_EXPERTS.items()
-            if own in name
-        ]
-        return [Tensor(name, transposed=parameter.endswith("router.weight")), *fused]
+        return tensors_in(self._table, parameter)

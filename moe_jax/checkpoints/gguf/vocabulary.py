@@ -7,13 +7,14 @@ from pathlib import Path
 from gguf import TokenType
 
 from moe_jax.data import Tokenizer
-from moe_jax.data.gguf_tokenizer import GPT2_WORDS, SINGLE_DIGITS, SPLITS, TAKE_WHOLE_WORDS
+from moe_jax.data.word_splits import GPT2_WORDS, SINGLE_DIGITS, SPLITS, TAKE_WHOLE_WORDS
 from moe_jax.errors import require
 from moe_jax.files import Json, read_json
 from moe_jax.schema import Fields
 
 _NAMES = {splits: name for name, splits in SPLITS.items()}
 _UNUSED_MERGE = "ÿ ÿ"  # llama.cpp needs at least one. This is of the byte 255, which UTF-8 lacks.
+_A_SPACE = {"String": " "}
 _UNKNOWN = "llama.cpp has no tokenizer like this model's"
 
 
@@ -58,7 +59,10 @@ def _byte_level(definition: Json) -> Fields:
 def _sentencepiece(definition: Json, tokens: list[str]) -> Fields:
     """llama.cpp merges the pair whose result has the highest score."""
     steps = _steps(definition["normalizer"], "normalizers")
-    steps += _steps(definition["pre_tokenizer"], "pretokenizers")
+    splits = _steps(definition["pre_tokenizer"], "pretokenizers")
+    if any(step.get("pattern") == _A_SPACE for step in steps):  # None is then left to split at.
+        splits = [step for step in splits if step.get("pattern") != _A_SPACE]
+    steps += splits
     is_plain = all(
         s["type"] in ("Prepend", "Replace", "Metaspace") and not s.get("split") for s in steps
     )

@@ -1,7 +1,7 @@
 """Causal attention in float32, a block of queries at a time, so that S × S is never stored.
 
 q and y are [B, H, S, head]; k and v are [B, key heads, S, head]. q is already scaled. A query sees
-the last `window` keys, its own included.
+the last `window` keys, its own included. `sinks` [H] are one more logit in each head's softmax.
 """
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from moe_jax.kernels.cpu.host import Call, host_call, padded, unpack
 from moe_jax.kernels.cpu.matmul import Workspace, matmul, workspace
 from moe_jax.kernels.cpu.runtime import helper
-from moe_jax.kernels.cpu.scalar import ONE, add_in_any_order, exp, maximum
+from moe_jax.kernels.cpu.scalar import ONE, Float, add_in_any_order, exp, maximum
 from moe_jax.kernels.cpu.team import TASK, claim, threads_for
 
 _BLOCK_QUERIES = 64
@@ -54,17 +54,23 @@ def _softmax_backward(d_row: Array, row: Array) -> None:
 
 
 @helper
-def _probabilities(probs: Array, q: Array, k: Array, window: int, work: Workspace) -> None:
-    """Attention weights of queries q, which stand at the last positions of the keys k."""
+def _probabilities(
+    probs: Array, sunk: Array, q: Array, k: Array, sink: Float, window: int, work: Workspace
+) -> None:
+    """Attention weights of queries q, which stand at the last positions of the keys k. `sunk` gets
+    the sink's."""
     matmul(probs[: len(q), : len(k)], q, k.T, False, work)
     for i in range(len(q)):
         own = len(k) - len(q) + i
         row = probs[i, : len(k)]
-        scale_row(row, ONE / exponentiate(row, own - window + 1, own, row[own])[1])
+        top, total = exponentiate(row, own - window + 1, own, maximum(row[own], sink))
+        weight = exp(sink - top)
+        scale_row(row, ONE / (total + weight))
+        sunk[i] = weight / (total + weight)
 
 
 def _forward(call: Call) -> None:
-    team, (y,), (probs, work), (q, k, v, window) = unpack(call)
+    team, (y, sunk), (probs, work), (q, k, v, sinks, window) = unpack(call)
     batch, heads, length, _ = q.shape
     while claim(team, batch * heads):
         row, head = divmod(team[TASK], heads)
@@ -74,12 +80,13 @@ def _forward(call: Call) -> None:
             seen = slice(max(0, start - window[0] + 1), end)
             keys = k[row, key_head][seen]
             values = v[row, key_head][seen]
-            _probabilities(probs, q[row, head, start:end], keys, window[0], work)
+            block = row, head, slice(start, end)
+            _probabilities(probs, sunk[block], q[block], keys, sinks[head], window[0], work)
             matmul(y[row, head, start:end], probs[: end - start, : len(keys)], values, False, work)
 
 
 def _backward(call: Call) -> None:
-    team, (dq, dk, dv), (probs, d_probs, work), (q, k, v, window, dy) = unpack(call)
+    team, (dq, dk, dv), (probs, d_probs, sunk, work), (q, k, v, sinks, window, dy) = unpack(call)
     batch, heads, length, _ = q.shape
     while claim(team, batch * heads):
         row, head = divmod(team[TASK], heads)
@@ -96,7 +103,7 @@ def _backward(call: Call) -> None:
             n = len(keys)
             weights = probs[: end - start, :n]
             d_scores = d_probs[: end - start, :n]
-            _probabilities(probs, queries, keys, window[0], work)
+            _probabilities(probs, sunk, queries, keys, sinks[head], window[0], work)
             matmul(dv[row, head][seen], weights.T, d_out, add, work)
             matmul(d_scores, d_out, values.T, False, work)
             for i in range(end - start):
@@ -105,19 +112,29 @@ def _backward(call: Call) -> None:
             matmul(dk[row, head][seen], d_scores.T, queries, add, work)
 
 
-def forward(q: jax.Array, k: jax.Array, v: jax.Array, window: int) -> jax.Array:
+def _arguments(
+    q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None, window: int
+) -> tuple[jax.Array, ...]:
+    logits = jnp.full(q.shape[1], -jnp.inf, jnp.float32) if sinks is None else sinks
+    return q, k, v, logits, jnp.int32([window])
+
+
+def forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None, window: int
+) -> tuple[jax.Array, jax.Array]:
+    """y, and the weight [B, H, S] that each query gives its sink."""
     scratch = padded(_BLOCK_QUERIES, q.shape[2]), workspace(q.dtype)
     threads = threads_for(q.size * q.shape[2])
-    return host_call(_forward, threads, (q,), scratch, q, k, v, jnp.int32([window]))[0]
+    results = q, jax.ShapeDtypeStruct(q.shape[:3], q.dtype)
+    return host_call(_forward, threads, results, scratch, *_arguments(q, k, v, sinks, window))
 
 
 def backward(
-    q: jax.Array, k: jax.Array, v: jax.Array, window: int, dy: jax.Array
+    q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None, window: int, dy: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    scratch = *[padded(_BLOCK_QUERIES, q.shape[2])] * 2, workspace(q.dtype)
+    scratch = *[padded(_BLOCK_QUERIES, q.shape[2])] * 2, padded(_BLOCK_QUERIES), workspace(q.dtype)
     threads = threads_for(q.size * q.shape[2])
-    dq, *by_query = host_call(
-        _backward, threads, (q,) * 3, scratch, q, k, v, jnp.int32([window]), dy
-    )
+    arguments = *_arguments(q, k, v, sinks, window), dy
+    dq, *by_query = host_call(_backward, threads, (q,) * 3, scratch, *arguments)
     dk, dv = (d.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2) for d in by_query)
     return dq, dk, dv

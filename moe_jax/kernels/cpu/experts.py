@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from moe_jax.kernels.cpu import ARRAYS_PER_MATRIX, READY, STATE_COLUMN
+from moe_jax.kernels.cpu import ARRAYS_PER_MATRIX, FIRST_BIAS_COLUMN, READY, STATE_COLUMN
 from moe_jax.kernels.cpu.host import Call, host_call, padded, prefer_huge_pages, unpack
 from moe_jax.kernels.cpu.matmul import matmul, workspace
-from moe_jax.kernels.cpu.runtime import address, ceil_divide, helper
+from moe_jax.kernels.cpu.runtime import address, ceil_divide, floats_at, helper
 from moe_jax.kernels.cpu.scalar import ONE, Float, add_in_any_order, narrow, sigmoid, widen
 from moe_jax.kernels.cpu.schedule import (
     leave_out_non_finite,
@@ -63,12 +63,13 @@ def _store(target: Array, source: Array) -> None:
 
 @helper
 def _activate(out: Array, gate: Array, up: Array, curve: Array, scale: Float) -> None:
-    """scale · gate · sigmoid(slope · gate + cubic · gate³) · up, for a `curve` of those two."""
-    slope = curve[0]
-    cubic = curve[1]
+    """scale times the activation that a `GateCurve` describes. NaN passes its limits."""
+    slope, cubic, limit, shift = curve[0], curve[1], curve[2], curve[3]
     for j in range(len(out)):
-        g = gate[j]
-        out[j] = narrow(scale * g * sigmoid(g * (slope + cubic * g * g)) * up[j], out)
+        g = limit if gate[j] > limit else gate[j]
+        u = limit if up[j] > limit else up[j]
+        u = -limit if u < -limit else u
+        out[j] = narrow(scale * g * sigmoid(g * (slope + cubic * g * g)) * (u + shift), out)
 
 
 @helper
@@ -109,6 +110,22 @@ def _matrix(weights: Weights, addresses: Array, expert: int, which: int) -> Matr
 
 
 @helper
+def _add_bias(
+    out: Array, scale: Float, biases: tuple, addresses: Array, expert: int, which: int, first: int
+) -> None:
+    """Adds scale times the values from `first` on of that matrix's bias, if it has one."""
+    stack = biases[which]
+    if not stack.shape[1]:
+        return
+    own = address(stack) + expert * stack.strides[0]
+    if len(addresses):
+        own = read(address(addresses[expert]) + 8 * (FIRST_BIAS_COLUMN + ARRAYS_PER_MATRIX * which))
+    bias = floats_at(own + 4 * first, len(out))
+    for j in range(len(out)):
+        out[j] += scale * bias[j]
+
+
+@helper
 def _await(addresses: Array, expert: int) -> Float:
     """Waits until an expert has been read. Returns 1, or NaN if that failed."""
     if not len(addresses):
@@ -121,7 +138,7 @@ def _await(addresses: Array, expert: int) -> Float:
 def _forward(call: Call) -> None:
     team, results, own, arguments = unpack(call)
     y, saved, norms, outputs, all_hidden, plan = results
-    weights, addresses, slice_sizes, curve, x, experts, gates = arguments
+    weights, biases, addresses, slice_sizes, curve, x, experts, gates = arguments
     inputs, gate, up, own_hidden, total, scratch = own
     width = saved.shape[2]
     d_model = x.shape[1]
@@ -148,6 +165,8 @@ def _forward(call: Call) -> None:
             for which, products in ((_GATE, gate), (_UP, up)):
                 matrix = _matrix(weights, addresses, expert, which)
                 multiply(products[:n, : high - low], inputs[:n, :d_model], matrix, low, scratch)
+                for i in range(n):
+                    _add_bias(products[i, : high - low], ONE, biases, addresses, expert, which, low)
             hidden = all_hidden[first : first + n] if sliced else own_hidden[:n]
             for i in range(n):
                 _activate(hidden[i, low:high], gate[i], up[i], curve, sound * scales[slots[i]])
@@ -166,6 +185,10 @@ def _forward(call: Call) -> None:
         down = _matrix(weights, addresses, expert, _DOWN)
         hidden = all_hidden[start:end]
         multiply(outputs[start:end, low : low + span], hidden[:, :width], down, low, scratch)
+    while claim(team, busy if biases[_DOWN].shape[1] else 0):
+        expert, start, end, _ = task_at(plan, team[TASK])
+        for row in range(start, end):
+            _add_bias(outputs[row], scales[plan[0][row]], biases, addresses, expert, _DOWN, 0)
     leave_out_non_finite(team, norms, outputs, plan[1], gates)
     sum_by_token(team, y, outputs, plan[1], total)
 
@@ -247,7 +270,7 @@ def _threads(num_experts: int, width: int, d_model: int, rows: int) -> int:
 
 def forward(
     rows: int,
-    weights: Stacks,
+    arrays: Stacks,
     curve: jax.Array,
     x: jax.Array,
     experts: jax.Array,
@@ -259,9 +282,12 @@ def forward(
     """y [T, D]; with rows only if `save`, the pre-activations [rows, 2, F]; and only with `guard`,
     the norm of each slot's output [T, K]. Those that are not finite are then left out of y.
 
-    At most `rows` slots are not skipped. A float32 x may meet 16-bit or quantised weights. With
-    the `addresses` of an `InPlace` provider, the weights are stacks of no experts.
+    At most `rows` slots are not skipped. `arrays` are the matrices, and then any biases. A float32
+    x may meet 16-bit or quantised ones. With the `addresses` of an `InPlace` provider, they are
+    stacks of no experts.
     """
+    weights = arrays[:3]
+    biases = tuple(own.astype(np.float32) for own in arrays[3:] or [np.zeros((0, 0))] * 3)
     num_experts = len(weights[0] if addresses is None else addresses)
     width = weights[0].shape[1]
     d_model = x.shape[1]
@@ -289,7 +315,7 @@ def forward(
         scratch_for(max(d_model, width)),
     )
     addresses = np.zeros((0, 1), np.uint32) if addresses is None else addresses
-    matrices = kernel_argument(weights, x.dtype), addresses, jnp.int32(slice_sizes)
+    matrices = kernel_argument(weights, x.dtype), biases, addresses, jnp.int32(slice_sizes)
     return host_call(_forward, threads, results, scratch, *matrices, curve, x, experts, gates)[:3]
 
 

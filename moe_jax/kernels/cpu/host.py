@@ -5,6 +5,7 @@ compilation cache. The offsets below are those of jaxlib's `include/xla/ffi/api/
 keeps for as long as it accepts the version that we declare.
 """
 
+import dataclasses
 import functools
 import itertools
 import mmap
@@ -74,6 +75,13 @@ class Address(NamedTuple):
     """An argument of which a kernel gets only the address, so that its type does not matter."""
 
     array: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Updated:
+    """A result that starts as this array, in whose memory the kernel then works."""
+
+    array: jax.Array
 
 
 class Call(types.Type):
@@ -168,6 +176,8 @@ def numba_dtype(dtype: DTypeLike) -> types.Type:
 def _numba_type(tree: PyTree) -> types.Type:
     if isinstance(tree, Address):
         return types.int64
+    if isinstance(tree, Updated):
+        return _numba_type(tree.array)
     if isinstance(tree, tuple):
         return types.Tuple([_numba_type(item) for item in tree])
     return types.Array(numba_dtype(tree.dtype), len(tree.shape), "C")
@@ -211,17 +221,22 @@ def host_call(
         kernel: a function that Numba can compile.
         threads: the most members that its team may have.
         results: the shapes and dtypes of the arrays that the team shares, in nested tuples.
-        scratch: likewise, of those that each member has for itself. All start unfilled.
+        scratch: likewise, of those that each member has for itself. All start unfilled, but for a
+            result that is `Updated`.
         *arguments: arrays or their `Address`es, in nested tuples.
     """
     with _REGISTERING:
         name, number = _register(kernel, Call(_numba_type((results, scratch, arguments))))
     shared, tree = jax.tree.flatten(results)
-    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in shared]
+    updated = {i: leaf.array for i, leaf in enumerate(shared) if isinstance(leaf, Updated)}
+    likes = (updated.get(i, leaf) for i, leaf in enumerate(shared))
+    shapes = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in likes]
     shapes += [jax.ShapeDtypeStruct((threads, *s.shape), s.dtype) for s in jax.tree.leaves(scratch)]
     header = only_on("cpu", jnp.array([number, threads], np.uint32), _ELSEWHERE, exports=False)
     operands = vary_like(jax.tree.leaves((header, arguments)), arguments)
-    filled = jax.ffi.ffi_call(name, shapes, vmap_method="sequential")(*operands)
+    aliases = dict(enumerate(updated, len(operands)))
+    call = jax.ffi.ffi_call(name, shapes, vmap_method="sequential", input_output_aliases=aliases)
+    filled = call(*operands, *updated.values())
     return jax.tree.unflatten(tree, vary_like(filled[: len(shared)], arguments))
 
 

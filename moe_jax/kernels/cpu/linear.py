@@ -65,3 +65,20 @@ def products(x: jax.Array, weights: tuple[Weight, ...]) -> tuple[jax.Array, ...]
         _products, threads, results, (scratch_for(depth),), x, matrices, jnp.int32([step])
     )
     return ys[: len(weights)]
+
+
+def _products_by_head(call: Call) -> None:
+    team, (y,), (scratch,), (x, weights) = unpack(call)
+    heads, _, rows = y.shape
+    while claim(team, heads):
+        head = team[TASK]
+        multiply(y[head], x[head], matrix_in(weights, 0, 0), head * rows, scratch)
+
+
+def products_by_head(x: jax.Array, weight: Weight) -> jax.Array:
+    """x [H, T, in], each head times its own rows of [H · out, in]. `out` is whole panels."""
+    heads, tokens, depth = x.shape
+    result = jax.ShapeDtypeStruct((heads, tokens, len(weight) // heads), x.dtype)
+    threads = threads_for((tokens + 16) * weight.size)
+    matrices = kernel_argument((weight,), x.dtype)
+    return host_call(_products_by_head, threads, (result,), (scratch_for(depth),), x, matrices)[0]

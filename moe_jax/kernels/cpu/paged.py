@@ -73,7 +73,8 @@ def _attend(call: Call) -> None:
 
 def attend(
     q: jax.Array, keys: jax.Array, values: jax.Array, places: tuple, window: int
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
+    """The output, and the log of each softmax's denominator."""
     heads, tokens, group, _ = q.shape
     block = max(1, _BLOCK_QUERIES // group) if tokens > _FEW_TOKENS else 1
     rows = group * block
@@ -83,4 +84,6 @@ def attend(
     results = tuple(jax.ShapeDtypeStruct((parts, *own), q.dtype) for own in (q.shape, q.shape[:3]))
     arguments = q, keys, values, places, jnp.int32([window])
     y, log_totals = host_call(_attend, threads, results, scratch, *arguments)
-    return y[0] if parts == 1 else jnp.sum(jax.nn.softmax(log_totals, 0)[..., None] * y, 0)
+    if parts == 1:
+        return y[0], log_totals[0]
+    return jnp.sum(jax.nn.softmax(log_totals, 0)[..., None] * y, 0), jax.nn.logsumexp(log_totals, 0)

@@ -142,6 +142,19 @@ def array_at(_: TypingContext, pointer: Type, shape: Type) -> Typed:
 
 
 @intrinsic
+def floats_at(_: TypingContext, at: Type, count: Type) -> Typed:
+    """So many float32 values at an address."""
+    kind = numba.types.Array(numba.float32, 1, "C")
+
+    def emit(
+        context: Context, builder: ir.IRBuilder, _signature: Signature, args: Values
+    ) -> ir.Value:
+        return emit_array(context, builder, kind, args[0], [args[1]])
+
+    return kind(numba.int64, numba.int64), emit
+
+
+@intrinsic
 def call_c(_: TypingContext, function: Type, arguments: Type) -> Typed | None:
     """Calls a C function, given by name or by address, with a tuple of integers or addresses."""
     is_name = isinstance(function, numba.types.StringLiteral)

@@ -52,7 +52,7 @@ def _attention(keys: jax.Array, values: jax.Array) -> Pairs:
     own_keys, own_values = (array.reshape(-1, 64)[:length] for array in (keys, values))
     weights = jax.nn.softmax(jnp.inner(q, own_keys, preferred_element_type=jnp.float32))
     expected = jnp.dot(weights, own_values)
-    return {"attention": (paged.attend(q, keys, values, places, length), expected)}
+    return {"attention": (paged.attend(q, keys, values, places, length)[0], expected)}
 
 
 def _quantized_product(rows: jax.Array, weight: Quantized) -> Pairs:

@@ -146,8 +146,9 @@ def _joined(outputs: tuple[jax.Array, ...], log_totals: tuple[jax.Array, ...]) -
 
 def attend(
     q: jax.Array, keys: jax.Array, values: jax.Array, places: tuple[Array, ...], window: int
-) -> jax.Array:
-    """Takes scaled queries [KV heads, T, group, head], and returns the output in their shape.
+) -> tuple[jax.Array, jax.Array]:
+    """Takes scaled queries [KV heads, T, group, head]. Returns the output in their shape, and the
+    log of each softmax's denominator.
 
     `places` are each token's sequence or -1, each token's position, and each sequence's pages.
     """
@@ -192,4 +193,6 @@ def attend(
         return jnp.unstack(array[own, :, :, jnp.arange(tokens) % per_tile, :given_group], axis=2)
 
     y = _joined(by_share(outputs), by_share(log_totals))
-    return jnp.where(sequences[:, None, None, None] >= 0, y, 0).astype(q.dtype).swapaxes(0, 1)
+    y = jnp.where(sequences[:, None, None, None] >= 0, y, 0).astype(q.dtype)
+    log_total = functools.reduce(jnp.logaddexp, by_share(log_totals))[..., 0]
+    return y.swapaxes(0, 1), log_total.swapaxes(0, 1)

@@ -15,13 +15,15 @@ from moe_jax.kernels.backends import (
 )
 from moe_jax.kernels.products import precision_for
 from moe_jax.kernels.segments import find_segments
-from moe_jax.model.mixers.mixer import PAGE_SIZE, Places, State
+from moe_jax.model.mixers.state import PAGE_SIZE, Places, State
 from moe_jax.parallel.sharding import current_mesh, head_axes
 
 _STEP_SCORES = 1 << 25  # How many one step of the loop may hold, if its length is static.
 _STEP_PAGES = 4  # Otherwise.
 
 _Sums = tuple[jax.Array, jax.Array, jax.Array]  # Of an online softmax: output, maximum and total.
+# The output [H, T, G, head], and the log of each softmax's denominator [H, T, G].
+_Attended = tuple[jax.Array, jax.Array]
 
 
 def _scores(q: jax.Array, keys: jax.Array) -> jax.Array:
@@ -44,7 +46,7 @@ def _weighted(weights: jax.Array, values: jax.Array) -> jax.Array:
 
 def _attend_in_xla(
     q: jax.Array, stores: tuple[jax.Array, ...], places: Places, window: int, is_static: bool
-) -> jax.Array:
+) -> _Attended:
     """Takes queries [H, T, G, head]. Each segment meets only its own pages within the window."""
     heads, tokens, group, size = q.shape
     sequences, positions, table = map(jnp.asarray, places[:3])
@@ -81,13 +83,20 @@ def _attend_in_xla(
     running_max = jnp.full(queries.shape[:-1], jnp.finfo(jnp.float32).min)
     start = jnp.zeros(queries.shape, jnp.float32), running_max, jnp.zeros_like(running_max)
     live_steps = (segments.last_position // PAGE_SIZE - oldest).max() // per_step + 1
-    out, _, total = lax.fori_loop(0, steps if is_static else live_steps, step, start)
-    y = (out / total[..., None])[own, :, jnp.arange(tokens) % per_tile]
-    return jnp.where(sequences[:, None, None, None] >= 0, y, 0).astype(q.dtype).swapaxes(0, 1)
+    out, running_max, total = lax.fori_loop(0, steps if is_static else live_steps, step, start)
+    by_token = own, slice(None), jnp.arange(tokens) % per_tile
+    y = jnp.where(sequences[:, None, None, None] >= 0, (out / total[..., None])[by_token], 0)
+    log_totals = (running_max + jnp.log(total))[by_token]
+    return y.astype(q.dtype).swapaxes(0, 1), log_totals.swapaxes(0, 1)
 
 
 def _on_one_device(
-    q: jax.Array, stores: tuple[jax.Array, ...], places: Places, window: int, backend: str
+    q: jax.Array,
+    stores: tuple[jax.Array, ...],
+    places: Places,
+    sinks: jax.Array | None,
+    window: int,
+    backend: str,
 ) -> jax.Array:
     keys, values = stores
     tokens, _, size = q.shape
@@ -97,27 +106,40 @@ def _on_one_device(
     if uses_cpu_inference_kernels(backend, q.dtype):
         from moe_jax.kernels.cpu.paged import attend as on_cpu
 
-        y = on_cpu(grouped, keys, values, tables, window)
+        y, log_totals = on_cpu(grouped, keys, values, tables, window)
     elif uses_hopper_attention(backend, q.dtype, size, grouped.shape[2]):
         from moe_jax.kernels.gpu.paged import attend as on_hopper
 
-        y = on_hopper(grouped, keys, values, tables, window)
+        y, log_totals = on_hopper(grouped, keys, values, tables, window)
     else:
         is_static = needs_static_attention(backend, q.dtype, size, grouped.shape[2])
         with jax.default_matmul_precision(precision_for(q.dtype)):
-            y = _attend_in_xla(grouped, stores, places, window, is_static)
+            y, log_totals = _attend_in_xla(grouped, stores, places, window, is_static)
+    if sinks is not None:
+        kept = jax.nn.sigmoid(log_totals - sinks.reshape(len(y), 1, -1))
+        y = (y * jnp.where(places.sequences[None, :, None] >= 0, kept, 0)[..., None]).astype(
+            y.dtype
+        )
     return y.swapaxes(0, 1).reshape(q.shape)
 
 
 def paged_attention(
-    q: jax.Array, state: State, places: Places, window: int, backend: str
+    q: jax.Array,
+    state: State,
+    places: Places,
+    window: int,
+    backend: str,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """Attends with scaled queries [T, H, head] to the keys and values in `state`."""
+    """Attends with scaled queries [T, H, head] to the keys and values in `state`.
+
+    `sinks` [H] are one more logit in each head's softmax, whose value is zero.
+    """
     attend = functools.partial(_on_one_device, window=window, backend=backend)
     mesh = current_mesh()
     if mesh is None:
-        return attend(q, state.paged, places)
+        return attend(q, state.paged, places, sinks)
     by_head = head_axes(mesh, state.paged[0].shape[1])
-    specs = (by_head, by_head, PartitionSpec())
+    specs = (by_head, by_head, PartitionSpec(), PartitionSpec(by_head[1]))
     on_each_device = jax.shard_map(attend, in_specs=specs, out_specs=by_head, check_vma=False)
-    return on_each_device(q, state.paged, places)
+    return on_each_device(q, state.paged, places, sinks)
