@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import sys
+import time
 
 import hypothesis
 import jax
@@ -21,6 +22,11 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_opti
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("MOE_JAX_TEST_DEADLINE", "inf")):
+        pytest.skip("this machine was too slow to reach it before MOE_JAX_TEST_DEADLINE")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,7 +16,15 @@ from moe_jax.inference.answer_grammar import AnswerShape
 from moe_jax.inference.programs import MAX_TOP_LOGPROBS
 from moe_jax.inference.schemas import Function
 from moe_jax.serving.logprobs import Aligned
-from moe_jax.serving.protocol import FreeJson, Lenient, List, Request, Strict, within_limits
+from moe_jax.serving.protocol import (
+    ContentPart,
+    FreeJson,
+    Lenient,
+    List,
+    Request,
+    Strict,
+    within_limits,
+)
 from moe_jax.serving.writers import ChoicesWriter, Delta, Head, Writer, finite, new_id
 
 MAX_MESSAGES = 10_000  # And parts of one message.
@@ -26,7 +34,7 @@ FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Effort = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
 
 
-class _TextPart(Lenient):
+class _TextPart(ContentPart):
     type: Literal["text"]
     text: str
 

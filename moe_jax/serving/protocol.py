@@ -131,6 +131,16 @@ class Lenient(Strict, extra="ignore"):
     """A part of an earlier answer, which clients send back with fields of their own."""
 
 
+class ContentPart(Lenient):
+    @pydantic.field_validator("type", mode="before", check_fields=False)
+    @classmethod
+    def _refuse_other_media(cls, kind: object) -> object:
+        is_other = any(word in str(kind) for word in ("image", "audio", "video", "file"))
+        if is_other:
+            raise ValueError("the content must be text, since images and other media are not read")
+        return kind
+
+
 class _StreamOptions(Strict):
     include_usage: bool = False
     continuous_usage_stats: bool = False

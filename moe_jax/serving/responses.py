@@ -15,12 +15,21 @@ from moe_jax.serving.chat import (
     Effort,
     FunctionDefinition,
 )
-from moe_jax.serving.protocol import FreeJson, Lenient, List, Options, Request, Schema, Strict
+from moe_jax.serving.protocol import (
+    ContentPart,
+    FreeJson,
+    Lenient,
+    List,
+    Options,
+    Request,
+    Schema,
+    Strict,
+)
 from moe_jax.serving.response_events import ResponseWriter
 from moe_jax.serving.writers import Head, Writer
 
 
-class _TextPart(Lenient):
+class _TextPart(ContentPart):
     type: Literal["input_text", "output_text", "reasoning_text"]
     text: str
 

@@ -1,4 +1,4 @@
-"""Our engine and llama.cpp's, behind one interface, and how they are timed in turns."""
+"""Our engine and its peers, behind one interface, and how they are timed in turns."""
 
 import statistics
 import time
@@ -16,8 +16,8 @@ _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 # Each contender yields after its prompts' first tokens, and then after each further step.
 
 
-def ours(model, experts=None):
-    engine = Engine(model, experts=experts)
+def ours(model, experts=None, **options):
+    engine = Engine(model, experts=experts, **options)
 
     def run(prompts, steps):
         sequences = [Sequence(row, Sampling(max_tokens=steps + 1)) for row in prompts.tolist()]
@@ -27,6 +27,22 @@ def ours(model, experts=None):
             engine.step()
             if all(sequence.generated for sequence in sequences):
                 yield [sequence.tokens[-1] for sequence in sequences]
+
+    return run
+
+
+def transformers_peer(model):
+    import torch
+
+    @torch.inference_mode()
+    def run(prompts, steps):
+        tokens = torch.tensor(prompts)
+        cache = {}
+        for _ in range(steps + 1):
+            output = model(tokens, use_cache=True, logits_to_keep=1, **cache)
+            tokens = output.logits.argmax(-1)
+            cache = {"cache": output.cache}
+            yield tokens.ravel().tolist()
 
     return run
 

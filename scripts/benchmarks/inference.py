@@ -14,7 +14,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 from common import GRANITE, table
-from contenders import llama_peer, ours, speeds_in_turns
+from contenders import llama_peer, ours, speeds_in_turns, transformers_peer
 from llama import as_gguf
 from transformers import AutoModelForCausalLM
 
@@ -27,22 +27,6 @@ CASES = {  # Sequences, prompt tokens, tokens decoded.
     "Decode, one sequence after 2,048 tokens": (1, 2048, 24),
     "Prefill, 512 tokens": (1, 512, 0),
 }
-
-
-def transformers_peer(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-
-    @torch.inference_mode()
-    def run(prompts, steps):
-        tokens = torch.tensor(prompts)
-        cache = {}
-        for _ in range(steps + 1):
-            output = model(tokens, use_cache=True, logits_to_keep=1, **cache)
-            tokens = output.logits.argmax(-1)
-            cache = {"cache": output.cache}
-            yield tokens.ravel().tolist()
-
-    return run
 
 
 def seconds_to_first_token(environment):
@@ -68,7 +52,9 @@ def main():
     folder = generator.checkpoint.folder
     contenders = {
         "bfloat16": ours(generator.model),
-        "transformers": transformers_peer(folder),
+        "transformers": transformers_peer(
+            AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+        ),
         "llama.cpp bfloat16": llama_peer(as_gguf(folder, "bf16")),
     }
     text = np.array(generator.tokenizer.encode_prompt("".join(topics.values())))

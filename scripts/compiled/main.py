@@ -1,7 +1,7 @@
 """Compiles the engine's steps and the training step for an H100, on any Linux machine, and prints
 what they cost beside the least that they could. It exits with 1 if a target is missed.
 
-Usage: scripts/gpu --compile [small | engine | pool | training | loss | depth | tpu ...]
+Usage: scripts/gpu --compile [small | engine | families | pool | training | loss | depth | tpu ...]
 """
 
 import collections
@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 from common import table
 from costs import Load, measure
-from models import GRANITE, QWEN3, config_of, reference_config
+from models import GRANITE, QWEN3, config_of, published_fields, reference_config
+from shapes import PUBLISHED
 from steps import Step, engine_programs, layer_in_pool, on_each_device
 
 from moe_jax.data import Batch
@@ -94,6 +95,7 @@ def engine_row(row, name, fields, step, shape=(1, 1, 1)):
     kernels = stage["kernels"] / STAGE_BLOCKS
     padding = totals["expert_flops"] / expert_flops(config, load)
     is_decode = step.tokens == step.sequences
+    is_plain = mesh.size == 1 and fields in (GRANITE, QWEN3)
     row(
         name,
         f"{kernels:.0f} ({kernels / FEWEST_KERNELS:.1f}×)",
@@ -104,7 +106,7 @@ def engine_row(row, name, fields, step, shape=(1, 1, 1)):
         f"{padding:.2f}×" if padding and not is_decode else "",
     )
     expect(f"{name}: host waits", totals["host_waits"], 0)
-    if step == Step(step.tokens, step.sequences, CONTEXT) and mesh.size == 1 and is_decode:
+    if step == Step(step.tokens, step.sequences, CONTEXT) and is_decode and is_plain:
         expect(f"{name}: kernels a layer", kernels, 25)
         expect(f"{name}: bytes", totals["bytes"] / least, 1.3 if step.tokens == 1 else 2)
     if step.tokens > CONTEXT:
@@ -135,6 +137,14 @@ def engine():
     add("Qwen3, prefill of 2,048, int4", QWEN3, Step(2048, 1, CONTEXT, dtype="int4"))
     add("Qwen3, prefill of 512, served", QWEN3, Step(512, 1, CONTEXT, is_served=True))
     add("Qwen3, decode of 16, on 4 × 2", QWEN3, Step(16, 16, CONTEXT), (1, 4, 2))
+
+
+def families():
+    add = engine_table()
+    for name in PUBLISHED:
+        fields = published_fields(name)
+        add(f"{name}, decode of 1", fields, Step(1, 1, CONTEXT))
+        add(f"{name}, prefill of 2,048", fields, Step(2048, 1, CONTEXT))
 
 
 def training_row(row, name, config):
@@ -232,7 +242,9 @@ def small():
     tpu()
 
 
-PARTS = {part.__name__: part for part in (small, engine, pool, training, loss, depth, tpu)}
+PARTS = {
+    part.__name__: part for part in (small, engine, families, pool, training, loss, depth, tpu)
+}
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - PARTS.keys():

@@ -3,8 +3,12 @@
 import runpy
 from pathlib import Path
 
+from shapes import PUBLISHED
+
 from moe_jax import Config
+from moe_jax.checkpoints.hf_config import from_transformers
 from moe_jax.schema import flatten
+from moe_jax.training.start import model_fields
 
 GRANITE = {
     "model.vocab_size": 49155,
@@ -40,6 +44,12 @@ TRAINING = {
 
 def config_of(fields, changes=None):
     return Config.from_dict(fields | TRAINING | (changes or {}))
+
+
+def published_fields(name):
+    """Those of a model in `shapes.PUBLISHED`."""
+    fields = model_fields(*from_transformers(PUBLISHED[name])[1:])
+    return fields | {"moe.estimator": "straight_through"}
 
 
 def reference_config():

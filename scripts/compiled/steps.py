@@ -55,9 +55,19 @@ def on_each_device(tree, mesh):
 
 
 def stage_model(config, step, mesh):
-    """The first layers of a model, as the engine holds them."""
+    """The first layers of a model, as the engine holds them. The last stands for any later one
+    without a window."""
     activations = "float32" if step.dtype == "float32" else "bfloat16"
-    sizes = dataclasses.replace(config.model, num_layers=STAGE_BLOCKS, dtype=activations)
+    full = sorted({min(layer, STAGE_BLOCKS - 1) for layer in config.model.full_attention_layers})
+    delta = [layer for layer in config.model.delta.layers if layer < STAGE_BLOCKS]
+    sizes = dataclasses.replace(
+        config.model,
+        num_layers=STAGE_BLOCKS,
+        dtype=activations,
+        dense_layers=(),
+        full_attention_layers=full,
+        delta=dataclasses.replace(config.model.delta, layers=delta),
+    )
     moe = dataclasses.replace(config.moe, backend=step.backend)
     model = held_in(model_shapes(sizes, moe), step.dtype)
     if mesh.size > 1:

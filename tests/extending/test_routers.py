@@ -167,6 +167,13 @@ def test_inference_refuses_a_router_that_looks_at_other_tokens(shift, reach, tmp
             moe_jax.train(TINY | {"moe.router": "peeking"}, tmp_path / "run")
 
 
+def test_a_users_router_runs_beside_quantised_experts(tmp_path):
+    moe_jax.register_router("own")(type("Own", (moe_jax.Router,), {"__module__": "mine"}))
+    moe_jax.save(random_model({"moe.router": "own", "model.num_layers": 1}), tmp_path / "run")
+    generator = moe_jax.Generator(tmp_path / "run", dtype="int8")
+    assert len(generator.generate(["a"], max_tokens=2, ignore_eos=True)[0].tokens) == 2
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

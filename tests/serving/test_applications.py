@@ -228,7 +228,7 @@ def test_quick_refusals(server):
         ({"chat_template_kwargs": {"chat_template": "x"}}, "cannot be set"),
         ({"logit_bias": {"300": 1}}, "from 0 to 299"),
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
-        ({"messages": picture}, "should be 'text'"),
+        ({"messages": picture}, "images and other media are not read"),
     ]:
         status, body = post(
             server, "chat/completions", **{"messages": CHAT, "max_tokens": 1} | fields

@@ -44,6 +44,14 @@ def _tensors(
         yield ROPE_FACTORS, factors
 
 
+def add_metadata(writer: gguf.GGUFWriter, metadata: Fields) -> None:
+    for key, value in metadata.items():
+        if type(value) is int:  # The library would make it signed, which llama.cpp refuses.
+            writer.add_uint32(key, value)
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
 def write_gguf(model: Transformer, family: Family, vocabulary: Fields, path: Path) -> None:
     """`vocabulary` is the tokenizer's metadata. The file appears only once it is whole."""
     architecture = family.gguf
@@ -56,11 +64,7 @@ def write_gguf(model: Transformer, family: Family, vocabulary: Fields, path: Pat
     ):
         writer.add_name(path.stem)
         writer.add_file_type(_TYPES[model.embedding.dtype.name][1])
-        for key, value in (metadata | vocabulary).items():
-            if type(value) is int:  # The library would make it signed, which llama.cpp refuses.
-                writer.add_uint32(key, value)
-            else:
-                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        add_metadata(writer, metadata | vocabulary)
         for name, array in _tensors(model, family, architecture):
             writer.add_tensor(
                 name, np.ascontiguousarray(array), raw_dtype=_TYPES[array.dtype.name][0]
