@@ -74,6 +74,7 @@ OWN_SIZES |= {
     "deepseek_v3": LATENT | {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2},
     "glm4_moe": DEEPSEEK | {"head_dim": 12, "attention_bias": True},
     "glm4_moe_lite": LATENT,
+    "ernie4_5_moe": TWO | {"moe_num_experts": 12, "moe_k": 2, "moe_intermediate_size": 8},
 }
 MOE_FAMILIES = list(OWN_SIZES)
 

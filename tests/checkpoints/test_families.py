@@ -78,6 +78,10 @@ CHANGES = [
     ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "n_shared_experts": 2}),
     ("glm4_moe", COMMON | GROUPS | {"use_qk_norm": True}),
     ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"], "rms_norm_eps": 0.1}),
+    ("ernie4_5_moe", COMMON | {"head_dim": 6}),
+    ("ernie4_5_moe", {"moe_k": 1, "moe_num_shared_experts": 0, "tie_word_embeddings": False}),
+    ("ernie4_5_moe", {"moe_layer_end_index": 0, "moe_layer_start_index": 0}),
+    ("ernie4_5_moe", {"moe_layer_interval": 2, "num_hidden_layers": 4}),
 ]
 
 
@@ -133,6 +137,7 @@ def test_a_multimodal_checkpoint_gives_its_text_model(family, tmp_path):
         ("qwen3_next", "mtp.layers.0.mlp.gate.weight", True),
         ("glm4_moe", "model.layers.2.eh_proj.weight", True),
         ("glm4_moe", "model.layers.1.eh_proj.weight", False),
+        ("ernie4_5_moe", "model.mtp_block.0.mlp.up_proj.weight", True),
         ("qwen3_moe", "model.layers.1.mlp.gate.weight", False),
     ],
 )
@@ -164,6 +169,10 @@ def test_only_the_tensors_that_predict_further_tokens_are_skipped(
         ("deepseek_v3", "scoring_func", "softmax"),
         ("deepseek_v3", "moe_layer_freq", 2),
         ("deepseek_v3", "attention_bias", True),
+        ("ernie4_5_moe", "use_bias", True),
+        ("ernie4_5_moe", "moe_norm_min", 0.5),
+        ("ernie4_5_moe", "moe_layer_interval", 0),
+        ("ernie4_5_moe", "hidden_act", "gelu"),
     ],
 )
 def test_a_setting_that_is_not_honoured_is_refused_by_name(family, key, value):
@@ -171,7 +180,7 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(family, key, value):
         from_transformers(config_of(family).to_dict() | {key: value})
 
 
-@pytest.mark.parametrize("family", [*OLDER_FAMILIES, "qwen3_5_moe", "deepseek_v2"])
+@pytest.mark.parametrize("family", [*OLDER_FAMILIES, "qwen3_5_moe", "deepseek_v2", "ernie4_5_moe"])
 def test_fused_and_per_expert_layouts_and_shards_load_alike(family, tmp_path):
     whole = write(tmp_path / "a", family)
     fused = write(tmp_path / "b", family, save_original_format=False, max_shard_size="20KB")
@@ -198,6 +207,13 @@ def test_a_key_that_is_left_out_has_transformers_default(family):
     bare, full = (from_transformers(values)[1:] for values in both)
     assert effective_settings(*bare) == effective_settings(*full)
     assert bare[0].max_positions == full[0].max_positions
+
+
+def test_ernie_takes_the_usual_keys_for_its_experts_too(tmp_path):
+    folder = write(tmp_path, "ernie4_5_moe")
+    usual = {"moe_num_experts": 5, "num_experts": 12, "num_experts_per_tok": 3}
+    edit_config(folder, lambda config: config.update(usual))
+    assert_close(moe_jax.load(folder)(TOKENS).logits, their_logits(folder), 1e-4)
 
 
 def test_the_spellings_of_transformers_4(tmp_path):

@@ -10,6 +10,6 @@ __all__ = ["Family"]
 for _name in (
     *("mixtral", "granitemoe", "olmoe", "qwen3_moe", "qwen2_moe", "llama", "mistral"),
     *("qwen3_5_moe", "qwen3_next", "gemma4", "gpt_oss"),
-    *("deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite"),
+    *("deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "ernie4_5_moe"),
 ):
     importlib.import_module(f"{__name__}.{_name}")
