@@ -37,7 +37,7 @@ SECTIONS = {
         "register_expert",
         "Expert activation",
         "register_family",
-        "Family prepared read_settings write_settings tensor_table",
+        "Family prepared read_settings write_settings tensor_table stored_config stored_array",
         "checkpoints.tables.Key",
         "checkpoints.tables.Tensor",
         "checkpoints.tables.Conversion",

@@ -123,19 +123,18 @@ def from_transformers(theirs: Fields) -> tuple[Family, ModelConfig, MoEConfig]:
 
 
 def _effective_mixers(model: ModelConfig) -> Fields:
-    full = model.full_attention
+    head_size, kv_heads, theta = model.heads(has_window=False)
+    full = dataclasses.replace(
+        model.full_attention, head_dim=head_size, num_kv_heads=kv_heads, rope_theta=theta
+    )
     latent = model.latent
+    if latent.kv_rank:
+        latent = dataclasses.replace(latent, value_dim=model.value_size)
     delta = dataclasses.asdict(model.delta) if model.delta.layers else {}
     delta.pop("tiled_heads", None)  # An export reorders the heads.
     return {
-        "full_attention": dataclasses.asdict(full)
-        | {
-            "head_dim": full.head_dim or model.head_size,
-            "num_kv_heads": full.num_kv_heads or model.kv_heads,
-            "rope_theta": full.rope_theta or model.rope_theta,
-        },
-        "latent": dataclasses.asdict(latent)
-        | {"value_dim": latent.kv_rank and (latent.value_dim or model.head_size)},
+        "full_attention": dataclasses.asdict(full),
+        "latent": dataclasses.asdict(latent),
         "delta": delta | {"layers": sorted(set(model.delta.layers))},
         "rope_dim": None if model.rope_dim == model.head_size else model.rope_dim,
     }
@@ -198,6 +197,8 @@ def to_transformers(name: str, model: ModelConfig, moe: MoEConfig) -> Fields:
     """The nearest config.json of a family, in spellings that transformers 4 and 5 both read."""
     family = FAMILIES[name]()
     ours = effective_settings(model, moe)
+    if "moe.d_shared" not in family.keys:  # Its shared experts are as wide as the others.
+        ours["moe.num_shared_experts"] = moe.shared_width // moe.d_expert
     scaling = model.rope_scaling
     positions = model.max_positions or model.trained_length
     if scaling.kind == "dynamic":
@@ -211,7 +212,7 @@ def to_transformers(name: str, model: ModelConfig, moe: MoEConfig) -> Fields:
     theirs |= {key.name: ours.get(field, key.default) for field, key in family.keys.items()}
     theirs["rope_theta"] = model.rope_theta
     if family.rope_share:
-        theirs["partial_rotary_factor"] = (model.rope_dim or model.head_size) / model.head_size
+        theirs["partial_rotary_factor"] = model.rotated_size / model.head_size
     if model.trained_length:
         theirs[_TRAINED_LENGTH] = model.trained_length
     if scaling.kind != "none":

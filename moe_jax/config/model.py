@@ -3,7 +3,7 @@
 import dataclasses
 import typing
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from moe_jax.config.mixers import DeltaConfig, FullAttention, LatentConfig, RopeScaling
 from moe_jax.errors import require
@@ -115,6 +115,14 @@ class MoEConfig(Section):
         )
 
 
+class Heads(NamedTuple):
+    """What may differ between attention layers with a window and those without."""
+
+    size: int
+    kv_heads: int
+    rope_theta: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Section):
     """The transformer around the MoE blocks: its sizes, its attention and its dtype.
@@ -171,6 +179,22 @@ class ModelConfig(Section):
         return self.head_dim or self.d_model // self.num_heads
 
     @property
+    def rotated_size(self) -> int:
+        return self.rope_dim or self.head_size
+
+    @property
+    def value_size(self) -> int:
+        return self.latent.value_dim or self.head_size
+
+    def heads(self, has_window: bool) -> Heads:
+        own = FullAttention() if has_window else self.full_attention
+        return Heads(
+            own.head_dim or self.head_size,
+            own.num_kv_heads or self.kv_heads,
+            own.rope_theta or self.rope_theta,
+        )
+
+    @property
     def moe_layers(self) -> list[int]:
         return [layer for layer in range(self.num_layers) if layer not in self.dense_layers]
 
@@ -193,7 +217,12 @@ class ModelConfig(Section):
         """How many positions a query of `layer` sees, its own included. None means all."""
         return None if layer in self.full_attention_layers else self.sliding_window
 
-    def _check_heads(self, prefix: str, kv_heads: int, head_size: int) -> None:
+    def _check_heads(self, prefix: str, heads: Heads) -> None:
+        head_size, kv_heads, theta = heads
+        require(
+            self.rope_scaling.kind != "yarn" or theta > 1,
+            f"YaRN needs a {prefix}rope_theta above 1, got {theta}",
+        )
         require(
             self.num_heads % kv_heads == 0,
             f"{prefix}num_kv_heads ({kv_heads}) must divide model.num_heads ({self.num_heads})",
@@ -222,20 +251,10 @@ class ModelConfig(Section):
             self.head_dim or self.d_model % self.num_heads == 0,
             f"model.num_heads ({self.num_heads}) must divide model.d_model ({self.d_model})",
         )
-        full = self.full_attention
-        self._check_heads("model.", self.kv_heads, self.head_size)
-        self._check_heads(
-            "model.full_attention.",
-            full.num_kv_heads or self.kv_heads,
-            full.head_dim or self.head_size,
-        )
+        self._check_heads("model.", self.heads(has_window=True))
+        self._check_heads("model.full_attention.", self.heads(has_window=False))
         if self.latent.kv_rank:
             self._check_latent()
-        theta = min(self.rope_theta, full.rope_theta or self.rope_theta)
-        require(
-            self.rope_scaling.kind != "yarn" or theta > 1,
-            f"YaRN needs a model.rope_theta above 1, got {theta}",
-        )
         listed = {
             "dense_layers": self.dense_layers,
             "full_attention_layers": self.full_attention_layers,

@@ -61,6 +61,42 @@ def _for_harmony(message: Json) -> Json:
     return message
 
 
+def _with_text_defaults(tool: Json) -> Json:
+    """Harmony's template takes the default of an enum to be a text."""
+    parameters = tool["function"].get("parameters") or {}
+    properties = parameters.get("properties")
+    if not isinstance(properties, dict):
+        return tool
+
+    def changed(own: PyTree) -> PyTree:
+        has_choices = isinstance(own, dict) and own.keys() & {"enum", "oneOf"}
+        if not has_choices or isinstance(own.get("default", ""), str):
+            return own
+        return own | {"default": json.dumps(own["default"])}
+
+    parameters = parameters | {"properties": {k: changed(own) for k, own in properties.items()}}
+    return tool | {"function": tool["function"] | {"parameters": parameters}}
+
+
+def _with_text_as_reasoning(message: Json) -> Json:
+    """Gemma's template would put the text beside a call after its result, and end the turn."""
+    if not (message.get("tool_calls") and message["content"]):
+        return message
+    thoughts = filter(None, (message.get("reasoning_content"), message["content"]))
+    return message | {"content": "", "reasoning_content": "\n".join(thoughts)}
+
+
+def _with_whole_arguments(message: Json) -> Json:
+    """A template that writes each argument by itself fails on a call that was cut short."""
+
+    def whole(call: Json) -> Json:
+        is_whole = isinstance(call["function"].get("arguments"), Mapping)
+        return call if is_whole else call | {"function": call["function"] | {"arguments": {}}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(whole, calls))} if calls else message
+
+
 def _with_calls_as_text(message: Json, form: ChatFormat) -> Json:
     if not message.get("tool_calls"):
         return message
@@ -106,6 +142,11 @@ def adapted(chat: Chat, form: ChatFormat) -> Chat:
         messages = [_with_short_ids(message, form.calls.id_length) for message in messages]
     if form.headers:
         messages = list(map(_for_harmony, messages))
+        chat = chat._replace(tools=list(map(_with_text_defaults, chat.tools)))
+    if form.calls.quote:
+        messages = list(map(_with_text_as_reasoning, messages))
+    if form.calls.quote or form.calls.tags:
+        messages = list(map(_with_whole_arguments, messages))
     if not form.writes_calls:
         messages = [_with_calls_as_text(message, form) for message in messages]
     if form.has_tools:

@@ -40,6 +40,7 @@ class CallFormat(NamedTuple):
     Attributes:
         openers: what may begin the calls, the usual one first. With none, calls are a whole answer.
         separator: None if the model makes one call at a time.
+        variants: what the model may also write for `before_arguments`.
         tags: if each argument is in tags of its own, instead of all in JSON.
         quote: if the arguments have bare keys, and this marker around each text.
         id_length: of a call's id, if the template insists on one.
@@ -52,6 +53,7 @@ class CallFormat(NamedTuple):
     after_arguments: str = "}"
     separator: str | None = None
     end: str = ""
+    variants: tuple[str, ...] = ()
     tags: Tags | None = None
     quote: str | None = None
     id_length: int | None = None
@@ -115,8 +117,18 @@ _DEEPSEEK_FENCED = _DEEPSEEK._replace(
     after_arguments=f"\n```{_DEEPSEEK.after_arguments}",
     separator="\n",
 )
+# The channel comes before the function's name or after it.
 _HARMONY = CallFormat(
-    ("<|channel|>commentary to=functions.",), "", "", " <|constrain|>json<|message|>", ""
+    ("<|channel|>commentary to=functions.", "to=functions."),
+    before_name="",
+    before_arguments=" <|constrain|>json<|message|>",
+    after_arguments="",
+    variants=(
+        "<|constrain|>json<|message|>",
+        " json<|message|>",
+        "<|channel|>commentary json<|message|>",
+        "<|channel|>commentary <|constrain|>json<|message|>",
+    ),
 )
 _HARMONY_HEADERS = Headers(
     "<|start|>assistant", "<|channel|>final<|message|>", r"<\|channel\|>.{0,200}?<\|message\|>"

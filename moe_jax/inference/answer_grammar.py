@@ -84,7 +84,9 @@ class _GrammarBuilder:
             arguments = self._rules.add(
                 json_rule(required_first(function.parameters), function.is_strict)
             )
-        head = self._rules.literal(self._head(function))
+        name = calls.before_name + function.name
+        heads = (name + own for own in (calls.before_arguments, *calls.variants))
+        head = f"({' | '.join(map(self._rules.literal, heads))})"
         return self._rules.add(f"{head} {arguments} {self._rules.literal(calls.after_arguments)}")
 
     def _calls(self) -> str:
@@ -112,7 +114,7 @@ class _GrammarBuilder:
                 self._rules.lines.append(f"NO_CALL: TEXT & ~(SPACE ({heads}) TEXT)")
                 content = "NO_CALL"
         elif shape.headers:
-            opening = self._rules.literal(shape.calls.openers[0])
+            opening = f'" "? ({" | ".join(map(self._rules.literal, shape.calls.openers))})'
         else:
             opening = self._rules.up_to("TEXT" if is_free else "SPACE", *shape.calls.openers)
         calls = f"{opening} {self._calls()}"

@@ -48,8 +48,9 @@ class _Calls:
         self._format = shape.calls
         self._functions = {function.name: function for function in shape.functions}
         before = re.escape(self._format.before_name.removeprefix("{"))
-        after = re.escape(self._format.before_arguments) or "(?=[<{])"
-        self._head = re.compile(rf"{before}([\w.:/-]+){after}")
+        afters = map(re.escape, (self._format.before_arguments, *self._format.variants))
+        after = "|".join(afters) or "(?=[<{])"
+        self._head = re.compile(rf"{before}([\w.:/-]+)(?:{after})")
         self._text = ""  # That is not yet read.
         self._name: str | None = None  # Of the call whose arguments are being read.
         self._depth = 0

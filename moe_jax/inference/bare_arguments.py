@@ -1,7 +1,7 @@
 """A call's arguments as Gemma writes them: like JSON, but with bare keys in alphabetical order, and
 with a marker on both sides of a text, in which nothing is escaped.
 
-A value whose schema asks for more than this grammar can say is written as JSON instead.
+Where a strict schema asks for more than this grammar can say, the value is written as JSON instead.
 """
 
 import re
@@ -12,8 +12,17 @@ from moe_jax.inference.grammar_rules import Rules, quoted
 from moe_jax.inference.schemas import Function
 
 _WORD = r'[^{}\[\],:"<]+'
-_MAX_DEPTH = 6  # Deeper values are JSON too, which ends a schema that refers to itself.
+_SCALARS = ("number", "integer", "boolean", "null")  # These are written as in JSON.
+_MAX_DEPTH = 6  # Deeper schemas are not followed, which ends one that refers to itself.
 _MAX_RULES = 2000
+
+
+def _listed(opener: str, item: str, closer: str) -> str:
+    return f'"{opener}" ({item} ("," {item})*)? "{closer}"'
+
+
+def _free_object(value: str) -> str:
+    return _listed("{", f'/{_WORD}/ ":" {value}', "}")
 
 
 class _Grammar:
@@ -22,6 +31,12 @@ class _Grammar:
         self._function = function
         self._quote = rules.literal(marker)
         self._any_text = rules.add(f"{self._quote} {rules.up_to('TEXT', marker)}")
+        scalar = rules.add(schemas.json_rule({"type": ["number", "boolean", "null"]}, True))
+        self._any_value = rules.add_recursive(
+            lambda own: (
+                f"{self._any_text} | {scalar} | {_listed('[', own, ']')} | {_free_object(own)}"
+            )
+        )
         self._last_rule = len(rules.lines) + _MAX_RULES
 
     def _says_all(self, schema: Json, *keys: str) -> bool:
@@ -40,10 +55,6 @@ class _Grammar:
             else None
         )
 
-    def _array(self, schema: Json, depth: int) -> str:
-        item = self.value(schema["items"], depth + 1)
-        return f'"[" ({item} ("," {item})*)? "]"'
-
     def _object(self, schema: Json, depth: int) -> str:
         """From the last property backwards: what may follow another, and what may come first."""
         following = first = '""'
@@ -58,23 +69,24 @@ class _Grammar:
         return f'"{{" {first} "}}"'
 
     def _own_form(self, schema: Json, depth: int) -> str | None:
-        if depth > _MAX_DEPTH or len(self._rules.lines) > self._last_rule:
-            return None
-        if schema.keys() == {"$ref"}:
-            kind, _, name = str(schema["$ref"]).removeprefix("#/").partition("/")
-            definitions = self._function.parameters.get(kind)
-            is_known = isinstance(definitions, dict) and name in definitions
-            return self.value(definitions[name], depth + 1) if definitions and is_known else None
         kind = schema.get("type", "object" if "properties" in schema else "")
+        if kind in _SCALARS or (not kind and schema.keys() & {"enum", "const"}):
+            return None
+        is_too_large = depth > _MAX_DEPTH or len(self._rules.lines) > self._last_rule
+        target = schemas.resolved(schema, self._function)
+        if target is not schema and not is_too_large:
+            return self.value(target, depth + 1)
         if kind == "string" and self._says_all(schema, "enum"):
             return self._text(schema)
-        if kind == "array" and schema.keys() == {"type", "items"}:
-            return self._array(schema, depth)
+        if kind == "array" and self._says_all(schema, "items") and not is_too_large:
+            return _listed("[", self.value(schema.get("items", {}), depth + 1), "]")
         is_listed = kind == "object" and schemas.is_property_list(schema)
-        is_closed = schema.get("additionalProperties", False) is False
-        if is_listed and is_closed and self._says_all(schema, *schemas.PROPERTY_LIST_KEYS):
+        is_closed = is_listed and schema.get("additionalProperties", False) is False
+        if is_closed and self._says_all(schema, *schemas.PROPERTY_LIST_KEYS) and not is_too_large:
             return self._object(schema, depth)
-        return None
+        if not self._says_all(schema):
+            return None
+        return _free_object(self._any_value) if kind == "object" else self._any_value
 
     def _as_json(self, schema: Json, depth: int) -> str:
         whole = schemas.with_definitions(schema, self._function) if depth else schema
@@ -82,7 +94,7 @@ class _Grammar:
 
     def value(self, schema: Json | bool, depth: int = 0) -> str:
         if not isinstance(schema, dict):
-            return self._as_json({"allOf": [schema]}, depth)
+            return self._any_value if schema else self._as_json({"allOf": [schema]}, depth)
         cases = schemas.alternatives(schema)
         forms = (self._own_form(case, depth) or self._as_json(case, depth) for case in cases)
         return self._rules.add(" | ".join(forms))

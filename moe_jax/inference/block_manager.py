@@ -11,7 +11,7 @@ from moe_jax.inference.prefix_cache import Chain, Match
 from moe_jax.inference.recurrent_slots import RecurrentSlots
 from moe_jax.inference.sequence import Sequence
 from moe_jax.inference.window_pages import WindowPages
-from moe_jax.model.mixers import PAGE_SIZE
+from moe_jax.model.mixers import PAGE_SIZE, Room
 
 CopyPage = Callable[[int, int], None]  # From one page to another.
 
@@ -29,7 +29,7 @@ class BlockManager:
         self.total_pages = pages
         self.windows = windows
         self.slots = slots
-        self._others = [own for own in (windows, slots) if own]
+        self._stores: list[WindowPages | RecurrentSlots] = [own for own in (windows, slots) if own]
         self._copy_page = copy_page
         self._pool = Pool(pages)
         self._owned: dict[Sequence, list[int]] = {}
@@ -40,17 +40,16 @@ class BlockManager:
         return self._pool.available
 
     @property
-    def used_pages(self) -> tuple[int, int]:
-        """Of the layers without a window, and of those with one."""
+    def used_pages(self) -> Room:
         in_windows = self.windows.pool.size - self.windows.pool.available if self.windows else 0
-        return self.total_pages - self.available_pages, in_windows
+        return Room(self.total_pages - self.available_pages, in_windows)
 
     @property
     def use_ratio(self) -> float:
         """Of whichever kind of pages is closer to running out."""
-        full, in_windows = self.used_pages
+        used = self.used_pages
         window_pages = self.windows.pool.size if self.windows else 1
-        return max(full / self.total_pages, in_windows / window_pages)
+        return max(used.pages / self.total_pages, used.window_pages / window_pages)
 
     def pages_of(self, sequence: Sequence) -> list[int]:
         return self._owned.get(sequence, [])
@@ -74,8 +73,8 @@ class BlockManager:
             self._cache_page(sequence.chain, pages, sequence.cached // PAGE_SIZE, sequence.cached)
         for page in reversed(pages):  # A prefix is then evicted from its end.
             self._pool.release(page)
-        for other in self._others:
-            other.free(sequence)
+        for store in self._stores:
+            store.free(sequence)
 
     def _salt(self, sequence: Sequence) -> bytes:
         own = (sequence.tenant, sequence.cache_scope, sequence.k, sequence.in_rollout)
@@ -105,22 +104,23 @@ class BlockManager:
     def _matches(self, sequence: Sequence) -> list[Match]:
         """Those of the cached pages that it can skip."""
         matches = self._cached_pages(sequence)
-        if not (matches and self._others):
+        if not (matches and self._stores):
             return matches
         chain = sequence.chain
         assert chain
         for length in range(self._shared_length(sequence, matches), sequence.cached, -PAGE_SIZE):
-            if all(other.can_resume(chain, length) for other in self._others):
+            if all(store.can_resume(chain, length) for store in self._stores):
                 return matches[: length // PAGE_SIZE - sequence.cached // PAGE_SIZE]
         return []
 
-    def most_in_step(self, sequence: Sequence) -> int:
+    def plan_prefill(self, sequence: Sequence) -> int:
         """How many of its tokens a step of prefill may take."""
         end = len(sequence.tokens)
         if self.slots and self._chain(sequence):
             shared = self._shared_length(sequence, self._cached_pages(sequence))
             end = self.slots.choose_stop(sequence, shared)
-        return min(end - sequence.cached, self.windows.chunk if self.windows else end)
+        count = end - sequence.cached
+        return min(count, self.windows.chunk) if self.windows else count
 
     def pages_ready_for(self, sequence: Sequence) -> list[int]:
         """The pages that a waiting sequence would start with: its own, or else cached ones."""
@@ -147,9 +147,9 @@ class BlockManager:
                 else:
                     pages.append(match.page)
                 self._skip_to(sequence, (index + 1) * PAGE_SIZE)
-        for other in self._others if matches else ():
-            assert sequence.chain
-            other.resume(sequence, sequence.chain)
+        if matches and sequence.chain:
+            for store in self._stores:
+                store.resume(sequence, sequence.chain)
 
     def reuse_prefix(self, sequence: Sequence) -> None:
         """For a sequence that has all its pages. It also copies a page that matches in part."""
@@ -178,8 +178,8 @@ class BlockManager:
 
     def prepare(self, sequence: Sequence, count: int) -> None:
         """Before a step that has its next `count` tokens."""
-        for other in self._others:
-            other.prepare(sequence, count)
+        for store in self._stores:
+            store.prepare(sequence, count)
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Records that its next `count` tokens were computed, and offers their pages to others."""
@@ -191,11 +191,11 @@ class BlockManager:
         if chain:
             for index in range(first, end):
                 self._cache_page(chain, self._owned[sequence], index, sequence.cached)
-        for other in self._others:
-            other.advance(sequence, chain, count)
+        for store in self._stores:
+            store.advance(sequence, chain, count)
 
     def forget_prefixes(self) -> None:
         """For when the model has changed. Running sequences keep their pages, but share no more."""
         self._version += 1
-        for pool in (self._pool, *(own.pool for own in self._others)):
+        for pool in (self._pool, *(own.pool for own in self._stores)):
             pool.forget_all()

@@ -22,6 +22,10 @@ class Rules:
         self.lines.append(f"{name}{options}: {body}")
         return name
 
+    def add_recursive(self, body_with: Callable[[str], str]) -> str:
+        """`body_with` takes the rule's own name, and adds no other rule."""
+        return self.add(body_with(f"rule_{len(self.lines)}"))
+
     def literal(self, text: str) -> str:
         tokens = ((part, self._marker_token(part)) for part in split_at_markers(text))
         return " ".join(quoted(part) if token is None else f"<[{token}]>" for part, token in tokens)

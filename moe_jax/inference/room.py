@@ -1,5 +1,7 @@
 """How many pages and slots an engine has for its sequences' state."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 
 from moe_jax.errors import require
@@ -24,11 +26,20 @@ def room_for(model: Transformer, pages: int, max_batch: int, chunk: int, caches:
     return Room(pages, window_pages, slots)
 
 
-def page_bytes(model: Transformer) -> tuple[int, int]:
-    """Of a page of the layers without a window, and of those with one."""
+class PageBytes(NamedTuple):
+    """Of one page in all the layers without a window, and in all those with one."""
+
+    full: int
+    windowed: int
+
+    def of(self, room: Room) -> int:
+        return room.pages * self.full + room.window_pages * self.windowed
+
+
+def page_bytes(model: Transformer) -> PageBytes:
     values = state_values(model)
     size = PAGE_SIZE * jnp.dtype(model.config.dtype).itemsize
-    return size * values.per_token, size * values.per_token_in_window
+    return PageBytes(size * values.per_token, size * values.per_token_in_window)
 
 
 def within_memory(model: Transformer, wanted: Room, kv_bytes: int) -> Room:

@@ -66,7 +66,7 @@ class Scheduler:
         self._max_batch = max_batch
         self._table_width = pages_for(max_length)
         # There are slots of recurrent state only for the sequences that run.
-        self._state_goes_with_row = blocks.slots is not None
+        self._evicts_at_once = blocks.slots is not None
         self._chunk = chunk
         self._shared_chunk = shared_chunk
         self._queues: dict[Hashable, collections.deque[Sequence]] = {}
@@ -100,7 +100,7 @@ class Scheduler:
         self.add(sequence)
         self._queues[sequence.group].rotate(1)
         self.preemptions += 1
-        if self._state_goes_with_row:
+        if self._evicts_at_once:
             self._evict(sequence)
 
     def _evict(self, sequence: Sequence) -> None:
@@ -144,7 +144,7 @@ class Scheduler:
         lacks_pages = (
             self._blocks.pages_missing(waiter) + len(self.running) > self._blocks.available_pages
         )
-        if lacks_pages or self._state_goes_with_row or self._blocks.windows:
+        if lacks_pages or self._evicts_at_once or self._blocks.windows:
             turn = max(turn, state.prefilled)  # So prefilling again never takes most of the time.
         had_its_turn = len(sequence.tokens) >= state.start_length + turn
         overtook = state.ticket > self._tickets[waiter]
@@ -242,7 +242,7 @@ class Scheduler:
             self._blocks.reuse_prefix(sequence)
             others = filter(parts.__contains__, prefilling)
             if not any(self._blocks.would_repeat(sequence, s, _WORTH_WAITING) for s in others):
-                count = min(self._blocks.most_in_step(sequence), budget - used)
+                count = min(self._blocks.plan_prefill(sequence), budget - used)
                 parts[sequence] = slice(used, used + count)
                 used += count
         if prefilling:

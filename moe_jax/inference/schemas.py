@@ -30,6 +30,9 @@ def alternatives(schema: Json) -> list[Json]:
     rules = {key: value for key, value in schema.items() if key not in _REMARKS}
     if isinstance(kinds := rules.get("type"), list):
         return [rules | {"type": kind} for kind in kinds]
+    choices = rules.get("enum")
+    if isinstance(choices, list) and choices and all(isinstance(own, str) for own in choices):
+        rules.setdefault("type", "string")
     cases = rules.get("anyOf")
     is_union = len(rules) == 1 and isinstance(cases, list)
     if is_union and cases and all(isinstance(case, dict) for case in cases):
@@ -94,6 +97,17 @@ def required_first(schema: Json) -> Json:
     properties = schema["properties"]
     required = {name: own for name, own in properties.items() if name in schema.get("required", ())}
     return schema | {"properties": required | properties}
+
+
+def resolved(schema: Json, function: Function) -> Json:
+    """What a schema refers to, if it is just a `$ref` to a definition. Otherwise itself."""
+    cases = alternatives(schema)
+    if len(cases) != 1 or cases[0].keys() != {"$ref"}:
+        return schema
+    kind, _, name = str(cases[0]["$ref"]).removeprefix("#/").partition("/")
+    definitions = function.parameters.get(kind)
+    found = definitions.get(name) if isinstance(definitions, dict) else None
+    return found if isinstance(found, dict) else schema
 
 
 def with_definitions(schema: Json, function: Function) -> Json:

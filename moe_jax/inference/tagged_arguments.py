@@ -1,5 +1,7 @@
 """A call's arguments, each in tags of its own. A text has no quotes, and all else is JSON."""
 
+import json
+
 from moe_jax.data.chat_formats import Tags
 from moe_jax.errors import require
 from moe_jax.files import Json
@@ -10,8 +12,22 @@ from moe_jax.inference.schemas import Function, allows_every, plain_text
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
+def _is_untyped(schema: Json) -> bool:
+    return schemas.alternatives(schema) == [{}]
+
+
+def _json_or_text(value: str) -> str:
+    try:
+        return json.dumps(json.loads(value), ensure_ascii=False, allow_nan=False)
+    except ValueError, RecursionError:
+        return quoted(value)
+
+
 def _value(rules: Rules, tags: Tags, schema: Json, function: Function) -> str:
     """With its closing tag."""
+    schema = schemas.resolved(schema, function)
+    if _is_untyped(schema):
+        return rules.up_to("TEXT", tags.end)
     text = plain_text(schema, function.is_strict)
     words = ["None"] if allows_every(schema, "null") else []
     if text is None:
@@ -49,15 +65,18 @@ def grammar(rules: Rules, tags: Tags, function: Function) -> str:
 
 def first_argument(text: str, tags: Tags, function: Function) -> tuple[str, int] | None:
     """The one that a text begins with, as a member of a JSON object, and how long it is there."""
-    for key, schema in function.parameters.get("properties", {}).items():
+    for key, given in function.parameters.get("properties", {}).items():
         start = tags.start.format(key)
         end = text.find(tags.end + tags.after, len(start)) if text.startswith(start) else -1
         if end < 0:
             continue
         value = text[len(start) : end]
+        schema = schemas.resolved(given, function)
         is_null = value in ("None", "null") and allows_every(schema, "null")
         if plain_text(schema, function.is_strict) and not is_null:
             value = quoted(value)
+        elif _is_untyped(schema):
+            value = _json_or_text(_PYTHON_WORDS.get(value, value))
         else:
             value = _PYTHON_WORDS.get(value, value)
         return f"{quoted(key)}: {value}", end + len(tags.end + tags.after)

@@ -61,7 +61,7 @@ class MoE(nnx.Module):
             else None
         )
         eps = config.branch_norm_eps
-        shared_eps = config.shared_width and eps
+        shared_eps = eps if config.shared_width else None
         self.expert_input_scale = scale_param(config.d_model) if eps else None
         self.expert_output_norm = RMSNorm(config.d_model, eps) if eps else None
         self.shared_input_scale = scale_param(config.d_model) if shared_eps else None

@@ -51,12 +51,11 @@ def _rope(config: ModelConfig, head_size: int) -> Rope:
 
 def _attention(config: ModelConfig, window: int | None) -> AttentionSpec:
     own = FullAttention() if window else config.full_attention
-    head_size = own.head_dim or config.head_size
-    theta = own.rope_theta or config.rope_theta
+    head_size, kv_heads, theta = config.heads(has_window=window is not None)
     return AttentionSpec(
         d_model=config.d_model,
         num_heads=config.num_heads,
-        num_kv_heads=own.num_kv_heads or config.kv_heads,
+        num_kv_heads=kv_heads,
         head_size=head_size,
         rope=dataclasses.replace(_rope(config, head_size), theta=theta, share=own.rope_share),
         scale=config.attention_scale or head_size**-0.5,
@@ -82,7 +81,7 @@ def _mixer(config: ModelConfig, layer: int) -> MixerSpec:
         d_model=config.d_model,
         num_heads=config.num_heads,
         head_size=config.head_size,
-        value_size=config.latent.value_dim or config.head_size,
+        value_size=config.value_size,
         kv_rank=config.latent.kv_rank,
         query_rank=config.latent.query_rank,
         rope=_rope(config, config.head_size),

@@ -55,12 +55,12 @@ def mean_cosines(outputs: np.ndarray) -> np.ndarray:
 def expert_outputs(loaded: Loaded, layer: int, experts: Sequence[int], x: np.ndarray) -> np.ndarray:
     """As `outputs_of`, for the MoE layer of that number."""
     backend = loaded.model.moe.backend
-    block = list(loaded.model.moe_layers.values())[layer]
-    if block.expert_input_scale is not None:
-        x = x * np.asarray(block.expert_input_scale[...])
+    moe = list(loaded.model.moe_layers.values())[layer]
+    if moe.expert_input_scale is not None:  # On the host, as `moe.expert_inputs` would do it.
+        x = x * np.asarray(moe.expert_input_scale[...])
     if loaded.cache:
         return outputs_of(*loaded.cache.borrow(layer, np.asarray(experts)), x, backend)
-    module = block.experts
+    module = moe.experts
     slots = np.array([np.resize(_slots(module, expert), len(x)) for expert in experts])
     return outputs_of(module.provider, slots, x, backend)
 

@@ -1,7 +1,6 @@
 """Loads the model, sets up its policies, and compiles every shape."""
 
 import logging
-import math
 import time
 from typing import NamedTuple
 
@@ -98,7 +97,7 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
     _choose_predictor(loaded, settings)
 
     def kv_memory_use() -> float:
-        return math.sumprod(engine.blocks.used_pages, page_sizes) / kv_bytes
+        return page_sizes.of(engine.blocks.used_pages) / kv_bytes
 
     policies = None
     if config.moe_layers:
@@ -136,6 +135,6 @@ def make_worker(service: Service, checkpoint: Checkpoint, options: EngineOptions
     log.info(
         "Ready. The context is %s tokens, and the KV cache may grow to %s",
         f"{engine.max_length:,}",
-        size_text(int(math.sumprod(room[:2], page_sizes))),
+        size_text(page_sizes.of(room)),
     )
     return Worker(engine, policies, service.tokenizer, service.metrics)

@@ -9,7 +9,7 @@ from helpers import tiny_config
 
 import moe_jax
 from moe_jax.analysis.plan import plan
-from moe_jax.model.mixers import PAGE_SIZE
+from moe_jax.model.mixers import PAGE_SIZE, Room
 from moe_jax.offload.usage import write_usage
 from moe_jax.parallel import make_mesh
 from moe_jax.training.program import Program
@@ -59,7 +59,7 @@ def test_serving_bytes_are_those_of_a_loaded_model(model_folder, command):
     assert figures["total_params"] == sum(leaf.size for leaf in leaves)
     assert figures["weight_bytes"] == sum(leaf.nbytes for leaf in leaves)
     assert figures["serving_bytes_per_device"] == sum(a.addressable_data(0).nbytes for a in leaves)
-    state = model.blocks[0].mixer.state_spec.allocate(1, 1, "float32", "xla")
+    state = model.blocks[0].mixer.state_spec.allocate(Room(1), "float32", "xla")
     page = sum(array.nbytes for array in state.paged)
     assert figures["kv_bytes_per_token_on_cpu"] == 2 * page / PAGE_SIZE
 

@@ -139,8 +139,8 @@ assert not {{"torch", "transformers"}} & sys.modules.keys()"""
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"moe.scores": "sigmoid"}, "can express moe.scores=sigmoid$"),
-        ({"moe.router": "mlp", "moe.bias_rate": 0.1}, "moe.router=mlp, moe.bias_rate=0.1$"),
+        ({"moe.scores": "sigmoid"}, "together; the nearest, mixtral, lacks moe.scores=sigmoid$"),
+        ({"moe.router": "mlp", "moe.bias_rate": 0.1}, "can express moe.router=mlp$"),
         ({"model.qk_norm": "all_heads", "model.head_dim": 16}, "together; the nearest"),
         ({"moe.num_groups": 2}, "moe.num_groups=2, moe.group_top_k=2$"),
         ({"model.logit_divisor": 2, "model.sliding_window": 4}, "together; the nearest, .* lacks"),

@@ -46,7 +46,7 @@ def test_chunks_pages_windows_preemption_and_prefixes(kind, backend, monkeypatch
     list(engine.run(later))
     assert [sequence.reused // PAGE_SIZE for sequence in later] == [2, 3]
     check_last_logits(model, first + later)
-    assert engine.blocks.used_pages == (0, 0)
+    assert engine.blocks.used_pages == (0, 0, 0)
 
 
 def test_a_recurrent_model_learns_where_prompts_part_ways():
@@ -81,7 +81,7 @@ def test_a_sliding_layer_keeps_only_its_window():
     used = []
     while engine.busy:
         engine.step()
-        used.append(engine.blocks.used_pages[1])
+        used.append(engine.blocks.used_pages.window_pages)
     assert (max(used), sequence.finish_reason) == (2, "length")
     (states,) = engine.runner._states
     assert [len(jax.tree.leaves(state)[0]) for state in states] == [5, 59]

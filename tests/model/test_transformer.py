@@ -157,7 +157,7 @@ def test_a_dense_model_has_no_routing():
 
 
 def test_rotary_frequencies():
-    assert_close(Rope(head_size=4, theta=1e6).frequencies(), np.array([1, 0.001]))
+    assert_close(Rope(size=4, theta=1e6).frequencies(), np.array([1, 0.001]))
 
 
 @pytest.mark.parametrize("tokens", [[[50]], [[-1]], [[0.5]], [1, 2]])

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers import assert_close, random_model
+from published import edit_config, write
 from safetensors.numpy import load_file, save_file
 
 import moe_jax
@@ -97,3 +98,35 @@ def test_what_is_not_read_is_refused_by_name(quantization, scales, cause, tmp_pa
     save_file(kept, tmp_path / "quantised/model.safetensors")
     with pytest.raises(InputError, match=cause):
         moe_jax.load(tmp_path / "quantised")
+
+
+def test_gpt_oss_in_mxfp4_has_its_matrices_the_other_way_round(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 3}
+    floats, quantised = (write(tmp_path / own, "gpt_oss", sizes) for own in ("floats", "quantised"))
+    tensors = load_file(floats / "model.safetensors")
+    packed = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        pair, values = as_mxfp4(name, packed.pop(name).mT.copy(), np.random.default_rng(0))
+        packed |= pair
+        tensors[name] = np.ascontiguousarray(values.mT, np.float32)
+    save_file(tensors, floats / "model.safetensors")
+    save_file(packed, quantised / "model.safetensors")
+    edit_config(quantised, lambda own: own.update(quantization_config={"quant_method": "mxfp4"}))
+    assert moe_jax.load(quantised).blocks[0].ffn.experts.up.dtype.name == "mxfp4"
+    assert_close(moe_jax.load(quantised, "float32"), moe_jax.load(floats), 0)
+
+
+def test_deepseek_in_fp8_has_blocks_that_span_keys_and_values(tmp_path):
+    sizes = {"qk_nope_head_dim": 48, "v_head_dim": 48}
+    floats, quantised = (write(tmp_path / n, "deepseek_v3", sizes) for n in ("floats", "quantised"))
+    tensors = load_file(floats / "model.safetensors")
+    packed = dict(tensors)
+    for name in [name for name in tensors if "_proj" in name]:
+        pair, tensors[name] = as_fp8(name, tensors[name], np.random.default_rng(0))
+        packed |= pair
+    save_file(tensors, floats / "model.safetensors")
+    save_file(packed, quantised / "model.safetensors")
+    edit_config(quantised, lambda own: own.update(quantization_config=FP8))
+    model = moe_jax.load(quantised)
+    assert model.blocks[0].mixer.values.dtype.name == "fp8"
+    assert_close(map_leaves(lambda own: converted(own, "float32"), model), moe_jax.load(floats), 0)

@@ -9,6 +9,7 @@ import pytest
 from chat_models import DEEPSEEK, KINDS, save_tokenizer
 
 from moe_jax.data import load_tokenizer
+from moe_jax.data.chat import Chat, adapted
 from moe_jax.errors import InputError
 from moe_jax.inference.answer_grammar import answer_grammar
 from moe_jax.inference.answer_parser import AnswerParser
@@ -53,6 +54,7 @@ GEMMA = (
 BEGIN, CALL, SEP, CALL_END, END = DEEPSEEK.values()
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 TO_WEATHER = f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{TEXT}"
+AS_IN_HISTORY = f"to=functions.weather<|channel|>commentary json<|message|>{TEXT}"
 CALLS = [("weather", ARGUMENTS), ("clock.now", {})]
 
 
@@ -160,6 +162,8 @@ class Case:
             ("", "So.", CALLS[:1]),
         ),
         ("harmony", ANALYSIS + TO_WEATHER, ("Hm.", "", CALLS[:1])),
+        ("harmony", f"{ANALYSIS} {AS_IN_HISTORY}", ("Hm.", "", CALLS[:1])),
+        ("harmony", f" {AS_IN_HISTORY}", ("", "", CALLS[:1])),
         ("harmony", TO_WEATHER, ("", "", CALLS[:1])),
         ("harmony", f"{ANALYSIS}<|channel|>final<|message|>No.", ("Hm.", "No.", [])),
         ("no tools", f"<think>Hm.</think>\n{HERMES}", ("Hm.", "", CALLS)),
@@ -241,6 +245,41 @@ def test_bare_arguments_nest_and_fall_back_to_json(tokenizers):
     assert case.parsed(case.tokens(answer)) == ("", "", [("f", values)])
     assert not case.allows(answer.replace('"x"', '"xy"'))
     assert not case.allows("<|tool_call>call:f{}<tool_call|>")
+
+
+LOOSE = {
+    "properties": {"a": {}, "e": {"$ref": "#/$defs/e"}, "o": {"type": "object"}},
+    "$defs": {"e": {"enum": ["x", "y"]}},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer"),
+    [
+        ("gemma", '<|tool_call>call:f{a:"b c",e:"x",o:{k:[1,{n:null}]}}<tool_call|>'),
+        (
+            "glm flash",
+            "<tool_call>f<arg_key>a</arg_key><arg_value>b c</arg_value><arg_key>e</arg_key>"
+            "<arg_value>x</arg_value><arg_key>o</arg_key>"
+            '<arg_value>{"k": [1, {"n": null}]}</arg_value></tool_call>',
+        ),
+    ],
+)
+def test_loose_schemas_are_answered_in_the_models_own_syntax(kind, answer, tokenizers):
+    answer = answer.replace('"', '<|"|>') if kind == "gemma" else answer
+    tools = [{"type": "function", "function": {"name": "f", "parameters": LOOSE}}]
+    case = Case(tokenizers(kind), tools=tools)
+    assert case.allows(answer)
+    values = {"a": "b c", "e": "x", "o": {"k": [1, {"n": None}]}}
+    assert case.parsed(case.tokens(answer)) == ("", "", [("f", values)])
+
+
+def test_gemma_gets_the_text_beside_a_cut_short_call_as_reasoning(tokenizers):
+    calls = [{"function": {"name": "f", "arguments": '{"a'}}]
+    chat = Chat([{"role": "assistant", "content": "Let me.", "tool_calls": calls}])
+    (message,) = adapted(chat, tokenizers("gemma").chat_template.format(True)).messages
+    assert (message["content"], message["reasoning_content"]) == ("", "Let me.")
+    assert message["tool_calls"][0]["function"]["arguments"] == {}
 
 
 def test_a_continued_message_may_be_in_its_reasoning(tokenizers):

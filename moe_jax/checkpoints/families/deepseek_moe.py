@@ -47,7 +47,7 @@ class DeepSeekMoEInLlamaCpp(Architecture):
         "moe.top_groups": "expert_group_used_count",
     }
     has_dense_layers = True
-    has_yarn = True
+    rope_kinds = ("none", "linear", "yarn")
 
     def lacks(self, settings: Fields) -> list[str]:
         best = settings.get("moe.group_top_k")
@@ -100,7 +100,6 @@ class DeepSeekMoE(Family):
     def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
         return {
             "first_k_dense_replace": len(set(model.dense_layers)),
-            "n_shared_experts": moe.shared_width // moe.d_expert,
             "num_nextn_predict_layers": 0,
             **{key: own[0] for key, own in self.only.items() if key in BIASED_ROUTER_ONLY},
         }

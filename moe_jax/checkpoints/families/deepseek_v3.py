@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 
 from moe_jax.checkpoints.families import deepseek_moe, family
-from moe_jax.checkpoints.families.deepseek_v2 import DeepSeekInLlamaCpp, LatentFamily, latent_keys
+from moe_jax.checkpoints.families.deepseek_latent import (
+    DeepSeekInLlamaCpp,
+    LatentFamily,
+    latent_keys,
+)
 from moe_jax.checkpoints.families.family import Key
 from moe_jax.registry import register_family
 

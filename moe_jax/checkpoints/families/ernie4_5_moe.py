@@ -75,8 +75,6 @@ class Ernie45Moe(family.Family):
     def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
         sparse = [i for i in range(model.num_layers) if i not in model.dense_layers]
         return {
-            # An export would otherwise count all shared experts as one wide expert.
-            "moe_num_shared_experts": moe.shared_width // moe.d_expert,
             "moe_layer_start_index": min(sparse, default=model.num_layers),
             "moe_layer_end_index": max(sparse, default=-1),
             "moe_layer_interval": sparse[1] - sparse[0] if len(sparse) > 1 else 1,

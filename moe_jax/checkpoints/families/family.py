@@ -211,9 +211,10 @@ class Family:
         return self.tensors
 
     def skips(self, tensor: str, num_layers: int) -> bool:
-        layer = self.has_mtp_layers and _LAYER_NUMBER.match(tensor)
-        is_mtp = layer and int(layer[1]) >= num_layers
-        return bool(is_mtp or (self.skipped and re.match(self.skipped, tensor)))
+        if self.skipped and re.match(self.skipped, tensor):
+            return True
+        layer = _LAYER_NUMBER.match(tensor)
+        return self.has_mtp_layers and layer is not None and int(layer[1]) >= num_layers
 
     def stored_config(self, moe: MoEConfig) -> MoEConfig:
         """A config of this family that can compute the same. Its extra parameters get zeros."""

@@ -22,13 +22,6 @@ def _derived(d_model: int, eps: float) -> Fields:
     return {"model.embedding_scale": d_model**0.5, "moe.branch_norm_eps": eps}
 
 
-def _full_sizes(model: ModelConfig) -> tuple[int, int, float]:
-    """The head size, the KV heads and RoPE's θ in the layers without a window."""
-    own = model.full_attention
-    theta = own.rope_theta or model.rope_theta
-    return own.head_dim or model.head_size, own.num_kv_heads or model.kv_heads, theta
-
-
 def _same_in_all[Value](values: list[Value], name: str, default: Value) -> Value:
     require(
         values.count(next(iter(values), default)) == len(values),
@@ -82,7 +75,7 @@ class _Gemma4InLlamaCpp(Architecture):
         }
 
     def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
-        head_size, kv_heads, theta = _full_sizes(model)
+        head_size, kv_heads, theta = model.heads(has_window=False)
         slides = family.has_window(model)
         sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
         return {
@@ -99,7 +92,7 @@ class _Gemma4InLlamaCpp(Architecture):
         }
 
     def rope_factors(self, model: ModelConfig) -> np.ndarray:
-        head_size, _, theta = _full_sizes(model)
+        head_size, _, theta = model.heads(has_window=False)
         rope = Rope(head_size, theta, share=model.full_attention.rope_share)
         return np.minimum(rope.slowdowns(), _NEVER_TURNS)
 
@@ -217,7 +210,7 @@ class Gemma4(Family):
         }
 
     def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
-        head_size, kv_heads, theta = _full_sizes(model)
+        head_size, kv_heads, theta = model.heads(has_window=False)
         share = model.full_attention.rope_share
         full = {"rope_type": "proportional", "partial_rotary_factor": share, "rope_theta": theta}
         sliding = {"rope_type": "default", "rope_theta": model.rope_theta}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from moe_jax.checkpoints.families import deepseek_moe, family
-from moe_jax.checkpoints.families.deepseek_v2 import latent_keys
+from moe_jax.checkpoints.families.deepseek_latent import latent_keys
 from moe_jax.checkpoints.families.deepseek_v3 import DeepSeekV3
 from moe_jax.checkpoints.families.family import Key
 from moe_jax.config import ModelConfig, MoEConfig

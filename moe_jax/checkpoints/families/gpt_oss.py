@@ -19,7 +19,7 @@ class _GptOssInLlamaCpp(Architecture):
         "moe.expert_args.limit": 7.0,
         "model.out_bias": True,
     }
-    has_yarn = True
+    rope_kinds = ("none", "linear", "yarn")
     needs_head = True
     tensors = in_blocks(
         {

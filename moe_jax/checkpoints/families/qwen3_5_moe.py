@@ -12,6 +12,13 @@ from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.registry import register_family
 from moe_jax.schema import Fields
 
+HYBRID_SETTINGS = {
+    "model.qk_norm": "head",
+    "model.attention_gate": True,
+    "moe.num_shared_experts": 1,
+    "moe.gate_shared": True,
+}
+
 _LESS_ONE = Conversion(lambda stored: stored + 1, lambda scale: scale - 1)
 _NORMS_LESS_ONE = (
     *("norm.scale", "mixer_norm.scale", "ffn_norm.scale"),
@@ -32,7 +39,7 @@ class QwenHybridInLlamaCpp(Architecture):
         "model.delta.value_heads": "ssm.time_step_rank",
     }
     only: Mapping[str, object] = {"moe.normalize_gates": True, "model.qkv_bias": False}
-    has_yarn = True
+    rope_kinds = ("none", "linear", "yarn")
     tensors = in_blocks(
         {
             "ffn_norm.scale": "post_attention_norm.weight",
@@ -76,7 +83,7 @@ class _Qwen35InLlamaCpp(QwenHybridInLlamaCpp):
 
     def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
         # RoPE's pairs take turns among an image's three axes, which are all alike for text.
-        pairs = (model.rope_dim or model.head_size) // 2
+        pairs = model.rotated_size // 2
         sections = [len(range(axis, pairs, 3)) for axis in range(3)]
         return super().write_settings(model, moe) | {"rope.dimension_sections": [*sections, 0]}
 
@@ -101,12 +108,7 @@ class Qwen35MoE(Family):
         "moe.num_experts": Key("num_experts", 256),
         "moe.top_k": Key("num_experts_per_tok", 8),
     }
-    fixed: Mapping[str, object] = {
-        "model.qk_norm": "head",
-        "model.attention_gate": True,
-        "moe.num_shared_experts": 1,
-        "moe.gate_shared": True,
-    }
+    fixed: Mapping[str, object] = {**HYBRID_SETTINGS, "moe.normalize_gates": True}
     only: Mapping[str, tuple[object, ...]] = {
         **Family.only,
         "attn_output_gate": (True,),
@@ -119,10 +121,7 @@ class Qwen35MoE(Family):
     def read_settings(self, theirs: Fields, ours: Fields) -> Fields:
         every = theirs.get("full_attention_interval", 4)
         full = family.full_layers(theirs, ours, every, others="linear_attention")
-        return {
-            "model.delta.layers": [i for i in range(ours["model.num_layers"]) if i not in full],
-            "moe.normalize_gates": True,
-        }
+        return {"model.delta.layers": [i for i in range(ours["model.num_layers"]) if i not in full]}
 
     def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
         are_linear = (layer in model.delta.layers for layer in range(model.num_layers))

@@ -4,7 +4,11 @@ from collections.abc import Mapping
 
 from moe_jax.checkpoints.families import family
 from moe_jax.checkpoints.families.family import Key, Tensor, Tensors
-from moe_jax.checkpoints.families.qwen3_5_moe import Qwen35MoE, QwenHybridInLlamaCpp
+from moe_jax.checkpoints.families.qwen3_5_moe import (
+    HYBRID_SETTINGS,
+    Qwen35MoE,
+    QwenHybridInLlamaCpp,
+)
 from moe_jax.checkpoints.families.qwen3_moe import dense_layers
 from moe_jax.checkpoints.gguf.architecture import in_blocks
 from moe_jax.checkpoints.tables import interleaved
@@ -50,13 +54,12 @@ class Qwen3Next(Qwen35MoE):
         "moe.top_k": Key("num_experts_per_tok", 10),
         "moe.normalize_gates": Key("norm_topk_prob", True),
     }
+    fixed = HYBRID_SETTINGS
     gguf = _Qwen3NextInLlamaCpp()
 
     def read_settings(self, theirs: Fields, ours: Fields) -> Fields:
-        return super().read_settings(theirs, ours) | {
-            "model.dense_layers": dense_layers(theirs, ours["model.num_layers"]),
-            "moe.normalize_gates": ours["moe.normalize_gates"],
-        }
+        dense = dense_layers(theirs, ours["model.num_layers"])
+        return super().read_settings(theirs, ours) | {"model.dense_layers": dense}
 
     def write_settings(self, model: ModelConfig, moe: MoEConfig) -> Fields:
         dense = sorted(set(model.dense_layers))

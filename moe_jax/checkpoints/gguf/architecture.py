@@ -9,7 +9,7 @@ import numpy as np
 from moe_jax.checkpoints import hf_rope
 from moe_jax.checkpoints.tables import Rows, Tensor, Tensors, with_prefix
 from moe_jax.config import ModelConfig, MoEConfig, RopeScaling
-from moe_jax.errors import require
+from moe_jax.errors import InputError, require
 from moe_jax.model.mixers.rope import Rope
 from moe_jax.schema import Fields, Value
 
@@ -112,8 +112,7 @@ class Architecture:
             be as wide as the model.
         interleaves_rope: whether its files have the rows of queries and keys reordered for RoPE.
         tiles_heads: whether they have DeltaNet's value heads in the tiled order.
-        has_rope_factors: whether it reads a factor for each of RoPE's frequencies.
-        has_yarn: whether it is exported with YaRN.
+        rope_kinds: the kinds of RoPE scaling that it is exported with.
         has_dense_layers: whether some of an MoE model's layers may be dense.
         needs_head: whether a head that is tied to the embedding must be stored again.
     """
@@ -127,8 +126,7 @@ class Architecture:
     full_width: tuple[str, ...] = ()
     interleaves_rope = False
     tiles_heads = False
-    has_rope_factors = False
-    has_yarn = False
+    rope_kinds: tuple[str, ...] = ("none", "linear")
     has_dense_layers = False
     needs_head = False
 
@@ -143,13 +141,7 @@ class Architecture:
             for key, value in settings.items()
             if "rope_scaling" in key
         }
-        kinds = {
-            "none": True,
-            "linear": True,
-            "llama3": self.has_rope_factors,
-            "yarn": self.has_yarn,
-        }
-        if not kinds.get(scaling["kind"]):
+        if scaling["kind"] not in self.rope_kinds:
             return ["model.rope_scaling.kind"]
         if scaling["kind"] != "yarn":
             return []
@@ -216,6 +208,29 @@ class Architecture:
 
     def rope_factors(self, model: ModelConfig) -> np.ndarray | None:
         """What each of RoPE's frequencies is divided by, if a file must say that."""
+        return None
+
+    def with_rope_factors(self, model: ModelConfig, factors: np.ndarray) -> ModelConfig:
+        """The model of a file that has those."""
+        raise InputError(f"{ROPE_FACTORS} is not read for {self.name}")
+
+    def tensor_table(self, model: ModelConfig) -> Tensors:
+        table = {**_TENSORS, **self.tensors}
+        heads = dict.fromkeys(("mixer.queries", "mixer.query_bias"), model.num_heads)
+        heads |= dict.fromkeys(("mixer.keys", "mixer.key_bias"), model.kv_heads)
+        for name, count in heads.items() if self.interleaves_rope else ():
+            table[name] = (
+                table[name][0]._replace(rows=_with_halves_apart(count, model.head_size)),
+            )
+        return table
+
+
+class LlamaInLlamaCpp(Architecture):
+    name = "llama"
+    interleaves_rope = True
+    rope_kinds = ("none", "linear", "llama3")
+
+    def rope_factors(self, model: ModelConfig) -> np.ndarray | None:
         if model.rope_scaling.kind != "llama3":
             return None
         return Rope(model.head_size, model.rope_theta, model.rope_scaling).slowdowns()
@@ -238,19 +253,3 @@ class Architecture:
         is_alone = model.rope_scaling.kind == "none"
         require(is_llama3 and is_alone, f"its {ROPE_FACTORS} are not those of Llama 3")
         return dataclasses.replace(model, rope_scaling=scaling)
-
-    def tensor_table(self, model: ModelConfig) -> Tensors:
-        table = {**_TENSORS, **self.tensors}
-        heads = dict.fromkeys(("mixer.queries", "mixer.query_bias"), model.num_heads)
-        heads |= dict.fromkeys(("mixer.keys", "mixer.key_bias"), model.kv_heads)
-        for name, count in heads.items() if self.interleaves_rope else ():
-            table[name] = (
-                table[name][0]._replace(rows=_with_halves_apart(count, model.head_size)),
-            )
-        return table
-
-
-class LlamaInLlamaCpp(Architecture):
-    name = "llama"
-    interleaves_rope = True
-    has_rope_factors = True

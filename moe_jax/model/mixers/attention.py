@@ -134,21 +134,21 @@ class Attention(Mixer):
         (y,) = linear(heads.reshape(*heads.shape[:2], -1), self.out, backend=self.backend)
         return add_bias(y, self.out_bias)
 
-    @property
-    def _reach(self) -> tuple[int, jax.Array | None]:
-        """The window, and any sinks."""
-        return self.spec.window or NO_WINDOW, None if self.sinks is None else self.sinks[...]
+    def _sink_logits(self) -> jax.Array | None:
+        return None if self.sinks is None else self.sinks[...]
 
     def __call__(self, x: jax.Array) -> jax.Array:
         length = x.shape[1]
         q, k, v, gates = self._heads(x, jnp.arange(length), length)
-        y = causal_attention(q, k, v, self.backend, self.spec.scale, *self._reach)
+        window = self.spec.window or NO_WINDOW
+        y = causal_attention(q, k, v, self.backend, self.spec.scale, window, self._sink_logits())
         return self._output(y, gates)
 
     def extend(self, x: jax.Array, state: State, places: Places) -> tuple[jax.Array, State]:
         q, k, v, gates = self._heads(x, jnp.asarray(places.positions))
         state = state.write_pages(places, k[0], v[0])
-        window, sinks = self._reach
+        window = self.spec.window or NO_WINDOW
+        sinks = self._sink_logits()
         y = paged_attention(q[0] * self.spec.scale, state, places, window, self.backend, sinks)
         y = self._output(y[None], gates)
         if self.out_bias is not None:  # The CPU kernels skip padding only while it is zero.

@@ -78,24 +78,33 @@ def over_sequence(tokens: Tokens) -> jax.Array:
     return _in_chunks(states, tokens, jnp.ones((length, 1), bool))[1]
 
 
+def _only_where(is_kept: jax.Array, array: jax.Array, other: float) -> jax.Array:
+    """By the first axis."""
+    return jnp.where(jnp.expand_dims(is_kept, range(1, array.ndim)), array, other)
+
+
+def _is_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).reshape(len(array), -1).all(1)
+
+
+def _over_step_in_xla(tokens: Tokens, store: jax.Array, runs: Runs) -> tuple[jax.Array, jax.Array]:
+    """Runs meet in one product, where a NaN of one would reach the others. So it is kept out."""
+    is_finite = jnp.stack(list(map(_is_finite, tokens))).all(0)
+    is_own = runs.tokens(len(is_finite))
+    states = read_slots(store, runs)
+    is_finite_run = _is_finite(states) & jnp.all(is_finite[:, None] | ~is_own, 0)
+    finite_tokens = jax.tree.map(lambda own: _only_where(is_finite, own, 0), tokens)
+    states, y = _in_chunks(_only_where(is_finite_run, states, 0), finite_tokens, is_own)
+    y = _only_where(jnp.all(is_finite_run[None] | ~is_own, 1), y, jnp.nan)
+    return y, write_slots(store, runs, _only_where(is_finite_run, states, jnp.nan))
+
+
 def over_step(
     tokens: Tokens, store: jax.Array, runs: Runs, backend: str
 ) -> tuple[jax.Array, jax.Array]:
     """The outputs of one of the engine's steps, and the `store` of states after it."""
-    if uses_cpu_inference_kernels(backend, jnp.float32):
-        from moe_jax.kernels.cpu.delta_rule import extend  # Numba is slow to import.
+    if not uses_cpu_inference_kernels(backend, jnp.float32):
+        return _over_step_in_xla(tokens, store, runs)
+    from moe_jax.kernels.cpu.delta_rule import extend  # Numba is slow to import.
 
-        return extend(tuple(tokens), store, tuple(runs))
-
-    # Sequences meet in one product, where a NaN of one would reach the others.
-    is_finite = jnp.stack([jnp.isfinite(own).reshape(len(own), -1).all(1) for own in tokens]).all(0)
-    sound = jax.tree.map(
-        lambda own: jnp.where(is_finite[:, *[None] * (own.ndim - 1)], own, 0), tokens
-    )
-    is_own = runs.tokens(len(is_finite))
-    states = read_slots(store, runs)
-    is_spoiled = (is_own & ~is_finite[:, None]).any(0) | ~jnp.isfinite(states).all((1, 2, 3))
-    by_run = is_spoiled[:, None, None, None]
-    states, y = _in_chunks(jnp.where(by_run, 0, states), sound, is_own)
-    y = jnp.where((is_own & is_spoiled[None]).any(1)[:, None, None], jnp.nan, y)
-    return y, write_slots(store, runs, jnp.where(by_run, jnp.nan, states))
+    return extend(tuple(tokens), store, tuple(runs))

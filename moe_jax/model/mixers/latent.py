@@ -6,6 +6,7 @@ projection onto the queries, and applies that of the values after the sum.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +51,13 @@ class LatentSpec:
         return LatentAttention(self, backend, rngs=rngs)
 
 
+class _Projections(NamedTuple):
+    plain_queries: jax.Array  # [B, S, H, unrotated]
+    rotated_queries: jax.Array  # [B, S, H, rope]
+    latent: jax.Array  # [B, S, 1, kv_rank]
+    rotated_key: jax.Array  # [B, S, 1, rope]
+
+
 class LatentAttention(Mixer):
     """The mixer that a `LatentSpec` describes.
 
@@ -92,9 +100,7 @@ class LatentAttention(Mixer):
         spec = self.spec
         return (seq_len + 1) * spec.num_heads * (spec.head_size + spec.value_size)
 
-    def _project(self, x: jax.Array, positions: jax.Array, length: int = 0) -> list[jax.Array]:
-        """The queries' plain and rotated parts [B, S, H, ...], and then the latent and the rotated
-        key [B, S, 1, ...]."""
+    def _project(self, x: jax.Array, positions: jax.Array, length: int = 0) -> _Projections:
         spec = self.spec
         first = self.queries if self.query_latent is None else self.query_latent
         q, compressed = linear(x, first, self.latent, backend=self.backend)
@@ -104,7 +110,7 @@ class LatentAttention(Mixer):
         plain, rotated = jnp.split(q, [spec.unrotated_size], axis=-1)
         latent, key = jnp.split(compressed[:, :, None], [spec.kv_rank], axis=-1)
         rotated, key = spec.rope(rotated, key, positions, length)
-        return [plain, rotated, self.latent_norm(latent), key]
+        return _Projections(plain, rotated, self.latent_norm(latent), key)
 
     def _output(self, heads: jax.Array) -> jax.Array:
         return linear(heads.reshape(*heads.shape[:2], -1), self.out, backend=self.backend)[0]
@@ -133,7 +139,8 @@ class LatentAttention(Mixer):
         )
         state = state.write_pages(places, jnp.concatenate([latent, key], -1))
         q = jnp.concatenate([linear_by_head(plain, self.keys, self.backend), rotated], -1)
-        as_keys_and_values = state._replace(paged=2 * state.paged)
+        (latents,) = state.paged
+        as_keys_and_values = state._replace(paged=(latents, latents))
         y = paged_attention(q * spec.scale, as_keys_and_values, places, NO_WINDOW, self.backend)
         heads = linear_by_head(y[..., : spec.kv_rank], self.values, self.backend)
         return self._output(heads[None]), state
