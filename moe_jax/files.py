@@ -25,7 +25,7 @@ def local_path(path: str | Path) -> Path:
     """Refuses a URL, which would otherwise become a local folder with a name such as `gs:`."""
     require(
         not re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)),
-        f"{path} is a URL, and only local paths are supported; mount the bucket as a folder",
+        f"{path} is a URL, and this must be a local path; mount the bucket as a folder",
     )
     return Path(path).expanduser()
 

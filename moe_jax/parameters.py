@@ -8,7 +8,7 @@ from typing import Literal
 import jax
 from flax import nnx
 
-from moe_jax.trees import map_leaves, named_leaves
+from moe_jax.trees import PyTree, map_leaves, named_leaves
 
 Role = Literal["embedding", "head", "norm", "mixer", "dense", "router", "expert", "other"]
 # "expert" is the axis along which experts are stacked, and "embed" is the model's width.
@@ -24,12 +24,16 @@ class ParamInfo:
         axes: the logical name of each axis, or None for an axis that has none.
         training_only: whether inference never reads it.
         is_spread: whether its experts are split over all devices of a mesh, each whole on one.
+        is_frozen: whether training leaves it as the base model has it, and does not save it.
+        takes_adapter: False for a matrix that LoRA leaves alone.
     """
 
     role: Role
     axes: tuple[Axis, ...]
     training_only: bool = False
     is_spread: bool = False
+    is_frozen: bool = False
+    takes_adapter: bool = True
 
     @property
     def is_matrix(self) -> bool:
@@ -40,6 +44,20 @@ class ParamInfo:
     def allows_low_precision(self) -> bool:
         """A router stays exact, or it would choose other experts. So does an unknown layer."""
         return self.is_matrix and self.role not in ("router", "other")
+
+
+def is_frozen(variable: nnx.Variable) -> bool:
+    info = variable.get_metadata().get("info")
+    return info is not None and info.is_frozen
+
+
+def is_trained(_path: object, variable: nnx.Variable) -> bool:
+    """An NNX filter for the parameters that are not frozen."""
+    return isinstance(variable, nnx.Param) and not is_frozen(variable)
+
+
+def update_info(variable: nnx.Variable, **changes: PyTree) -> None:
+    variable.set_metadata(info=dataclasses.replace(variable.info, **changes))
 
 
 def _is_variable(node: object) -> bool:

@@ -23,14 +23,14 @@ def map_leaves[Tree](function: Callable[..., object], tree: Tree, *others: PyTre
     return jax.tree.map(function, tree, *others, is_leaf=_is_composite)
 
 
-def _name(path: tuple[object, ...]) -> str:
+def leaf_name(path: tuple[object, ...]) -> str:
     # An NNX variable holds its array as `value`, so no parameter may have that name itself.
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
 
 
 def named_leaves(tree: PyTree) -> dict[str, PyTree]:
     """Leaves in order, by dotted paths such as `blocks.0.ffn.router.weight`."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, _is_composite)}
+    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, _is_composite)}
 
 
 def with_leaves[Tree](tree: Tree, leaves: Iterable[object]) -> Tree:

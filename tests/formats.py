@@ -57,3 +57,6 @@ def check_cpu_product(name):
         x = whole_activations(tokens, depth)
         (y,) = jax.jit(linear.products)(x, (weight,))
         assert_close(y / x[:, :1], x @ np.float64(values).T / x[:, :1], 5e-5)
+    weight, values = random_weight(name, (275, depth))
+    dy = np.random.default_rng(0).normal(size=(19, 275)).astype("f")
+    assert_close(jax.jit(linear.transposed_product)(dy, weight), dy @ np.float64(values))

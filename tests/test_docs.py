@@ -85,6 +85,7 @@ def test_commands_run(page, command, model_folder, corpus_folder, tmp_path, monk
         ("tenants/acme", "sums"),
     ]:
         shutil.copytree(corpus_folder / domain, name)
+    (tmp_path / "chats.jsonl").write_text('{"prompt": "the", "completion": "cat"}')
     (tmp_path / "server.toml").write_text(smaller("".join(blocks(page, "toml"))))
     if "--model=runs/quickstart" in PAGES[page]:
         train(TINY | {"steps": 1}, "runs/quickstart")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moe_jax.checkpoints.dtypes import DTypes, held_in, is_low_precision, main_dtype
+from moe_jax.checkpoints.dtypes import FLOATS, DTypes, held_in, is_low_precision, main_dtype
 from moe_jax.checkpoints.hf_config import from_transformers, text_model
 from moe_jax.checkpoints.hf_quantized import quantization_of, quantized_roles
 from moe_jax.checkpoints.loading import read_config
@@ -52,9 +52,12 @@ def describe(source: str | None, fields: Fields) -> Described:
     if not source:
         needs_files = fields.get("init_from") or fields.get("data.tokenizer", "bytes") != "bytes"
         has_vocab = "model.vocab_size" in fields and not fields.get("init_from")
-        config = (
-            settle(fields).config if needs_files and not has_vocab else Config.from_dict(fields)
-        )
+        if has_vocab or not needs_files:
+            config = Config.from_dict(fields)
+            return Described(config, config.model.dtype)
+        config, _, base, *_ = settle(fields)
+        if base and config.finetune.is_lora and base.dtype in FLOATS:
+            return Described(config, base.dtype)
         return Described(config, config.model.dtype)
     if names_gguf(source):
         gguf = import_extra("moe_jax.checkpoints.gguf.reading", "hf").Gguf(source, download=False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
@@ -17,7 +18,7 @@ from moe_jax.checkpoints.dtypes import (
 )
 from moe_jax.config import Config
 from moe_jax.experts.forms import expert_form
-from moe_jax.model import Transformer, count_parameters
+from moe_jax.model import Transformer, count_parameters, model_shapes
 from moe_jax.model.counts import expert_bytes, flops_per_token, state_values
 from moe_jax.offload.loading import dense_shapes
 from moe_jax.offload.residency import assign_tiers, count_slots
@@ -66,6 +67,15 @@ def _activation_bytes(config: Config) -> int:
     tokens = _device_tokens(config)
     logits = min(tokens * model.vocab_size / split, LOGITS_AT_ONCE)
     return round(tokens * (kept + 3 * scores) + 8 * logits)
+
+
+def _frozen_base(config: Config, served: Transformer, mesh: AbstractMesh) -> Transformer | None:
+    """LoRA's. Unless the config names its dtype, it is taken to be held as in serving."""
+    tuned = config.finetune
+    if not tuned.is_lora:
+        return None
+    base = served if tuned.base_dtype == "auto" else held_in(served, tuned.base_dtype)
+    return placed(base, mesh, config.mesh.shard_over_data)
 
 
 def _ring(devices: int) -> float:
@@ -179,15 +189,18 @@ def plan(
     moe = config.moe
     state = state_shapes(config, mesh)
     gradients = gradient_shapes(config, state.model, mesh)
-    served = held_in(state.model, dtype and dtype_name(dtype), stored)
+    whole = placed(model_shapes(model, moe), mesh, config.mesh.shard_over_data)
+    served = held_in(whole, dtype and dtype_name(dtype), stored)
     if stored or not dtype:  # What is quantised may stay as it is.
         dtype = main_dtype(named_leaves(served).values())
-    total, active = count_parameters(state.model)
-    flops = flops_per_token(state.model, config.data.seq_len)
+    total, active = count_parameters(whole)
+    flops = flops_per_token(whole, config.data.seq_len)
+    frozen = _frozen_base(config, served, mesh)
+    moments = [leaf for leaf in jax.tree.leaves(state.moments) if leaf.ndim]
     training = {
-        "weights": bytes_per_device(state.model),
+        "weights": bytes_per_device((state.model, frozen)),
         "gradients": bytes_per_device(gradients),
-        "moments": 2 * bytes_per_device(gradients),
+        "moments": bytes_per_device(moments),
         "activations": _activation_bytes(config),
     }
     kv = state_values(served)
@@ -200,12 +213,12 @@ def plan(
         "active_share": active / total,
         "expert_share": moe.top_k / moe.num_experts if experts else None,
         "flops_per_token": flops,
-        "training_flops_per_token": 3 * flops,
+        "training_flops_per_token": (2 if config.finetune.is_lora else 3) * flops,
         "training_bytes_per_device": training | {"total": sum(training.values())},
         "traffic_bytes_per_step": _traffic(
             config,
             gradients,
-            bytes_per_device(as_used(state.model, mesh)) - training["weights"],
+            bytes_per_device(as_used((state.model, frozen), mesh)) - training["weights"],
         ),
         "dtype": dtype,
         "weight_bytes": count_bytes(served),

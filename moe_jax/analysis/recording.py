@@ -91,6 +91,7 @@ def record(loaded: Loaded, windows: Iterable[Window], length: int, path: Path) -
         for sequence, experts, gates in recorder.run(windows):
             window = sequence.owner
             losses = -np.array([np.nan, *sequence.prompt_log_probs])
+            losses[1:][~window.is_scored] = np.nan
             columns = window.tokens.astype(np.int32), losses, experts, gates
             first = 1 if window.continues else 0  # The window before has that token.
             writer.add(window.domain, *(column[first:] for column in columns))

@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
     window: np.ndarray  # [N] which window of text each is in
     domain: np.ndarray  # [N] an index into the trace's `domains`
     token: np.ndarray  # [N]
-    loss: np.ndarray  # [N] in nats; NaN for a document's first token, which is not predicted
+    loss: np.ndarray  # [N] in nats; NaN for a document's first token, and outside a chat's answers
     experts: np.ndarray  # [N, L, K] best first, and -1 in a slot that was not used
     gates: np.ndarray  # [N, L, K]
 

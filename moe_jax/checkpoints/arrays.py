@@ -50,6 +50,8 @@ def _cause(error: Exception) -> str:
 
 
 class Checkpoints:
+    has_checksums = True
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
 
@@ -61,12 +63,15 @@ class Checkpoints:
         return max(self.steps(), default=0)
 
     def _is_format_1(self, step: int) -> bool:
-        return (self.folder / str(step) / "model.blocks.0.attention_norm.scale").is_dir()
+        return "model.blocks.0.attention_norm.scale" in self.stored_names(step)
+
+    def stored_names(self, step: int) -> list[str]:
+        return [path.name for path in (self.folder / str(step)).glob("*/")]
 
     def names(self, step: int) -> list[str]:
         """Of the arrays in a checkpoint, as they are called now."""
         parts = _FORMAT_1_NAMES.items() if self._is_format_1(step) else {}.items()
-        stored = (path.name for path in (self.folder / str(step)).iterdir() if path.is_dir())
+        stored = self.stored_names(step)
         return [_renamed(name, ((old, new) for new, old in parts)) for name in stored]
 
     def begin_save(self, step: int, tree: PyTree, keep: int) -> Saving:
@@ -89,7 +94,8 @@ class Checkpoints:
         path = self.folder / str(step)
         try:
             with hosts.together():
-                verify_checksums(path, wanted)
+                if self.has_checksums:
+                    verify_checksums(path, wanted)
             with contextlib.closing(ocp.Checkpointer(_handler())) as reader:
                 found = reader.restore(path, request)
             missing = [name for name in wanted if not isinstance(found.get(name), jax.Array)]
@@ -102,6 +108,16 @@ class Checkpoints:
                 f"cannot read the checkpoint {path}: {_cause(error)}{advice}"
             ) from None
         return with_leaves(like, [found[name] for name in wanted])
+
+    def while_unfinished(self, step: int) -> Path:
+        return self.folder / f"{step}.unfinished"
+
+    def publish(self, step: int, keep: int) -> None:
+        """Gives a whole checkpoint its name, and only then deletes the oldest ones."""
+        self.while_unfinished(step).rename(self.folder / str(step))
+        for old in self.steps()[:-keep]:
+            (self.folder / str(old)).rename(self.folder / f"{old}.deleted")
+        self.remove_unfinished()
 
     def remove_unfinished(self) -> None:
         if not hosts.is_leader():
@@ -123,7 +139,7 @@ class Saving:
         self._checkpoints = checkpoints
         self._step = step
         self._keep = keep
-        self._unfinished = checkpoints.folder / f"{step}.unfinished"
+        self._unfinished = checkpoints.while_unfinished(step)
         with hosts.together():
             checkpoints.remove_unfinished()
         with self._naming_the_cause():
@@ -136,17 +152,10 @@ class Saving:
     def _complete(self, writer: AsyncCheckpointer) -> None:
         with contextlib.closing(writer):
             writer.wait_until_finished()
-        write_checksums(self._unfinished)
+        if self._checkpoints.has_checksums:
+            write_checksums(self._unfinished)
         if jax.process_count() == 1:  # There is no other to wait for.
-            self._publish()
-
-    def _publish(self) -> None:
-        """Gives the folder its name, and only then deletes the oldest ones."""
-        folder = self._checkpoints.folder
-        self._unfinished.rename(folder / str(self._step))
-        for old in self._checkpoints.steps()[: -self._keep]:
-            (folder / str(old)).rename(folder / f"{old}.deleted")
-        self._checkpoints.remove_unfinished()
+            self._checkpoints.publish(self._step, self._keep)
 
     @contextlib.contextmanager
     def _naming_the_cause(self) -> Iterator[None]:
@@ -174,4 +183,4 @@ class Saving:
                 hosts.meet()
                 with hosts.together():
                     if hosts.is_leader():
-                        self._publish()
+                        self._checkpoints.publish(self._step, self._keep)

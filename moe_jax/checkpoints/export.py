@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from jax.typing import DTypeLike
 
+from moe_jax.checkpoints.adapted_step import AdaptedStep
 from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.families import Family
 from moe_jax.checkpoints.hf_config import (
@@ -22,11 +23,12 @@ from moe_jax.checkpoints.loading import (
     require_floats,
     tokenizer_of,
 )
+from moe_jax.checkpoints.peft_adapter import write_adapter
 from moe_jax.checkpoints.stored import choose_family, stored_arrays
 from moe_jax.checkpoints.tables import Parameter, as_stored, tensors_in
 from moe_jax.checkpoints.tensors import INDEX_FILE, WEIGHTS_FILE
 from moe_jax.data import Tokenizer
-from moe_jax.errors import RunError, first_line, import_extra
+from moe_jax.errors import InputError, RunError, first_line, import_extra, require
 from moe_jax.files import check_new_file, is_gguf, new_folder
 from moe_jax.model import Transformer
 from moe_jax.model.changes import require_as_configured
@@ -134,6 +136,14 @@ def _export_gguf(
     return config["model_type"]
 
 
+def _export_adapter(run: Checkpoint, folder: Path) -> str:
+    if not isinstance(run, AdaptedStep):
+        raise InputError(f"{run.name} is no LoRA run, so it has no adapter")
+    write_adapter(run, folder)
+    tokenizer_of(run).export(folder)
+    return str(run.family_name)
+
+
 def export(
     source: Source,
     out: str | Path,
@@ -141,6 +151,7 @@ def export(
     dtype: DTypeLike | None = None,
     step: int | None = None,
     tokenizer: str | None = None,
+    adapter: bool = False,
 ) -> str:
     """Writes a folder for transformers, or a GGUF file for llama.cpp. Returns its `model_type`.
 
@@ -150,7 +161,15 @@ def export(
         dtype: of the weights. By default, the checkpoint's.
         step: which of a run's checkpoints to read. By default, the newest.
         tokenizer: "bytes", a hub name or a folder. By default the checkpoint's own, if it has one.
+        adapter: write a LoRA run's adapters alone, for PEFT. By default they are merged in.
     """
+    if adapter:
+        require(
+            not (is_gguf(out) or dtype or tokenizer),
+            "an adapter is a folder in float32, with the run's own tokenizer",
+        )
+        with new_folder(out) as folder:
+            return _export_adapter(open_checkpoint(source, step), folder)
     if is_gguf(out):
         path = check_new_file(out)
         return _export_gguf(_opened(source, dtype, step), path, dtype, tokenizer)

@@ -8,12 +8,16 @@ import jax
 from jax.typing import DTypeLike
 
 from moe_jax import hub
+from moe_jax.buckets import is_bucket
+from moe_jax.checkpoints.adapted_step import AdaptedStep
+from moe_jax.checkpoints.base_model import BaseModel, files_digest
+from moe_jax.checkpoints.bucket_run import model_copy
 from moe_jax.checkpoints.checkpoint import Checkpoint, InMemory
 from moe_jax.checkpoints.dtypes import dtype_name, held_in, is_low_precision
 from moe_jax.checkpoints.hf_config import read_generation_settings
 from moe_jax.checkpoints.published import Published
 from moe_jax.checkpoints.quantized_folder import QUANTIZED_KEY, QuantizedFolder
-from moe_jax.checkpoints.run_folder import VERSION_KEY
+from moe_jax.checkpoints.run_folder import VERSION_KEY, RunFolder
 from moe_jax.checkpoints.saved_step import SavedStep
 from moe_jax.config import Backend
 from moe_jax.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
@@ -54,16 +58,43 @@ def read_config(source: str | Path) -> tuple[Path, Fields]:
     return folder, read_json(folder / "config.json")
 
 
+def open_base(run: RunFolder, base: BaseModel) -> Checkpoint:
+    """The model that a LoRA run adapts, if it is still what that run began with."""
+    try:
+        checkpoint = _opened(base.name, base.step)
+    except InputError as error:
+        raise InputError(
+            f"the LoRA run {run} needs its base model: {error}. "
+            f"If that has moved, put its new path under base in the run's config.json"
+        ) from None
+    require(
+        files_digest(checkpoint) == base.digest,
+        f"{base.name} has changed since the LoRA run {run} began, "
+        "so the adapters no longer fit it; put back the weights that it had",
+    )
+    return checkpoint
+
+
+def _run_at(folder: Path, step: int | None) -> SavedStep:
+    run = RunFolder(folder)
+    base = run.read().base
+    return AdaptedStep(folder, step, open_base(run, base)) if base else SavedStep(folder, step)
+
+
 def _opened(source: Source, step: int | None) -> Checkpoint:
     checkpoint: Checkpoint
     if isinstance(source, Transformer):
         checkpoint = InMemory(source)
+    elif is_bucket(source):
+        checkpoint = _opened(model_copy(str(source), step), step)
+        checkpoint.name = str(source)
+        return checkpoint
     elif names_gguf(source):
         checkpoint = import_extra("moe_jax.checkpoints.gguf.reading", "hf").Gguf(source)
     else:
         folder, values = read_config(source)
         if VERSION_KEY in values:
-            return SavedStep(folder, step)
+            return _run_at(folder, step)
         kind = QuantizedFolder if QUANTIZED_KEY in values else Published
         checkpoint = kind(source, folder, values)
     require(step is None, f"{checkpoint.name} is no run folder, so it has no steps to choose from")

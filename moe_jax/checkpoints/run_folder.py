@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_jax.checkpoints.arrays import Checkpoints
+from moe_jax.checkpoints.base_model import BaseModel
 from moe_jax.config import Config
 from moe_jax.data.sources import DATA_VERSION
 from moe_jax.errors import Busy, InputError, first_line, require
@@ -79,22 +80,33 @@ class StoredRun(NamedTuple):
     changes: Sequence[str] = ()  # In what its model differs from the one that the config builds.
     began_in_memory: bool = False  # Whether `train` was given a model.
     own_optimizer: bool = False  # Whether `train` was given an optimizer.
+    base: BaseModel | None = None  # Of a LoRA run.
 
     def settings(self) -> str:
         """The config, apart from where its text is kept."""
         fields = flatten(self.config.to_dict())
         settings = [value for name, value in fields.items() if name not in _CORPUS_FIELDS]
-        return repr((settings, self.init_commit))
+        return repr((settings, self.init_commit, self.base and self.base.digest))
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        self.name = str(self.path)
         self.config_file = self.path / "config.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.tokenizer = self.path / "tokenizer"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def upload(self) -> None:
+        """If `path` is a working copy, sends what has changed in it to the run's own place."""
+
+    def refresh(self) -> None:
+        """If `path` is a working copy, fetches what another process has uploaded."""
 
     def read(self) -> StoredRun:
         try:
@@ -105,19 +117,20 @@ class RunFolder:
             if version == RUN_VERSION:
                 config = Config.from_dict(stored["config"])
                 config = with_trained_length(config, stored["trained_length"])
-                return StoredRun(config, *(stored[name] for name in StoredRun._fields[1:]))
+                base = BaseModel(**stored["base"]) if config.finetune.is_lora else None
+                others = {name: stored[name] for name in StoredRun._fields[1:-1]}
+                return StoredRun(config, **others, base=base)
         except FileNotFoundError, NotADirectoryError, KeyError, TypeError:
-            raise InputError(
-                f"{self.path} is not a moe-jax run folder, with its config.json"
-            ) from None
+            raise InputError(f"{self} is not a moe-jax run folder, with its config.json") from None
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {self.config_file}: {first_line(error)}") from None
-        raise InputError(f"{self.path} has run format {version}, which needs a newer moe-jax")
+        raise InputError(f"{self} has run format {version}, which needs a newer moe-jax")
 
     def write(self, run: StoredRun) -> None:
         stored = {
             VERSION_KEY: RUN_VERSION,
             **run._asdict(),
+            "base": run.base and run.base._asdict(),
             "trained_length": run.config.model.trained_length,
             "config": run.config.to_dict(),
         }
@@ -129,12 +142,12 @@ class RunFolder:
 
         A folder that holds anything else is refused, since corpora leave out all of a run's folder.
         """
-        require(not self.path.is_file(), f"{self.path} is a file, not a folder")
+        require(not self.path.is_file(), f"{self} is a file, not a folder")
         others = [name for name in visible_files(self.path) if name != "config.json.partial"]
         if not self.is_run():
             if others:
                 raise InputError(
-                    f"{self.path} is no run folder but has {others[0]}; choose a new or empty one"
+                    f"{self} is no run folder but has {others[0]}; choose a new or empty one"
                 )
             return None
         has_log = self.metrics_file.exists() and self.metrics_file.stat().st_size
@@ -143,7 +156,7 @@ class RunFolder:
         run = self.read()
         require(
             run.corpus_digest != NO_CORPUS,
-            f"{self.path} holds a model and no run; give it as init_from, with another --workdir",
+            f"{self} holds a model and no run; give it as init_from, with another --workdir",
         )
         return run
 
@@ -152,7 +165,7 @@ class RunFolder:
         """Takes the folder for `run`, or refuses and leaves it unchanged."""
 
         def refuse() -> None:
-            raise Busy(f"{self.path} is in use by another training process")
+            raise Busy(f"{self} is in use by another training process")
 
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path / RUN_LOCK, refuse):
@@ -177,16 +190,16 @@ class RunFolder:
         )
         if changes:
             raise InputError(
-                f"the run in {self.path} has {'; '.join(changes)}. "
+                f"the run in {self} has {'; '.join(changes)}. "
                 "Resume with its config, or choose another --workdir"
             )
         if not same_text:
             raise InputError(
-                f"the text at data.path has changed since the run in {self.path} began. "
+                f"the text at data.path has changed since the run in {self} began. "
                 "Put it back, or choose another --workdir"
             )
         if new["steps"] < done:
-            raise InputError(f"the run in {self.path} is at step {done}, so steps cannot be lower")
+            raise InputError(f"the run in {self} is at step {done}, so steps cannot be lower")
         differing = (name for name in old if old[name] != new[name])
         allowed = [f"{name}={new[name]!r} (was {old[name]!r})" for name in differing]
         if allowed and done < new["steps"]:

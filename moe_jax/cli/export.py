@@ -14,11 +14,12 @@ def usage() -> str:
 Writes a folder that transformers loads, or a GGUF file that llama.cpp loads, with the same logits.
 
 {CHECKPOINT_HELP.replace(ANY_DTYPE_HELP, _DTYPE_HELP)}
-  --out           A new or empty folder, or a new file that ends in .gguf."""
+  --out           A new or empty folder, or a new file that ends in .gguf.
+  --adapter       Write a LoRA run's adapters alone, for PEFT. Default: they are merged in."""
 
 
 def main(argv: list[str]) -> int:
-    given = read_flags(argv, CHECKPOINT_FLAGS | {"out": str}, "model", "out")
+    given = read_flags(argv, CHECKPOINT_FLAGS | {"out": str, "adapter": bool}, "model", "out")
     check_new = check_new_file if is_gguf(given["out"]) else check_new_folder
     check_new(given["out"])
 

@@ -4,6 +4,8 @@ Trains a Mixture-of-Experts language model. The same command again resumes the r
 
   --workdir   The run's folder, for its config, checkpoints, metrics.jsonl and TensorBoard events.
   --config    A Python file whose get_config() returns the settings, or a run's config.json.
+  --show_rows Print this many of the first rows, with their loss mask, instead of training.
+  --wandb     Also log the metrics to this project of Weights & Biases.
 
 On many hosts, start one process on each with these flags. A Slurm job step needs none of them.
 
@@ -16,7 +18,9 @@ import logging
 import os
 import re
 import signal
+from contextlib import nullcontext
 
+from moe_jax.buckets import is_bucket
 from moe_jax.cli.config_flags import parse_settings
 from moe_jax.cli.native_output import relay_native_output
 from moe_jax.cli.report import exit_at_once, report
@@ -28,6 +32,7 @@ from moe_jax.schema import Fields, flatten
 
 log = logging.getLogger(__name__)
 
+_OWN_FLAGS = {"workdir": str, "show_rows": int, "wandb": str}
 _CLUSTER_FLAGS = {"coordinator": str, "num_processes": int, "process_id": int}
 
 
@@ -50,11 +55,17 @@ def _check_cluster(coordinator: str | None, count: int | None, index: int | None
 
 
 def main(argv: list[str]) -> int:
-    given, fields = parse_settings(argv, {"workdir": str} | _CLUSTER_FLAGS)
+    given, fields = parse_settings(argv, _OWN_FLAGS | _CLUSTER_FLAGS)
     # A first model or a stored run may change what fits together.
-    stored = local_path(given.get("workdir", "")) / "config.json"
-    if not fields.get("init_from") and not stored.exists():
+    workdir = given.get("workdir", "")
+    may_be_stored = is_bucket(workdir) or (local_path(workdir) / "config.json").exists()
+    if not fields.get("init_from") and not may_be_stored:
         Config.from_dict(fields)
+    if "show_rows" in given:
+        from moe_jax.training.preview import shown_rows  # Slow.
+
+        print(shown_rows(fields, given["show_rows"], given.get("workdir")))
+        return 0
     if not given.get("workdir"):
         raise InputError("--workdir=DIR is required: the folder that the run is kept in")
     cluster = coordinator, count, index = tuple(map(given.get, _CLUSTER_FLAGS))
@@ -62,7 +73,7 @@ def main(argv: list[str]) -> int:
 
     in_slurm_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
     if count == 1 or not (coordinator or in_slurm_step):
-        return _train(fields, given["workdir"])
+        return _train(fields, workdir, given.get("wandb"))
 
     from moe_jax.parallel import hosts
 
@@ -73,7 +84,7 @@ def main(argv: list[str]) -> int:
         hosts.connect(*cluster)
         if not hosts.is_leader():
             logging.getLogger("moe_jax").setLevel(logging.WARNING)
-        return _train(fields, given["workdir"])
+        return _train(fields, workdir, given.get("wandb"))
     except Exception as error:  # Whatever it is, the other processes must not be left waiting.
         is_ours = isinstance(error, InputError | RunError)
         status = report(error if is_ours else RunError(hosts.explain(error)))
@@ -81,13 +92,15 @@ def main(argv: list[str]) -> int:
         exit_at_once(status)
 
 
-def _train(fields: Fields, workdir: str) -> int:
+def _train(fields: Fields, workdir: str, project: str | None) -> int:
     from moe_jax.training.allocator import keep_freed_memory
 
     keep_freed_memory()
     from moe_jax.training import train  # Slow, so only once the flags are known to be good.
+    from moe_jax.training.trackers import weights_and_biases
 
-    result = train(fields, workdir)
+    with weights_and_biases(project, workdir) if project else nullcontext() as on_metrics:
+        result = train(fields, workdir, on_metrics=on_metrics)
     if result.signal:
         name = signal.Signals(result.signal).name
         log.info("Saved step %d after %s. Run the same command to resume", result.step, name)

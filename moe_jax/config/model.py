@@ -60,6 +60,7 @@ class MoEConfig(Section):
     balance_weight: Weight = 0.01
     z_weight: Weight = 0.0
     bias_rate: Weight = 0.0
+    bias_update: Literal["sign", "quantile"] = "sign"
     selection_bias: bool = False
     num_groups: Count = 1
     top_groups: Count = 1
@@ -113,6 +114,12 @@ class MoEConfig(Section):
             self.scored_per_group <= experts // groups,
             f"moe.group_top_k ({self.group_top_k}) is above a group's {experts // groups} experts",
         )
+        if self.bias_update == "quantile":
+            require(
+                0 < self.bias_rate <= 1,
+                "moe.bias_update=quantile needs a moe.bias_rate above 0 and up to 1; try 1",
+            )
+            require(groups == 1, "moe.bias_update=quantile cannot balance moe.num_groups above 1")
 
 
 class Heads(NamedTuple):

@@ -25,6 +25,8 @@ from moe_jax.schema import (
 )
 
 SpecialTokens = Literal["auto", "tokens", "text"]
+Method = Literal["adamw", "muon"]
+AdapterTarget = Literal["attention", "dense", "experts", "routers"]
 
 DERIVED_FIELDS = ("moe.d_model", "model.trained_length")  # A run sets these itself.
 # Each field that names a registered part, and the field that has the part's arguments.
@@ -50,6 +52,7 @@ class DataConfig(Section):
     weights: str = ""
     batch_size: Count = 16
     seq_len: Count = 128
+    document_masks: bool = False
 
     @property
     def domain_weights(self) -> dict[str, float]:
@@ -77,17 +80,19 @@ class DataConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class GroupConfig(Section):
-    """One parameter group's own learning rate and clipping norm. None takes the optimizer's."""
+    """One parameter group's own settings. None takes the optimizer's."""
 
+    method: Method | None = None
     learning_rate: Weight | None = None
     clip_norm: Positive | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Section):
-    """AdamW, for three parameter groups: router, experts and the rest."""
+    """AdamW or Muon, for three parameter groups: router, experts and the rest."""
 
     _prefix = "optimizer."
+    method: Method = "adamw"
     learning_rate: Weight = 4e-3
     clip_norm: Positive = 1.0
     clip_together: bool = False
@@ -95,11 +100,15 @@ class OptimizerConfig(Section):
     experts: GroupConfig = GroupConfig()
     warmup_fraction: Fraction = 0.05
     decay: Literal["cosine", "linear", "constant"] = "cosine"
+    decay_fraction: Fraction = 1.0
     final_rate_fraction: Fraction = 0.1
     b1: Share = 0.9
     b2: Share = 0.95
+    muon_momentum: Share = 0.95
+    muon_steps: Count = 5
     weight_decay: Weight = 0.1
     microbatches: Count = 1
+    balance_over: Literal["microbatch", "batch"] = "microbatch"
     max_skipped_steps: Count = 5
 
     def _check_together(self) -> None:
@@ -114,18 +123,29 @@ class FinetuneConfig(Section):
     """Which parameters are trained. No layers or no experts means all of them."""
 
     _prefix = "finetune."
-    train: Literal["all", "routers", "experts"] = "all"
+    train: Literal["all", "routers", "experts", "lora"] = "all"
     layers: tuple[Index, ...] = ()
     experts: tuple[Index, ...] = ()
+    rank: Count = 16
+    alpha: Positive = 32.0
+    targets: tuple[AdapterTarget, ...] = ("attention", "dense", "experts")
+    base_dtype: Literal["auto", "float32", "bfloat16", "int8", "int4"] = "auto"
+
+    @property
+    def is_lora(self) -> bool:
+        return self.train == "lora"
 
     def _check_together(self) -> None:
+        for name in ("rank", "alpha", "targets", "base_dtype"):
+            is_default = getattr(self, name) == getattr(FinetuneConfig, name)
+            require(is_default or self.is_lora, f"finetune.{name} needs finetune.train=lora")
         require(
             not self.experts or self.train == "experts",
             "finetune.experts needs finetune.train=experts",
         )
         require(
             not self.layers or self.train != "all",
-            "finetune.layers needs finetune.train=routers or experts",
+            "finetune.layers needs finetune.train=routers, experts or lora",
         )
 
 
@@ -182,13 +202,19 @@ class Config(Section):
             moe.top_k > 1
             or not moe.renormalizes
             or moe.estimator != "gates"
-            or tuned.train == "experts",
+            or tuned.train == "experts"
+            or (tuned.is_lora and "routers" not in tuned.targets),
             "moe.normalize_gates with moe.top_k = 1 leaves the router without a gradient; "
             "choose another moe.estimator, such as straight_through",
         )
+        require(
+            all(layer < self.model.num_layers for layer in tuned.layers),
+            f"finetune.layers {tuned.layers} must be below model.num_layers "
+            f"({self.model.num_layers})",
+        )
         layers = set(self.model.moe_layers)
         require(
-            tuned.train == "all" or (layers and set(tuned.layers) <= layers),
+            tuned.train in ("all", "lora") or (layers and set(tuned.layers) <= layers),
             f"finetune.layers {tuned.layers} must be among the MoE layers, {sorted(layers)}",
         )
         require(

@@ -1,7 +1,8 @@
 """From a corpus on disk to batches of tokens."""
 
-from moe_jax.data.batches import Batch, Rows, Windows, read_batch, training_rows
+from moe_jax.data.batches import training_rows
 from moe_jax.data.corpus import Corpus, open_corpus
+from moe_jax.data.rows import Batch, Rows, Windows, read_batch
 from moe_jax.data.tokenizers import Tokenizer, load_tokenizer
 
 __all__ = [

@@ -1,55 +1,45 @@
-"""Cuts tokens into rows and batches. Row n of a run depends on the seed and n alone, so a run
+"""The order of a run's rows. Row n of a run depends on the seed and n alone, so a run
 resumes from its step number and each process can read just its own rows."""
 
 import functools
+import logging
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from moe_jax.config import DataConfig
 from moe_jax.data.corpus import Corpus
 from moe_jax.data.holdout import Domain
+from moe_jax.data.packing import Packed, examples_within
+from moe_jax.data.rows import Batch, CountedRows, Rows, Windows
 from moe_jax.data.sources import DATA_VERSION
 from moe_jax.errors import require
-from moe_jax.trees import Array
 
 if TYPE_CHECKING:
     from grain import MapDataset
 
 
-class Batch(NamedTuple):
-    """B rows, or one without that axis."""
-
-    tokens: Array  # [B, S + 1] int32. Position i predicts position i + 1.
-    lengths: Array  # [B] int32: how many of a row's S predictions are real.
+log = logging.getLogger(__name__)
 
 
-class Rows(Protocol):
-    def __getitem__(self, number: int, /) -> Batch: ...
+def rows_of(corpus: Corpus, spans: Sequence[tuple[int, int]], data: DataConfig) -> CountedRows:
+    """For those spans of the corpus's tokens."""
+    if corpus.has_conversations:
+        return Packed(corpus, spans, data.seq_len)
+    separator = corpus.separator if data.document_masks else None
+    return Windows(corpus.tokens, spans, data.seq_len, separator)
 
 
-class Windows:
-    """The rows that predict each token of some spans once. A span's last row is padded."""
-
-    def __init__(self, tokens: np.ndarray, spans: Sequence[tuple[int, int]], seq_len: int) -> None:
-        self._tokens = tokens
-        self._spans = spans
-        self._seq_len = seq_len
-        counts = [-(-max(0, end - start - 1) // seq_len) for start, end in spans]
-        self._firsts = np.cumsum([0, *counts])
-
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
-
-    def __getitem__(self, index: int) -> Batch:
-        span = int(np.searchsorted(self._firsts, index, side="right")) - 1
-        start, end = self._spans[span]
-        start += (index - self._firsts[span]) * self._seq_len
-        real = self._tokens[start : min(end, start + self._seq_len + 1)]
-        row = np.zeros(self._seq_len + 1, np.int32)
-        row[: len(real)] = real
-        return Batch(row, np.array(len(real) - 1, np.int32))
+def _report_too_long(corpus: Corpus, seq_len: int) -> None:
+    lengths = np.diff(examples_within(corpus, [(0, len(corpus.tokens))])) - 1
+    if too_long := np.count_nonzero(lengths > seq_len):
+        log.warning(
+            "Left out %s of %s conversations, which are longer than data.seq_len (%d). "
+            "The longest needs %d",
+            *(f"{too_long:,}", f"{len(lengths):,}", seq_len, lengths.max()),
+        )
 
 
 def _shares(corpus: Corpus, weights: Mapping[str, float]) -> dict[Domain, float]:
@@ -83,21 +73,22 @@ def _epoch_seed(seed: int, epoch: int, version: int) -> int:
     return hashed | 2**31  # Above the seed of any first epoch.
 
 
-def training_rows(
-    corpus: Corpus,
-    seq_len: int,
-    seed: int,
-    weights: Mapping[str, float] | None = None,
-    version: int = DATA_VERSION,
-) -> Rows:
+def training_rows(corpus: Corpus, data: DataConfig, seed: int, version: int = DATA_VERSION) -> Rows:
     """Training rows without end, in a new order each epoch.
 
-    With `weights`, each domain has epochs of its own, and gives rows in proportion to its weight.
+    With `data.weights`, each domain has epochs of its own, and gives rows in proportion to those.
     """
     import grain  # Slow, and only training needs it.
 
-    def endless(domains: Iterable[Domain]) -> MapDataset:
-        windows = Windows(corpus.tokens, [(d.start, d.boundary) for d in domains], seq_len)
+    def endless(domains: Sequence[Domain]) -> MapDataset:
+        windows = rows_of(corpus, [(d.start, d.boundary) for d in domains], data)
+        require(
+            len(windows),
+            f"every conversation in {domains[0].name} is longer than data.seq_len ({data.seq_len})",
+        )
+        if corpus.has_conversations and not weights:
+            steps = len(windows) / data.batch_size
+            log.info("Packed into %s rows, so an epoch is %.1f steps", f"{len(windows):,}", steps)
 
         def row(number: int) -> Batch:
             epoch, place = divmod(number, len(windows))
@@ -108,11 +99,10 @@ def training_rows(
 
         return grain.MapDataset.range(sys.maxsize).map(row)
 
+    weights = data.domain_weights
+    if corpus.has_conversations:
+        _report_too_long(corpus, data.seq_len)
     if not weights:
         return endless(corpus.domains)
     shares = _shares(corpus, weights)
     return grain.MapDataset.mix([endless([domain]) for domain in shares], list(shares.values()))
-
-
-def read_batch(rows: Iterable[Batch]) -> Batch:
-    return Batch(*map(np.stack, zip(*rows, strict=True)))

@@ -12,6 +12,8 @@ from moe_jax.errors import require
 from moe_jax.files import Json
 from moe_jax.trees import PyTree
 
+MAX_MESSAGES = 10_000
+
 _TOOL_INSTRUCTIONS = """\
 You can call these functions:
 {functions}
@@ -38,6 +40,36 @@ class Chat(NamedTuple):
             return change(value) if isinstance(value, str) else value
 
         return Chat(*map(changed, self))
+
+
+def template_message(
+    role: str,
+    content: str,
+    *,
+    name: str,
+    tool_calls: list[Json],
+    tool_call_id: str,
+    reasoning: str,
+) -> Json:
+    """A message as templates get it, in serving and in training alike."""
+    optional = {
+        "name": name,
+        "tool_calls": tool_calls,
+        "tool_call_id": tool_call_id,
+        "reasoning_content": reasoning,
+    }
+    message = {"role": role.replace("developer", "system"), "content": content}
+    return message | {key: value for key, value in optional.items() if value}
+
+
+def called_function(call_id: str, name: str, arguments: Json | str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def template_tool(name: str, description: str, parameters: Json | None) -> Json:
+    parameters = {"type": "object", "properties": {}} if parameters is None else parameters
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def _with_short_ids(message: Json, length: int) -> Json:

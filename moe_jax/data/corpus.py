@@ -17,6 +17,7 @@ import numpy as np
 
 from moe_jax.config import DataConfig, SpecialTokens
 from moe_jax.data import holdout
+from moe_jax.data.chat_corpus import CHAT_TOKEN, with_first_seen, write_conversations
 from moe_jax.data.holdout import Domain, Piece
 from moe_jax.data.sources import DATA_VERSION, Source, find_source
 from moe_jax.data.special_tokens import SpecialTokenRule
@@ -38,6 +39,14 @@ class Corpus(NamedTuple):
     tokens: np.ndarray  # Memory-mapped. Each document ends with the tokenizer's separator.
     domains: list[Domain]
     digest: str  # Of the tokens and their split, so equal text gives equal digests anywhere.
+    separator: int | None = None
+    # Only for conversations, which are examples that follow one another:
+    has_loss: np.ndarray | None = None  # For each token, whether predicting it counts.
+    bounds: np.ndarray | None = None  # Where each example starts, and then where the last ends.
+
+    @property
+    def has_conversations(self) -> bool:
+        return self.bounds is not None
 
 
 def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -163,6 +172,9 @@ def _write_tokens(
 def _tokenise(
     source: Source, tokenizer: Tokenizer, config: DataConfig, path: Path, version: int
 ) -> dict:
+    source, has_conversations = with_first_seen(source)
+    if has_conversations:
+        return write_conversations(source, tokenizer, config.validation_fraction, path)
     with replacing(path) as file:
         if version == 1:  # These runs held out a share of the tokens, not of the text.
             domains = _write_split(file, path.parent, source, tokenizer, config.validation_fraction)
@@ -198,7 +210,7 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, version: int = DATA_VE
         source.name, tokenizer.fingerprint, config.validation_fraction, settings, version
     )
     folder = cache_root() / "tokens" / name
-    stamp = name_for(CACHE_VERSION, source.stamp)
+    stamp = name_for(CACHE_VERSION, source.stamp, tokenizer.template_fingerprint)
     with deriving(folder, "the token cache"):
         index = _read_index(folder, stamp)
         if index is None:
@@ -206,5 +218,10 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, version: int = DATA_VE
             index = _tokenise(source, tokenizer, config, folder / "tokens.bin", version)
             with replacing(folder / "index.json") as file:
                 file.write(json.dumps({"stamp": stamp, **index}).encode())
-        tokens = np.memmap(folder / "tokens.bin", _token_dtype(tokenizer), "r")
-    return Corpus(tokens, [Domain(*domain) for domain in index["domains"]], index["digest"])
+        dtype = CHAT_TOKEN if index.get("chat") else _token_dtype(tokenizer)
+        stored = np.memmap(folder / "tokens.bin", dtype, "r")
+    domains = [Domain(*domain) for domain in index["domains"]]
+    if not index.get("chat"):
+        return Corpus(stored, domains, index["digest"], tokenizer.separator)
+    bounds = np.append(np.flatnonzero(stored["is_first"]), len(stored))
+    return Corpus(stored["token"], domains, index["digest"], None, stored["has_loss"], bounds)

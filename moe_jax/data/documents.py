@@ -32,16 +32,3 @@ def as_document(text: object, where: object) -> Document:
     except UnicodeEncodeError:
         raise InputError(f"{where} holds half of a \\u surrogate pair") from None
     return pieces_of(io.StringIO(text)) if len(text) > PIECE_CHARS else [text]
-
-
-def find_field(names: Iterable[str], wanted: str, where: object) -> str:
-    """The field called `wanted`, in any letter case."""
-    names = list(names)
-    matches = [wanted] if wanted in names else [n for n in names if n.lower() == wanted.lower()]
-    if len(matches) != 1:
-        shown = [name[:40] for name in names[:10]]
-        raise InputError(
-            f"{where} has no field {wanted!r} (data.text_field); it has {shown}. "
-            "Name another field, or leave the file out with data.exclude"
-        )
-    return matches[0]

@@ -13,8 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from moe_jax.data.conversations import Conversation
 from moe_jax.data.documents import PIECE_CHARS, Document, pieces_of
+from moe_jax.data.records import Entry
 from moe_jax.data.tokenizers import ByteTokenizer
+from moe_jax.errors import InputError
 
 _SHARE_TOLERANCE = 4  # How many times off the held-out share may be, to keep documents whole.
 _SEARCH_TOKENS = 1 << 22
@@ -37,8 +40,13 @@ class Piece(NamedTuple):
     is_last: bool
 
 
-def _pieces(documents: Iterable[Document], holds_out: Callable[[str], bool]) -> Iterator[Piece]:
+def _pieces(documents: Iterable[Entry], holds_out: Callable[[str], bool]) -> Iterator[Piece]:
     for document in documents:
+        if isinstance(document, Conversation):
+            raise InputError(
+                f"{document.where} is a conversation, in a corpus that began as plain text; "
+                "leave the files of one kind out with data.exclude"
+            )
         pieces = iter(document)
         text = next(pieces, "")
         held_out = holds_out(text)
@@ -50,12 +58,12 @@ def _pieces(documents: Iterable[Document], holds_out: Callable[[str], bool]) -> 
             is_first = False
 
 
-def split_by_hash(documents: Iterable[Document], fraction: float) -> Iterator[Piece]:
+def split_by_hash(documents: Iterable[Entry], fraction: float) -> Iterator[Piece]:
     """A hash of its text holds a document out, and so its copies too."""
     return _pieces(documents, lambda text: zlib.crc32(text.encode()) < fraction * 2**32)
 
 
-def on_one_side(documents: Iterable[Document], held_out: bool) -> Iterator[Piece]:
+def on_one_side(documents: Iterable[Entry], held_out: bool) -> Iterator[Piece]:
     return _pieces(documents, lambda _: held_out)
 
 

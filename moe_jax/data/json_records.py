@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from moe_jax.data.documents import PIECE_CHARS, Document, as_document, find_field
+from moe_jax.data.documents import PIECE_CHARS, as_document
+from moe_jax.data.records import Entry, as_entry
 from moe_jax.errors import InputError, require
 
 MAX_RECORD_CHARS = 1 << 28  # A record is parsed whole.
 
 _DECODER = json.JSONDecoder(strict=False)
 _NOT_SPACE = re.compile(r"\S")
+_MESSAGES = re.compile(r'"(messages|conversations?)"\s*:\s*\[\s*\{\s*"(role|from|content|value)"')
 
 
 def _parse(line: str) -> dict | None:
@@ -24,13 +26,7 @@ def _parse(line: str) -> dict | None:
     return record if isinstance(record, dict) else None
 
 
-def _document(record: dict, field: str, where: str) -> Document:
-    return as_document(
-        record[field if field in record else find_field(record, field, where)], where
-    )
-
-
-def read_lines(file: TextIO, path: Path, field: str) -> Iterator[Document]:
+def read_lines(file: TextIO, path: Path, field: str) -> Iterator[Entry]:
     for number in itertools.count(1):
         line = file.readline(MAX_RECORD_CHARS)
         where = f"{path} line {number}"
@@ -45,7 +41,7 @@ def read_lines(file: TextIO, path: Path, field: str) -> Iterator[Document]:
             raise InputError(
                 f"{where} is not a JSON object; write one on each line, or one array of them"
             )
-        yield _document(record, field, where)
+        yield as_entry(record, field, where)
 
 
 class _Scanner:
@@ -87,7 +83,7 @@ class _Scanner:
                     raise InputError(f"{where} is not valid JSON") from None
 
 
-def read_array(file: TextIO, path: Path, field: str) -> Iterator[Document]:
+def read_array(file: TextIO, path: Path, field: str) -> Iterator[Entry]:
     """Each item is an object, or the text itself."""
     scanner = _Scanner(file)
     scanner.take("[")
@@ -99,7 +95,7 @@ def read_array(file: TextIO, path: Path, field: str) -> Iterator[Document]:
         if scanner.take("]"):  # A trailing comma can mean nothing else.
             break
         item = scanner.value(where)
-        yield _document(item, field, where) if isinstance(item, dict) else as_document(item, where)
+        yield as_entry(item, field, where) if isinstance(item, dict) else as_document(item, where)
     require(scanner.take(""), f"{path} goes on after its array; write one object on each line")
 
 
@@ -112,7 +108,7 @@ def is_lines(start: str, field: str) -> bool:
     """Whether a `.json` file that starts so is JSON Lines, as Spark writes them."""
     first, _, rest = start.lstrip().partition("\n")
     if len(first) >= PIECE_CHARS:  # Too long to parse here, so go by its start.
-        return first.startswith("{") and f'"{field}"' in first
+        return first.startswith("{") and (f'"{field}"' in first or bool(_MESSAGES.search(first)))
     record = _parse(first)
     return record is not None and (field in record or bool(rest.strip()))
 
@@ -120,7 +116,7 @@ def is_lines(start: str, field: str) -> bool:
 def is_one_record(start: str, field: str) -> bool:
     """Whether a whole file is one object on one line, with the field in any letter case."""
     record = _parse(start) if "\n" not in start.strip() else None
-    return field.lower() in map(str.lower, record or ())
+    return field.lower() in map(str.lower, record or ()) or bool(record and _MESSAGES.search(start))
 
 
 def has_records_within(start: str, field: str) -> bool:

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from moe_jax.data import json_records
-from moe_jax.data.documents import Document, as_document, find_field, pieces_of
+from moe_jax.data.documents import pieces_of
+from moe_jax.data.records import Entry, arrow_entry, fields_to_read
 from moe_jax.data.tables import read_table
 from moe_jax.errors import InputError, first_line, require
 
@@ -26,7 +27,7 @@ _CODECS = {
     ".xz": None,
 }
 
-_Reader = Callable[[TextIO, Path, str], Iterator[Document]]
+_Reader = Callable[[TextIO, Path, str], Iterator[Entry]]
 
 
 def format_suffix(path: PurePath) -> str:
@@ -68,21 +69,22 @@ def _start_of(path: Path) -> str:
     return next(_text_pieces(path), "")
 
 
-def _records(reader: _Reader, path: Path, field: str) -> Iterator[Document]:
+def _records(reader: _Reader, path: Path, field: str) -> Iterator[Entry]:
     with _reading(path), _open_text(path) as file:
         yield from reader(file, path, field)
 
 
-def _parquet(path: Path, field: str) -> Iterator[Document]:
+def _parquet(path: Path, field: str) -> Iterator[Entry]:
     # With a buffer size, Arrow reads a page at a time rather than a whole row group.
     with _reading(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        column = find_field(file.schema_arrow.names, field, path)
-        for rows in file.iter_batches(256, columns=[column], use_threads=False):
-            for text in rows.column(0).to_pylist():
-                yield as_document(text, path)
+        columns = fields_to_read(file.schema_arrow.names, field, path)
+        batches = file.iter_batches(256, columns=columns, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield arrow_entry(row, field, f"{path} row {number}")
 
 
-def read_documents_v1(path: Path, field: str, alone: bool) -> Iterable[Document]:
+def read_documents_v1(path: Path, field: str, alone: bool) -> Iterable[Entry]:
     """As runs of data version 1 read a file. To them, tables and JSON arrays are plain text."""
     suffix = format_suffix(path)
     if suffix == ".parquet":
@@ -94,8 +96,9 @@ def read_documents_v1(path: Path, field: str, alone: bool) -> Iterable[Document]
     return [_text_pieces(path)]
 
 
-def read_documents(path: Path, field: str, alone: bool) -> Iterable[Document]:
-    """A text file is one document. In the other formats, each record's `field` is one.
+def read_documents(path: Path, field: str, alone: bool) -> Iterable[Entry]:
+    """A text file is one document. In the other formats, each record's `field` is one, or else the
+    record is a conversation.
 
     A `.json` file that holds no records is source text, unless it is the corpus `alone`.
     """

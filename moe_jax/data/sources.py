@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import fnmatch
 import functools
 import hashlib
@@ -14,9 +15,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Literal, NamedTuple
 
+from moe_jax.buckets import is_bucket, local_copy
 from moe_jax.config import DataConfig
-from moe_jax.data.documents import Document, as_document, find_field
+from moe_jax.data.conversations import Conversation
 from moe_jax.data.readers import read_documents, read_documents_v1
+from moe_jax.data.records import Entry, arrow_entry, fields_to_read
 from moe_jax.data.splits import Split, find_splits, without_split
 from moe_jax.derived import stamps
 from moe_jax.errors import InputError, first_line, import_extra, require
@@ -44,8 +47,8 @@ _NOT_LIBRARY = ("test", "tests", "idle_test", "site-packages", "dist-packages", 
 class Source(NamedTuple):
     name: str  # Which corpus this is, wherever it was named from.
     stamp: object  # A cheap value that changes when its text does.
-    domains: dict[str, Iterable[Document]]  # Read lazily, and once.
-    validation: dict[str, Iterable[Document]]  # By domain, the validation splits.
+    domains: dict[str, Iterable[Entry]]  # Read lazily, and once.
+    validation: dict[str, Iterable[Entry]]  # By domain, the validation splits.
 
 
 def _printable(name: str) -> str:
@@ -88,9 +91,7 @@ def _walk(root: Path, exclude: tuple[str, ...], must_match: bool) -> Iterator[Pa
         raise InputError(f"data.exclude {min(unused)!r} matches no name or path within {root}")
 
 
-def _documents(
-    files: list[Path], field: str, version: int, alone: bool = False
-) -> Iterator[Document]:
+def _documents(files: list[Path], field: str, version: int, alone: bool = False) -> Iterator[Entry]:
     read = read_documents_v1 if version == 1 else read_documents
     for file in files:
         yield from read(file, field, alone)
@@ -129,6 +130,15 @@ def _log_splits(splits: dict[PurePath, Split], purpose: Purpose) -> None:
             log.info("  %s: %s%s", split.name.lower(), ", ".join(names[:3]), more)
 
 
+def _first_piece(entry: Entry) -> tuple[str, Entry]:
+    """What it is known by, and all of it again."""
+    if isinstance(entry, Conversation):
+        return entry.text, entry
+    pieces = iter(entry)
+    first = next(pieces, "")
+    return first, itertools.chain([first], pieces)
+
+
 def _digest(first_piece: str) -> bytes:
     return hashlib.blake2b(first_piece.encode(), digest_size=12).digest()
 
@@ -138,21 +148,20 @@ def _digests(files: list[Path], field: str) -> set[bytes]:
     for file in files:
         with contextlib.suppress(InputError):  # A test split may have other fields.
             documents = read_documents(file, field, alone=False)
-            digests.update(_digest(next(iter(document), "")) for document in documents)
+            digests.update(_digest(_first_piece(document)[0]) for document in documents)
     return digests
 
 
 def _without_copies(
-    documents: Iterable[Document], held_out: Callable[[], set[bytes]]
-) -> Iterator[Document]:
+    documents: Iterable[Entry], held_out: Callable[[], set[bytes]]
+) -> Iterator[Entry]:
     """Leaves out those that a held-out split has too. A long one is known by its first piece."""
     copies = 0
-    for pieces in map(iter, documents):
-        first = next(pieces, "")
+    for first, document in map(_first_piece, documents):
         if first and _digest(first) in held_out():
             copies += 1
         else:
-            yield itertools.chain([first], pieces)
+            yield document
     if copies:
         log.info("Left out %s documents that a held-out split has too", f"{copies:,}")
 
@@ -182,7 +191,7 @@ def _folder(root: Path, config: DataConfig, purpose: Purpose, version: int) -> S
         f"every file in {root} is named like a held-out split; data.splits=false uses them",
     )
 
-    def read(groups: dict[str, list[Path]]) -> dict[str, Iterable[Document]]:
+    def read(groups: dict[str, list[Path]]) -> dict[str, Iterable[Entry]]:
         return {name: _documents(own, config.text_field, version) for name, own in groups.items()}
 
     domains = read(used)
@@ -200,7 +209,7 @@ def _standard_library(config: DataConfig) -> Source:
     # The build's settings are no code to learn from, and they name this machine's paths.
     exclude = (*_NOT_LIBRARY, "config-*", "_sysconfigdata*", *config.exclude)
     files = [file for file in _walk(root, exclude, must_match=False) if file.suffix == ".py"]
-    domains: dict[str, Iterable[Document]] = {
+    domains: dict[str, Iterable[Entry]] = {
         "code": _documents(files, "", DATA_VERSION),
         "prose": ([topics[name]] for name in sorted(topics)),
     }
@@ -222,9 +231,9 @@ def _hugging_face(config: DataConfig) -> Source:
             dataset = datasets.load_dataset(name, subset or None, split=split or "train")
     except Exception as error:  # The hub, the network and each file format raise their own kinds.
         raise InputError(f"cannot load the dataset {config.path}: {first_line(error)}") from None
-    column = find_field(dataset.column_names, config.text_field, config.path)
-    batches = dataset.select_columns(column).iter(256)
-    documents = (as_document(text, config.path) for batch in batches for text in batch[column])
+    columns = fields_to_read(dataset.column_names, config.text_field, config.path)
+    rows = enumerate(dataset.select_columns(columns), 1)
+    documents = (arrow_entry(row, config.text_field, f"{config.path} row {n}") for n, row in rows)
     return Source(config.path, dataset._fingerprint, {Path(name).name: documents}, {})
 
 
@@ -241,6 +250,8 @@ def find_source(
         return _standard_library(config)
     if config.path.startswith("hf:"):
         return _hugging_face(config)
+    if is_bucket(config.path):
+        config = dataclasses.replace(config, path=str(local_copy(config.path)))
     path = Path(os.path.abspath(local_path(config.path)))
     try:
         if _is_saved_dataset(path):

@@ -1,4 +1,4 @@
-"""The documents in a column of a CSV or TSV file."""
+"""The records of a CSV or TSV file."""
 
 import csv
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from moe_jax.data.documents import Document, as_document, find_field
+from moe_jax.data.records import Entry, as_entry, fields_to_read
 from moe_jax.errors import InputError, require
 
 MAX_CELL_CHARS = 1 << 28
@@ -52,7 +52,7 @@ def _swallows_rows(text: str, separator: str, columns: int) -> bool:
     )
 
 
-def read_table(file: TextIO, path: Path, field: str) -> Iterator[Document]:
+def read_table(file: TextIO, path: Path, field: str) -> Iterator[Entry]:
     lines = iter(lambda: file.readline(MAX_CELL_CHARS), "")
     # Spreadsheets may put empty rows, or a line such as `sep=;`, above the header.
     lines = itertools.dropwhile(re.compile(rf"(sep=.)?[\s{_SEPARATORS}]*").fullmatch, lines)
@@ -65,10 +65,13 @@ def read_table(file: TextIO, path: Path, field: str) -> Iterator[Document]:
     try:
         names = [name.strip() for name in next(rows)]
         number = 1
-        name = find_field(names, field, path)
-        if names.count(name) > 1:
-            raise InputError(f"{path} has more than one column {name!r}")
-        column = names.index(name)
+        wanted = fields_to_read(dict.fromkeys(names), field, path)
+        is_text = wanted[0].lower() == field.lower()
+        columns = {name: names.index(name) for name in (wanted[:1] if is_text else wanted)}
+        for name in columns:
+            require(names.count(name) == 1, f"{path} has more than one column {name!r}")
+        column = max(columns.values())
+        name = names[column]
         named = max(index for index, name in enumerate(names) if name) + 1
         for number, row in enumerate(rows, 2):
             if not "".join(row).strip() or row == names:  # Joined files repeat their header.
@@ -86,7 +89,7 @@ def read_table(file: TextIO, path: Path, field: str) -> Iterator[Document]:
                 not _swallows_rows(row[column], separator, named),
                 f"{where} opens a double quote that seems to take in the next rows; {_QUOTING}",
             )
-            yield as_document(row[column], path)
+            yield as_entry({name: row[own] for name, own in columns.items()}, field, where)
     except csv.Error as error:
         cause = str(error).replace("\t", r"\t")
         raise InputError(f"{path} row {number + 1}: {cause}; {_QUOTING}") from None

@@ -44,6 +44,10 @@ class Tokenizer(Protocol):
     def chat_template(self) -> ChatTemplate | None:
         """Its renderer starts at the first use."""
 
+    @property
+    def template_fingerprint(self) -> str:
+        """Changes when the chat template does."""
+
     def encode(self, texts: Sequence[str], special_tokens: bool = False) -> list[np.ndarray]:
         """Adds no BOS. A special token that is spelled out stays text, unless `special_tokens`."""
 
@@ -55,6 +59,15 @@ class Tokenizer(Protocol):
 
     def encode_chat(self, chat: Chat, limit: int | None = None) -> list[int]:
         """A conversation, up to where the assistant's answer begins. `limit` is as for a prompt."""
+
+    def render_chat(self, chat: Chat) -> str:
+        """The first half of `encode_chat`. All of its texts pass through `as_plain_text`."""
+
+    def encode_rendered(self, text: str, limit: int | None = None) -> list[int]:
+        """The second half."""
+
+    def as_plain_text(self, text: str) -> str:
+        """Marks any special tokens that it spells out, so `encode_rendered` keeps them as text."""
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without special tokens. Half of a character reads as U+FFFD."""
@@ -107,6 +120,7 @@ class ByteTokenizer:
     separator = 255
     fingerprint = "bytes"
     chat_template = None
+    template_fingerprint = ""
     special_pattern = _NEVER
 
     def __init__(self) -> None:
@@ -122,6 +136,14 @@ class ByteTokenizer:
 
     def encode_chat(self, chat: Chat, limit: int | None = None) -> list[int]:
         raise InputError(_NO_TEMPLATE)
+
+    def render_chat(self, chat: Chat) -> str:
+        raise InputError(_NO_TEMPLATE)
+
+    encode_rendered = encode_prompt
+
+    def as_plain_text(self, text: str) -> str:
+        return text
 
     def definition(self) -> str:
         raise InputError("a model that reads bytes has no tokenizer.json, which a grammar needs")
@@ -211,6 +233,7 @@ class HuggingFaceTokenizer:
         added = inner.added_tokens_decoder.items()
         self.special_names = {token: entry.content for token, entry in added if entry.special}
         self._any_special = re.compile(f"({_any_of(self.special_names.values())})")
+        self._mark = secrets.token_hex(8)
         unknown = {inner.unk_token} - {inner.eos_token, inner.bos_token}  # Granite's is its EOS.
         self.special_pattern = _any_of(set(self.special_names.values()) - unknown)
         self.special_ids = {key: getattr(inner, key) for key in ("bos_token_id", "pad_token_id")}
@@ -231,6 +254,10 @@ class HuggingFaceTokenizer:
         if not sources.get("default"):
             return None
         return ChatTemplate(sources, self._inner.special_tokens_map)
+
+    @property
+    def template_fingerprint(self) -> str:
+        return hashlib.sha256(repr(self._inner.chat_template).encode()).hexdigest()
 
     def definition(self) -> str:
         require(self._inner.is_fast, "the tokenizer has no tokenizer.json, which a grammar needs")
@@ -269,18 +296,22 @@ class HuggingFaceTokenizer:
         return tokens if tokens[:1] == self.bos else self.bos + tokens
 
     def encode_chat(self, chat: Chat, limit: int | None = None) -> list[int]:
-        if not self.chat_template:
-            raise InputError(_NO_TEMPLATE)
+        return self.encode_rendered(self.render_chat(chat), limit)
+
+    def as_plain_text(self, text: str) -> str:
         # A message that spelled out special tokens could pose as another speaker. So a mark
         # breaks them up while the template's own are found.
-        mark = secrets.token_hex(8)
-        marked = functools.cache(mark.join)
+        marked = functools.cache(self._mark.join)
+        return self._any_special.sub(lambda found: marked(found[0]), _check_text(text))
 
-        def broken(text: str) -> str:
-            return self._any_special.sub(lambda found: marked(found[0]), _check_text(text))
-
+    def render_chat(self, chat: Chat) -> str:
+        if not self.chat_template:
+            raise InputError(_NO_TEMPLATE)
         form = self.chat_template.format(bool(chat.tools))
-        text = self.chat_template.render(*adapted(chat.with_texts(broken), form))
+        return self.chat_template.render(*adapted(chat.with_texts(self.as_plain_text), form))
+
+    def encode_rendered(self, text: str, limit: int | None = None) -> list[int]:
+        mark = self._mark
         if mark not in text:
             return self._encode_one(text, special_tokens=True, limit=limit)
         tokens: list[int] = []

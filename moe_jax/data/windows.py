@@ -13,7 +13,9 @@ from typing import NamedTuple, TypedDict, Unpack
 import numpy as np
 
 from moe_jax.config import DataConfig, SpecialTokens
-from moe_jax.data.documents import Document
+from moe_jax.data.conversations import Conversation
+from moe_jax.data.examples import examples_of
+from moe_jax.data.records import Entry
 from moe_jax.data.sources import Purpose, find_source
 from moe_jax.data.special_tokens import SpecialTokenRule
 from moe_jax.data.tokenizers import Tokenizer
@@ -52,12 +54,20 @@ class Window(NamedTuple):
     tokens: np.ndarray
     continues: bool  # Whether its first token is only there to predict the second.
     weight: float = 1  # How many of its domain's tokens each of its own stands for.
+    has_loss: np.ndarray | None = None  # Of a conversation: for each token, whether it is scored.
+
+    @property
+    def is_scored(self) -> np.ndarray:
+        """For each token but the first."""
+        count = len(self.tokens)
+        return np.ones(count - 1, bool) if self.has_loss is None else self.has_loss[1:count]
 
 
 class _Piece(NamedTuple):
     text: str
     means_special_tokens: bool
     is_first: bool  # Of its document.
+    conversation: Conversation | None = None  # If it is one. Its text then only gives its size.
 
 
 class _Stretch(NamedTuple):
@@ -74,13 +84,45 @@ def _priority(number: int) -> float:
     return (0.5 + number * _GOLDEN_RATIO) % 1
 
 
-def _pieces(documents: Iterable[Document], rule: SpecialTokenRule) -> Iterator[_Piece]:
+def _pieces(documents: Iterable[Entry], rule: SpecialTokenRule) -> Iterator[_Piece]:
     for document in documents:
+        if isinstance(document, Conversation):
+            yield _Piece(document.text, False, True, document)
+            continue
         for number, text in enumerate(document):
             yield _Piece(text, rule.means_tokens(text, number == 0), number == 0)
 
 
+def _whole_conversations(
+    domain: str, conversations: Iterable[Conversation], tokenizer: Tokenizer, length: int
+) -> Iterator[Window]:
+    too_long = []
+    for conversation in conversations:
+        for tokens, has_loss in examples_of(conversation, tokenizer):
+            if len(tokens) - 1 > length:
+                too_long.append(len(tokens) - 1)
+            else:
+                yield Window(domain, tokens, False, has_loss=has_loss)
+    if too_long:
+        log.warning(
+            "Left out %d conversations of %s, which are longer than seq_len (%d). "
+            "The longest needs %d",
+            *(len(too_long), domain, length, max(too_long)),
+        )
+
+
 def _cut(
+    domain: str, pieces: Iterable[_Piece], tokenizer: Tokenizer, length: int
+) -> Iterator[Window]:
+    for is_text, own in itertools.groupby(pieces, lambda piece: piece.conversation is None):
+        if is_text:
+            yield from _cut_text(domain, own, tokenizer, length)
+        else:
+            conversations = (piece.conversation for piece in own if piece.conversation)
+            yield from _whole_conversations(domain, conversations, tokenizer, length)
+
+
+def _cut_text(
     domain: str, pieces: Iterable[_Piece], tokenizer: Tokenizer, length: int
 ) -> Iterator[Window]:
     """A window begins with BOS if the tokenizer has one, or else with the last token predicted."""
@@ -202,8 +244,10 @@ def _sample(
         name, windows = turns.popleft()
         turn_end = max(0, left - length)
         for number, window in windows:
-            taken[name][number] = window._replace(tokens=window.tokens[: left + 1])
-            left -= len(taken[name][number].tokens) - 1
+            if window.has_loss is None:  # A conversation that is cut might have no answer left.
+                window = window._replace(tokens=window.tokens[: left + 1])
+            taken[name][number] = window
+            left = max(0, left - (len(window.tokens) - 1))
             if left <= turn_end:
                 turns.append((name, windows))
                 break
@@ -252,7 +296,7 @@ def read_windows(
     else:
         windows = (w for name, own in domains.items() for w in _cut(name, own, tokenizer, length))
     first = list(itertools.islice(windows, 1))
-    require(first, f"{source.name} holds no text of two tokens or more")
+    require(first, f"{source.name} holds no text of two tokens or more, nor an answer that fits")
     return itertools.chain(first, windows)
 
 
@@ -262,6 +306,9 @@ def resample(
     """A smaller sample of a sample, in windows that may be shorter."""
     domains = collections.defaultdict(list)
     for window in windows:
+        if window.has_loss is not None:  # An answer needs all of its prompt.
+            domains[window.domain].append(window)
+            continue
         for start in range(0, len(window.tokens) - 1, length):
             tokens = window.tokens[start : start + length + 1].copy()
             tokens[: len(tokenizer.bos)] = tokenizer.bos

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax.experts import xla
-from moe_jax.experts.forms import Expert, gate_curve, is_fully_fused
-from moe_jax.experts.params import Inputs
+from moe_jax.experts.forms import OUTPUT, Expert, gate_curve, is_fully_fused
+from moe_jax.experts.low_rank import LowRank
+from moe_jax.experts.params import ExpertParams, Inputs
+from moe_jax.kernels.cpu import adapted, simd
 from moe_jax.kernels.cpu import experts as kernel
-from moe_jax.kernels.cpu import simd
 from moe_jax.trees import PyTree
 
 
@@ -42,3 +43,39 @@ def backward(rows: int, inputs: Inputs, experts: jax.Array, saved: PyTree, dy: j
     )
     d_params = params.tree_unflatten(params.form, d_weights).astype(params.matrix_dtype)
     return Inputs(d_params, dx.astype(x.dtype), d_gates)
+
+
+def _adapted_forward(
+    base: ExpertParams,
+    adapters: dict[str, LowRank],
+    x: jax.Array,
+    experts: jax.Array,
+    gates: jax.Array,
+) -> tuple[jax.Array, tuple]:
+    layer = adapted.Layer(
+        weights=tuple(base),
+        factors=tuple((adapters[name].a, adapters[name].b) for name in base.form.matrices),
+        scale=jnp.float32([adapters[OUTPUT].scale]),
+        curve=curve_of(base.form),
+    )
+    y, saved = adapted.forward(layer, x, experts, gates)
+    return y, (base, adapters, layer, x, experts, gates, saved)
+
+
+def _adapted_backward(kept: tuple, dy: jax.Array) -> tuple:
+    base, adapters, layer, x, experts, gates, saved = kept
+    d_factors, dx, d_gates = adapted.backward(layer, x, experts, gates, saved, dy)
+    d_adapters = {
+        name: LowRank(*own, adapters[name].scale)
+        for name, own in zip(base.form.matrices, d_factors, strict=True)
+    }
+    return None, d_adapters, dx, None, d_gates
+
+
+@jax.custom_vjp
+def apply_adapted(*arguments: PyTree) -> jax.Array:
+    """Takes frozen experts of any format, their adapters, and float32 tokens, experts and gates."""
+    return _adapted_forward(*arguments)[0]
+
+
+apply_adapted.defvjp(_adapted_forward, _adapted_backward)

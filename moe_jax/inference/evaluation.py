@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import math
 import time
@@ -104,10 +105,10 @@ def summarise(sequences: Iterable[Sequence]) -> Evaluation:
     longest = 0
     for sequence in sequences:
         window = sequence.owner
-        count = len(sequence.prompt_log_probs)
-        loss = -math.fsum(sequence.prompt_log_probs)
+        count = np.count_nonzero(window.is_scored)
+        loss = -math.fsum(itertools.compress(sequence.prompt_log_probs, window.is_scored))
         totals[window.domain] += window.weight * loss, window.weight * count, count
-        longest = max(longest, count)
+        longest = max(longest, len(sequence.prompt_log_probs))
 
     def score(total: np.ndarray) -> Score:
         weighted_loss, weighted_count, count = total.tolist()

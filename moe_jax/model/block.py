@@ -1,5 +1,7 @@
 """One layer of the model."""
 
+import inspect
+from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
 import jax
@@ -25,6 +27,19 @@ class BlockOutput(NamedTuple):
     x: jax.Array
     state: State | None
     routing: Routing | None
+
+
+def packing(module: Callable[..., object], positions: jax.Array | None) -> dict[str, jax.Array]:
+    """The argument that keeps packed documents apart. Without any, a module need not take it."""
+    if positions is None:
+        return {}
+    parameters = inspect.signature(type(module).__call__).parameters
+    takes_any = any(own.kind == own.VAR_KEYWORD for own in parameters.values())
+    require(
+        takes_any or "positions" in parameters,
+        f"{type(module).__name__}.__call__ must take `positions`, to keep packed documents apart",
+    )
+    return {"positions": positions}
 
 
 class Block(nnx.Module):
@@ -55,12 +70,15 @@ class Block(nnx.Module):
         return split_by_token(x + self.residual_scale * y.astype(x.dtype))
 
     def mix(
-        self, x: jax.Array, past: tuple[State, Places] | None = None
+        self,
+        x: jax.Array,
+        past: tuple[State, Places] | None = None,
+        positions: jax.Array | None = None,
     ) -> tuple[jax.Array, State | None]:
         """The block's first half."""
         inputs = self.mixer_norm(x)
         if past is None:
-            y = self.mixer(inputs)
+            y = self.mixer(inputs, **packing(self.mixer, positions))
             state = None
         else:
             y, state = self.mixer.extend(inputs, past[0], past[1].for_state(self.mixer.state_spec))
@@ -75,11 +93,12 @@ class Block(nnx.Module):
         x: jax.Array,
         past: tuple[State, Places] | None = None,
         placement: Placement | None = None,
+        positions: jax.Array | None = None,
         **options: Unpack[RoutingOptions],
     ) -> BlockOutput:
         """Takes whole sequences [B, S, D], or with a `past` the tokens [1, T, D] of one step."""
         block = gathered(self)
-        x, state = block.mix(x, past)
+        x, state = block.mix(x, past, positions) if positions is not None else block.mix(x, past)
         inputs = block.ffn_norm(x)
         if not isinstance(block.ffn, MoE):
             return BlockOutput(block._finish(x, block.ffn(inputs)), state, None)

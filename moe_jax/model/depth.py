@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from moe_jax.config import ModelConfig
-from moe_jax.model.block import Block, BlockOutput
+from moe_jax.model.block import Block, BlockOutput, packing
 from moe_jax.model.moe import RoutingOptions
 from moe_jax.parameters import ParamInfo, map_parameters
-from moe_jax.routing import KEEP_ROUTING, Routing
+from moe_jax.routing import KEEP_ROUTING, Controls, Routing
 from moe_jax.routing.record import stack_layers
 from moe_jax.trees import shapes_of
 
@@ -51,29 +51,52 @@ def _repeats(blocks: list[Block]) -> Iterator[_Repeat]:
         first = best.end
 
 
+class BlockInputs(NamedTuple):
+    """What the blocks get beside the residual stream.
+
+    Attributes:
+        options: for every router.
+        by_layer: further controls, whose arrays have the MoE layers on a first axis.
+        positions: [B, S] if rows pack several documents, each token's position within its own.
+    """
+
+    options: RoutingOptions
+    by_layer: Controls | None = None
+    positions: jax.Array | None = None
+
+    def options_of(self, config: ModelConfig, layer: ArrayLike) -> RoutingOptions:
+        key = self.options.get("key")
+        options = self.options | {"key": None if key is None else jax.random.fold_in(key, layer)}
+        if self.by_layer is None or not config.moe_layers:
+            return options
+        number = jnp.sum(jnp.array(config.moe_layers) < layer)
+        arrays = self.by_layer._asdict().items()
+        own = {name: jnp.asarray(array)[number] for name, array in arrays if array is not None}
+        return options | {"controls": (options.get("controls") or Controls())._replace(**own)}
+
+
 def run_blocks(
     config: ModelConfig,
-    options: RoutingOptions,
+    inputs: BlockInputs,
     x: jax.Array,
     blocks: list[Block],
     first: ArrayLike = 0,
 ) -> Result:
     """`first` is the number of the first of these layers."""
-    key = options.get("key")
     records = []
     for offset, block in enumerate(blocks):
         run: Callable[..., BlockOutput] = type(block).__call__
         if config.remat:
             run = jax.checkpoint(run, policy=KEEP_ROUTING)
-        layer_key = None if key is None else jax.random.fold_in(key, first + offset)
-        x, _, routing = run(block, x, **options | {"key": layer_key})
+        options = inputs.options_of(config, first + offset)
+        x, _, routing = run(block, x, **packing(block, inputs.positions), **options)
         if routing is not None:
             records.append(routing)
     return x, stack_layers(records) if records else None
 
 
 def scan_blocks(
-    config: ModelConfig, options: RoutingOptions, x: jax.Array, blocks: list[Block]
+    config: ModelConfig, inputs: BlockInputs, x: jax.Array, blocks: list[Block]
 ) -> Result:
     """As `run_blocks`, with a loop over layers that are alike. For that it stacks their weights,
     which makes a copy of them in the dtype that they compute in."""
@@ -81,7 +104,7 @@ def scan_blocks(
     def as_computed(weight: jax.Array, info: ParamInfo) -> jax.Array:
         return weight.astype(config.dtype) if info.allows_low_precision else weight
 
-    run = functools.partial(run_blocks, config, options)
+    run = functools.partial(run_blocks, config, inputs)
     parts = []
     for repeat in _repeats(blocks):
         firsts = range(repeat.first, repeat.end, repeat.length)

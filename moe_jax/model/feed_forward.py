@@ -8,7 +8,9 @@ from flax import nnx
 
 from moe_jax.experts import Expert, ExpertParams
 from moe_jax.experts.forms import OUTPUT, bias_name
+from moe_jax.experts.low_rank import LowRank
 from moe_jax.experts.provider import Provider, Spread
+from moe_jax.model.adapted import Adapted, without_adapter
 from moe_jax.model.layers import add_bias, linear, random_param, zero_param
 from moe_jax.parameters import Role
 from moe_jax.trees import Leaf
@@ -81,9 +83,14 @@ class Experts(_Weights):
     @property
     def params(self) -> ExpertParams:
         names = (*self.form.matrices, *self.form.biases)
-        return ExpertParams(
-            *(getattr(self, name).get_raw_value() for name in names), form=self.form
-        )
+        weights = (without_adapter(getattr(self, name)) for name in names)
+        return ExpertParams(*(weight.get_raw_value() for weight in weights), form=self.form)
+
+    @property
+    def adapters(self) -> dict[str, LowRank]:
+        """By name, what LoRA adds to the matrices of `params`."""
+        matrices = {name: getattr(self, name) for name in self.form.matrices}
+        return {name: own.low_rank for name, own in matrices.items() if isinstance(own, Adapted)}
 
     def set_params(self, params: ExpertParams) -> None:
         for name, array in params.arrays.items():

@@ -1,22 +1,14 @@
 """The dense building blocks. A weight is [out, in], as in published checkpoints."""
 
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.kernels.backends import uses_cpu_inference_kernels, uses_hopper_quantized
-from moe_jax.kernels.products import einsum
-from moe_jax.parameters import Axis, ParamInfo, Role
-from moe_jax.quantization import Quantized, Weight, is_quantized
-from moe_jax.quantization.layout import PANEL
-
-_FEW_ROWS = 64  # Up to here a product is bound by memory, which XLA's CPU product reads slowly.
-
-Arrays = tuple[jax.Array, ...]
-Weights = tuple[Weight, ...]
+from moe_jax.kernels.dense import Arrays, frozen_product, products, products_by_head
+from moe_jax.model.adapted import Adapted, without_adapter
+from moe_jax.parameters import Axis, ParamInfo, Role, is_frozen
 
 
 def random_param(
@@ -36,51 +28,20 @@ def zero_param(shape: tuple[int, ...], role: Role, axes: tuple[Axis, ...]) -> nn
     return nnx.Param(jnp.zeros(shape, jnp.float32), info=ParamInfo(role, axes))
 
 
-def _products_in_xla(rows: jax.Array, weights: Weights) -> Arrays:
-    return tuple(einsum("ti,oi->to", rows, weight) for weight in weights)
-
-
-@jax.custom_jvp
-def _products_on_cpu(rows: jax.Array, weights: Weights) -> Arrays:
-    from moe_jax.kernels.cpu.linear import products  # Numba is slow to import.
-
-    return products(rows, weights)
-
-
-@jax.custom_jvp
-def _products_on_hopper(rows: jax.Array, weights: tuple[Quantized, ...]) -> Arrays:
-    from moe_jax.kernels.gpu.quantized import dense_product  # Pallas is slow to import.
-
-    return tuple(dense_product(rows, weight) for weight in weights)
-
-
-_products_on_cpu.defjvp(functools.partial(jax.jvp, _products_in_xla))
-_products_on_hopper.defjvp(functools.partial(jax.jvp, _products_in_xla))
-
-
-def _gains_on_cpu(rows: jax.Array, weight: Weight, backend: str) -> bool:
-    """XLA would first widen all of a narrow weight."""
-    size = 1 if is_quantized(weight) else weight.itemsize
-    gains = size < 4 or (size == 4 and len(rows) <= _FEW_ROWS)
-    return gains and uses_cpu_inference_kernels(backend, rows.dtype)
-
-
-def _gains_on_hopper(rows: jax.Array, weight: Weight, backend: str) -> bool:
-    """For several tokens, XLA would first write out a weight that has scales by group."""
-    gains = len(rows) > 1 and is_quantized(weight) and weight.dtype.block is not None
-    return gains and uses_hopper_quantized(backend, rows.dtype, weight)
+def _product_in_fine_tuning(
+    rows: jax.Array, weight: nnx.Param | Adapted, backend: str
+) -> jax.Array:
+    y = frozen_product(rows, without_adapter(weight)[...], backend)
+    return y + weight.low_rank.product(rows) if isinstance(weight, Adapted) else y
 
 
 def wide_linear(x: jax.Array, *weights: nnx.Param, backend: str) -> Arrays:
     """x [..., in] times each of the weights, in at least float32."""
     rows = x.reshape(-1, x.shape[-1])
-    arrays = tuple(weight[...] for weight in weights)
-    if len(rows) and len(arrays) <= 3 and all(_gains_on_cpu(rows, own, backend) for own in arrays):
-        results = _products_on_cpu(rows, arrays)
-    elif all(_gains_on_hopper(rows, own, backend) for own in arrays):
-        results = _products_on_hopper(rows, arrays)
+    if all(is_frozen(without_adapter(weight)) for weight in weights):
+        results = tuple(_product_in_fine_tuning(rows, weight, backend) for weight in weights)
     else:
-        results = _products_in_xla(rows, arrays)
+        results = products(rows, tuple(weight[...] for weight in weights), backend)
     return tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in results)
 
 
@@ -91,17 +52,7 @@ def linear(x: jax.Array, *weights: nnx.Param, backend: str) -> Arrays:
 
 def linear_by_head(x: jax.Array, weight: nnx.Param, backend: str) -> jax.Array:
     """x [T, H, in], each head times its own rows of a weight [H · out, in]. It is for inference."""
-    by_head = x.swapaxes(0, 1)
-    array = weight[...]
-    if len(array) % (PANEL * len(by_head)) == 0 and _gains_on_cpu(by_head[0], array, backend):
-        from moe_jax.kernels.cpu.linear import products_by_head  # Numba is slow to import.
-
-        y = products_by_head(by_head, array)
-    else:
-        y = einsum(
-            "hti,hoi->hto", by_head, array.astype(x.dtype).reshape(len(by_head), -1, x.shape[2])
-        )
-    return y.swapaxes(0, 1).astype(x.dtype)
+    return products_by_head(x.swapaxes(0, 1), weight[...], backend).swapaxes(0, 1).astype(x.dtype)
 
 
 def scale_param(width: int) -> nnx.Param:

@@ -15,6 +15,7 @@ from moe_jax.experts.forms import expert_form
 from moe_jax.experts.params import ExpertParams
 from moe_jax.experts.placement import Placement
 from moe_jax.experts.provider import Provider, apply_provided, is_for_inference
+from moe_jax.model.adapted_experts import apply_adapted
 from moe_jax.model.feed_forward import Experts, FeedForward
 from moe_jax.model.layers import RMSNorm, linear, normalised, random_param, scale_param, scaled
 from moe_jax.model.router import make_router
@@ -131,6 +132,8 @@ class MoE(nnx.Module):
         if placement is not None:
             y, computed = placement.apply(weights, rows, experts, gates, config.backend)
             routing = routing._replace(computed=computed)
+        elif adapters := self.experts.adapters:
+            y = apply_adapted(self.experts.params, adapters, rows, experts, gates, config.backend)
         elif is_for_inference(weights):
             y, _ = apply_provided(weights, rows, experts, gates, config.backend)
         else:
@@ -149,6 +152,14 @@ class MoE(nnx.Module):
             y *= jax.nn.sigmoid(linear(x, self.shared_gate, backend=self.config.backend)[0])
         return jnp.where(is_real[..., None], y, 0)
 
-    def update_bias(self, load: jax.Array) -> None:
-        """Takes one step of loss-free balancing, if it is on, from a training step's load [E]."""
+    def update_bias(self, load: jax.Array, even_bias: jax.Array | None = None) -> None:
+        """Takes one step of loss-free balancing, if it is on, from a training step's load [E].
+
+        Quantile balancing also needs the `even_bias` of that step's routing record.
+        """
         self.router.update_bias(load)
+        bias = self.router.bias
+        if bias is not None and self.config.bias_update == "quantile":
+            if even_bias is None:
+                raise ValueError("quantile balancing needs update_bias(load, routing.even_bias)")
+            bias[...] += self.config.bias_rate * (even_bias - bias[...])

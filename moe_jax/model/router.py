@@ -142,7 +142,7 @@ class Router(nnx.Module):
         This is the only method that may change the router's state, which is its `nnx.Variable`s.
         They are saved with the model. By default it moves the selection bias, if there is one.
         """
-        if self.bias is not None:
+        if self.bias is not None and self.config.bias_update == "sign":
             self.bias[...] = update_bias(self.bias[...], load, self.config.bias_rate)
 
     def __call__(

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from moe_jax.config import ModelConfig, MoEConfig
 from moe_jax.errors import require
 from moe_jax.experts.rows import as_bits
-from moe_jax.model.depth import run_blocks
+from moe_jax.model.depth import BlockInputs, run_blocks
 from moe_jax.model.layers import RMSNorm, random_param, wide_linear
 from moe_jax.model.moe import MoE, RoutingOptions
 from moe_jax.model.specs import LayerSpec, layer_specs
@@ -42,6 +42,17 @@ def _check_tokens(tokens: Array, vocab_size: int) -> None:
             raise ValueError(
                 f"tokens must be in [0, {vocab_size}), got {values.min()} to {values.max()}"
             )
+
+
+def _check_replay(experts: Array, tokens: Array, layers: int, moe: MoEConfig) -> None:
+    shape = (*tokens.shape, layers, moe.top_k)
+    if experts.shape != shape or not jnp.issubdtype(experts.dtype, jnp.signedinteger):
+        raise ValueError(
+            f"replay must be integers [B, S, MoE layers, k], {shape}; "
+            f"got {experts.dtype} {experts.shape}"
+        )
+    if isinstance(experts, np.ndarray) and np.any((experts < -1) | (experts >= moe.num_experts)):
+        raise ValueError(f"replay must hold -1 or experts below {moe.num_experts}")
 
 
 class Transformer(nnx.Module):
@@ -103,6 +114,8 @@ class Transformer(nnx.Module):
         step: ArrayLike = 0,
         noise: ArrayLike | None = None,
         controls: Controls | None = None,
+        positions: ArrayLike | None = None,
+        replay: ArrayLike | None = None,
     ) -> Output:
         """Returns the `logits`, and the `routing` record of all MoE layers.
 
@@ -113,6 +126,11 @@ class Transformer(nnx.Module):
             step: the training step, by which router noise decays.
             noise: overrides the scheduled scale of that noise. Its learned factor still applies.
             controls: limits on every layer's routing.
+            positions: [B, S] for rows that pack several documents: each token's position within
+                its own, from 0. No attention or recurrent state then crosses between them.
+            replay: [B, S, MoE layers, k] the experts that each token gets, as a trace or a server
+                has recorded them. Their gates are computed anew. Where all k are -1, the router
+                chooses.
         """
         ids = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
         _check_tokens(ids, self.config.vocab_size)
@@ -120,14 +138,22 @@ class Transformer(nnx.Module):
         if lengths is not None:
             mask = jnp.arange(ids.shape[1])[None] < jnp.asarray(lengths)[:, None]
         options = RoutingOptions(mask=mask, key=key, step=step, noise=noise, controls=controls)
+        inputs = BlockInputs(options)
+        if positions is not None:
+            inputs = inputs._replace(positions=jnp.broadcast_to(jnp.asarray(positions), ids.shape))
+        if replay is not None:
+            experts = replay if isinstance(replay, jax.Array) else np.asarray(replay)
+            _check_replay(experts, ids, len(self.moe_layers), self.moe)
+            by_layer = jnp.moveaxis(jnp.asarray(experts, jnp.int32), 2, 0)
+            inputs = inputs._replace(by_layer=Controls(replayed=by_layer))
         rows = jax.typeof(ids).sharding.spec[0]
         records = routing_specs(PartitionSpec(None, rows)) if self.moe_layers else None
         specs = Output._make((PartitionSpec(rows), records))
-        return with_auto_axes(Transformer._forward, specs)(self, ids.astype(np.int32), options)
+        return with_auto_axes(Transformer._forward, specs)(self, ids.astype(np.int32), inputs)
 
     @jax.jit
-    def _forward(self, tokens: jax.Array, options: RoutingOptions) -> Output:
-        x, routing = run_blocks(self.config, options, self.embed(tokens), list(self.blocks))
+    def _forward(self, tokens: jax.Array, inputs: BlockInputs) -> Output:
+        x, routing = run_blocks(self.config, inputs, self.embed(tokens), list(self.blocks))
         return Output(self.unembed(x), routing)
 
     def embed(self, tokens: jax.Array) -> jax.Array:

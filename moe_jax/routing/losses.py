@@ -8,6 +8,7 @@ from moe_jax.config import MoEConfig
 from moe_jax.registry import register_balance_loss
 from moe_jax.routing.measures import load_share
 from moe_jax.routing.record import Decision, Routing, masked_mean
+from moe_jax.routing.selection import kth_largest
 
 
 def std_mean_loss(load: jax.Array, probs: jax.Array) -> jax.Array:
@@ -53,6 +54,20 @@ def auxiliary_loss(routing: Routing, config: MoEConfig) -> jax.Array:
     """What to add to the task's loss: the weighted router losses, averaged over layers."""
     weighted = config.balance_weight * routing.balance_loss + config.z_weight * routing.z_loss
     return jnp.mean(sum(routing.losses.values(), weighted))
+
+
+def even_bias(scores: jax.Array, bias: jax.Array, mask: jax.Array, top_k: int) -> jax.Array:
+    """Quantile balancing: the selection bias [E] that gives each expert k / E of these tokens.
+
+    A token takes an expert whose score [..., E] plus its bias is above α, the token's (k+1)-th best
+    such sum. So an expert's bias is the k / E quantile of α - score over the real tokens, centred.
+    """
+    experts = scores.shape[-1]
+    biased = scores + jnp.broadcast_to(bias, scores.shape)
+    threshold = kth_largest(biased, min(top_k + 1, experts))
+    shortfalls = jnp.where(mask[..., None], threshold[..., None] - scores, jnp.nan)
+    quantiles = jnp.nanquantile(shortfalls.reshape(-1, experts), top_k / experts, axis=0)
+    return jnp.where(mask.any(), quantiles - quantiles.mean(), bias)
 
 
 def update_bias(bias: jax.Array, load: jax.Array, rate: float) -> jax.Array:

@@ -20,12 +20,18 @@ class Controls(NamedTuple):
         top_k: integers that broadcast to [...]. Each token keeps only that many of its K slots.
         forced: integers that broadcast to [...]. That expert takes the first slot. -1 forces none.
         tenant: an embedding that broadcasts to [..., D], and is added to the router's input alone.
+        replayed: integers [..., K], the experts that each token gets in place of the router's
+            choice. Their gates are computed anew. The router chooses where all K are -1.
+        batch_load: [E] the load of a whole batch, of which these tokens are a part. The balance
+            loss then takes that for the load.
     """
 
     allowed: jax.Array | None = None
     top_k: jax.Array | None = None
     forced: jax.Array | None = None
     tenant: jax.Array | None = None
+    replayed: jax.Array | None = None
+    batch_load: jax.Array | None = None
 
 
 def masked_mean(values: jax.Array, mask: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
@@ -43,6 +49,8 @@ class Decision:
         slot_gates: [..., S, K] the gates of those slots.
         mask: [..., S] False for padding.
         overflow: how many experts were wanted beyond the K slots of their tokens.
+        batch_load: [E] if given, it stands for these tokens' own `load`.
+        even_bias: [E] under quantile balancing, the selection bias that would even their load.
     """
 
     logits: jax.Array
@@ -51,6 +59,8 @@ class Decision:
     slot_gates: jax.Array
     mask: jax.Array
     overflow: jax.Array
+    batch_load: jax.Array | None = None
+    even_bias: jax.Array | None = None
 
     @property
     def chosen(self) -> jax.Array:
@@ -65,6 +75,8 @@ class Decision:
     @property
     def load(self) -> jax.Array:
         """[E] how many tokens each expert got."""
+        if self.batch_load is not None:
+            return self.batch_load
         return self.chosen.sum(tuple(range(self.mask.ndim)), dtype=jnp.int32)
 
     def mean(self, values: jax.Array) -> jax.Array:
@@ -102,6 +114,7 @@ class Routing(NamedTuple):
         metrics: by name, the router's own metrics.
         inputs: [..., D] what the router and the experts saw. Only the engine records these.
         computed: which experts' weights really computed, if stand-ins or a rollout could change it.
+        even_bias: [E] in training with quantile balancing, the bias that would even this load.
     """
 
     experts: jax.Array
@@ -114,6 +127,7 @@ class Routing(NamedTuple):
     metrics: dict[str, jax.Array]
     inputs: jax.Array | None = None
     computed: Computed | None = None
+    even_bias: jax.Array | None = None
 
 
 def stack_layers(records: list[Routing], join: Callable[..., jax.Array] = jnp.stack) -> Routing:

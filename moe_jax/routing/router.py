@@ -1,5 +1,6 @@
 """From tokens to experts and gates: noisy top-k (Shazeer et al., arXiv:1701.06538)."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from moe_jax.errors import require
 from moe_jax.registry import BALANCE_LOSSES
 from moe_jax.routing import losses
 from moe_jax.routing.record import Controls, Decision, Routing
-from moe_jax.routing.selection import apply_capacity, limit_groups, one_hot, top_experts
+from moe_jax.routing.selection import apply_capacity, is_chosen, limit_groups, one_hot, top_experts
 
 _BARRED_LOGIT = -1e9
 
@@ -121,6 +122,9 @@ def _fill_slots(config: MoEConfig, preference: jax.Array, controls: Controls) ->
         forced = one_hot(jnp.broadcast_to(controls.forced, tokens), config.num_experts)
         preference = jnp.where(forced, jnp.inf, preference)
     experts = top_experts(preference, config.top_k)
+    if controls.replayed is not None:
+        is_replayed = jnp.any(controls.replayed >= 0, axis=-1, keepdims=True)
+        experts = jnp.where(is_replayed, controls.replayed, experts)
     if controls.top_k is not None:
         slot = jnp.broadcast_to(jnp.arange(config.top_k), experts.shape)
         limit = jnp.broadcast_to(controls.top_k, tokens)[..., None]
@@ -173,11 +177,16 @@ def _own_choice(
     if shape != (*mask.shape, config.num_experts):
         raise ValueError(f"choose must return a gate for each expert, [..., E]; got {shape}")
     gates = gates.astype(jnp.float32)
-    if controls.forced is not None:  # If the router gave it no gate, it gets the token's mean one.
-        is_forced = one_hot(jnp.broadcast_to(controls.forced, mask.shape), config.num_experts)
+    imposed = []
+    if controls.forced is not None:
+        imposed.append(jnp.broadcast_to(controls.forced, mask.shape)[..., None])
+    if controls.replayed is not None:
+        imposed.append(controls.replayed)
+    if imposed:  # One that the router gave no gate gets the token's mean one.
+        is_imposed = is_chosen(jnp.concatenate(imposed, -1), config.num_experts)
         count = jnp.sum(gates != 0, axis=-1, keepdims=True)
         mean = jnp.where(count > 0, gates.sum(-1, keepdims=True) / jnp.maximum(count, 1), 1)
-        gates = jnp.where(is_forced & (gates == 0), mean, gates)
+        gates = jnp.where(is_imposed & (gates == 0), mean, gates)
     preference = _barred(jnp.where(gates != 0, jnp.abs(gates), -jnp.inf), controls)
     experts = _fill_slots(config, preference, controls)
     wanted = jnp.sum(preference != -jnp.inf, axis=-1, dtype=jnp.int32)
@@ -238,7 +247,12 @@ def decide(
         experts, gates, overflow = _own_choice(config, every_gate, mask, controls)
     experts = jnp.where(mask[..., None], experts, -1)
     gates = jnp.where(experts >= 0, gates, 0)
-    return Decision(clean, _probabilities(config, clean), experts, gates, mask, overflow)
+    even_bias = None
+    if key is not None and rules.bias is not None and config.bias_update == "quantile":
+        scores = jnp.exp(_log_scores(config, stop_gradient(logits)))
+        even_bias = losses.even_bias(scores, rules.bias, mask, config.top_k)
+    probs = _probabilities(config, clean)
+    return Decision(clean, probs, experts, gates, mask, overflow, controls.batch_load, even_bias)
 
 
 def to_record(
@@ -246,7 +260,7 @@ def to_record(
 ) -> Routing:
     """The second half of `route`: capacity, the load and the losses that every router has."""
     experts = decision.experts
-    load = decision.load
+    load = dataclasses.replace(decision, batch_load=None).load
     if training and config.capacity_factor:
         # The margin keeps a product such as 1.1 · 10 from rounding up to 12.
         even_share = load.sum() * (config.capacity_factor * (1 - 1e-6) / config.num_experts)
@@ -263,6 +277,7 @@ def to_record(
         z_loss=losses.z_loss(decision.logits, decision.mask),
         losses={},
         metrics={},
+        even_bias=decision.even_bias,
     )
 
 

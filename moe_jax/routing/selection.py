@@ -61,6 +61,11 @@ def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     return jnp.concatenate(best, -1), jnp.concatenate(indices, -1).astype(jnp.int32)
 
 
+def kth_largest(values: jax.Array, k: int) -> jax.Array:
+    """Along the last axis."""
+    return _top_k(values, k)[0][..., -1]
+
+
 def top_experts(preference: jax.Array, k: int) -> jax.Array:
     """The k best of [..., E], the lower index first among equals. -1 in place of any at -inf."""
     values, experts = _top_k(preference, k)

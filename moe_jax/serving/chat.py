@@ -10,7 +10,7 @@ import pydantic
 from pydantic import Field
 
 from moe_jax.data import Tokenizer
-from moe_jax.data.chat import Chat
+from moe_jax.data.chat import MAX_MESSAGES, Chat, called_function, template_message, template_tool
 from moe_jax.files import Json
 from moe_jax.inference.answer_grammar import AnswerShape
 from moe_jax.inference.programs import MAX_TOP_LOGPROBS
@@ -27,7 +27,6 @@ from moe_jax.serving.protocol import (
 )
 from moe_jax.serving.writers import ChoicesWriter, Delta, Head, Writer, finite, new_id
 
-MAX_MESSAGES = 10_000  # And parts of one message.
 MAX_TOOLS = 256
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
@@ -76,14 +75,18 @@ class _Message(Lenient):
     def for_template(self) -> Json:
         parts = self.content
         content = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
-        optional = {
-            "name": self.name,
-            "tool_calls": [call.model_dump() for call in self.tool_calls],
-            "tool_call_id": self.tool_call_id,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-        }
-        message = {"role": self.role.replace("developer", "system"), "content": content}
-        return message | {key: value for key, value in optional.items() if value}
+        calls = [
+            called_function(call.id, call.function.name, call.function.arguments)
+            for call in self.tool_calls
+        ]
+        return template_message(
+            self.role,
+            content,
+            name=self.name,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+            reasoning=self.reasoning_content or self.reasoning,
+        )
 
 
 class FunctionDefinition(Lenient):
@@ -171,7 +174,7 @@ class ChatRequest(Request):
     @functools.cached_property
     def prompts(self) -> list[Chat]:
         tools = [
-            {"type": "function", "function": tool.function.model_dump(exclude={"strict"})}
+            template_tool(**tool.function.model_dump(exclude={"strict"}))
             for tool in self.tools
             if self.tool_choice != "none"  # A model that is shown tools would write calls as text.
         ]

@@ -11,6 +11,8 @@ from pathlib import Path
 import jax
 import optax
 
+from moe_jax.checkpoints.adapted_step import as_base
+from moe_jax.checkpoints.bucket_run import open_run
 from moe_jax.checkpoints.dtypes import held_in
 from moe_jax.checkpoints.hf_config import write_generation_settings
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun
@@ -18,7 +20,6 @@ from moe_jax.config import Config
 from moe_jax.data import Corpus, open_corpus, training_rows
 from moe_jax.errors import Diverged, InputError, RunError, require
 from moe_jax.experts.forms import expert_form, is_fully_fused
-from moe_jax.files import local_path
 from moe_jax.kernels.backends import check_device, choose_backend
 from moe_jax.model import Router, Transformer, count_parameters
 from moe_jax.model.causality import trains_causally
@@ -28,7 +29,8 @@ from moe_jax.parallel.mesh import check_mesh, make_mesh
 from moe_jax.registry import ROUTERS
 from moe_jax.schema import Value
 from moe_jax.training.knobs import MOE_KNOB_FIELDS
-from moe_jax.training.metrics import NON_CAUSAL_LOSS, MetricsLog
+from moe_jax.training.lora import with_base
+from moe_jax.training.metrics import NON_CAUSAL_LOSS, MetricsLog, OnMetrics
 from moe_jax.training.program import OwnParts, Program
 from moe_jax.training.start import Start, settle
 from moe_jax.training.step import TrainState
@@ -45,19 +47,22 @@ def train(
     *,
     model: Transformer | None = None,
     optimizer: optax.GradientTransformation | None = None,
+    on_metrics: OnMetrics | None = None,
 ) -> Result:
     """Trains in `workdir` up to `steps`, from its newest checkpoint if it has one.
 
     Args:
         settings: a `Config`, or fields by dotted name. On resuming, a field that is not given keeps
             the run's own value.
-        workdir: the run's folder.
+        workdir: the run's folder, which may be in a bucket, as in `gs://BUCKET/PATH`.
         model: a model in memory to start from, which is left as it is. If you have replaced some of
             its modules by hand, give it again to resume.
         optimizer: any Optax optimizer, in place of the config's AdamW with its schedule and its
             clipping. Give it again to resume.
+        on_metrics: is called with each logged step's number and its metrics as a flat dict, as
+            for a tracker. With many hosts, only the first calls it.
     """
-    folder = RunFolder(local_path(workdir))
+    folder = open_run(workdir)
     own_optimizer = optimizer is not None
     with hosts.together():
         start = settle(settings, folder, model, own_optimizer)
@@ -66,17 +71,18 @@ def train(
         backend = choose_backend(config.moe.backend, config.model.dtype)
         check_device(backend)
         corpus = open_corpus(config.data, start.tokenizer, start.data_version)
-        weights = config.data.domain_weights
-        rows = training_rows(corpus, config.data.seq_len, config.seed, weights, start.data_version)
+        rows = training_rows(corpus, config.data, config.seed, start.data_version)
         mesh = make_mesh(*config.mesh.shape)
         like = None
         if model and start.changes:
             names = (field.removeprefix("moe.") for field in MOE_KNOB_FIELDS)
             knobs = {name: getattr(config.moe, name) for name in names}
             like = held_in(with_moe_settings(shapes_of(model), **knobs), "float32")
-        program = Program(config, mesh, OwnParts(like, optimizer))
+        program = Program(config, mesh, OwnParts(like, optimizer), start.source)
         program.check_memory()
-        is_causal = trains_causally(program.shapes.model)
+        shapes = with_base(program.shapes.model, program.base)
+        is_causal = trains_causally(shapes)
+        base = as_base(start.source) if start.source and config.finetune.is_lora else None
 
     stored = StoredRun(
         config,
@@ -86,14 +92,15 @@ def train(
         start.changes,
         start.began_in_memory,
         own_optimizer,
+        base,
     )
     validate = Validation(corpus, config, program)
-    run = Run(config, folder, rows, program, validate, is_causal, own_optimizer)
+    run = Run(config, folder, rows, program, validate, is_causal, own_optimizer, on_metrics)
     with _naming_what_is_saved(folder), _opened(folder, stored, start) as metrics:
         _introduce(run, start, corpus, backend)
         done = folder.checkpoints.latest()
         if done and model:
-            log.warning("%s has weights of its own, so the given model's are not used", folder.path)
+            log.warning("%s has weights of its own, so the given model's are not used", folder)
         if done and own_optimizer:
             _check_same_optimizer(folder, done, program.shapes)
         if done == config.steps:
@@ -101,19 +108,20 @@ def train(
             return Result(config, done, metrics.last if metrics else None, None)
         log.info("Compiling")
         with hosts.together():
-            program.compile_step()
+            program.compile_step(rows[0])
+        program.read_base()
         if done:
             log.info("Resuming from step %d", done)
             state = folder.checkpoints.restore(done, program.shapes)
         else:
-            state = program.init(start.source)
+            state = program.init()
         return run_steps(run, state, metrics)
 
 
 def _check_same_optimizer(folder: RunFolder, step: int, state: TrainState) -> None:
     stored = {name for name in folder.checkpoints.names(step) if name.startswith("moments.")}
     is_same = stored == named_leaves({"moments": state.moments}).keys()
-    require(is_same, f"the run in {folder.path} was trained with another kind of optimizer")
+    require(is_same, f"the run in {folder} was trained with another kind of optimizer")
 
 
 def _copy_model_files(folder: RunFolder, start: Start) -> None:
@@ -140,9 +148,12 @@ def _opened(folder: RunFolder, run: StoredRun, start: Start) -> Iterator[Metrics
                 elif before and before.config.data.tokenizer != folder.read().config.data.tokenizer:
                     start.tokenizer.save(folder.tokenizer)  # Such as one with another template.
                 metrics = stack.enter_context(MetricsLog(folder, folder.checkpoints.latest()))
+                folder.upload()
+        if not hosts.is_leader():
+            folder.refresh()
         seen = folder.config_file.exists(), folder.checkpoints.latest()
         if not hosts.same_everywhere(repr(seen)):
-            raise InputError(f"all processes must share the folder {folder.path}")
+            raise InputError(f"all processes must share the folder {folder}")
         yield metrics
 
 
@@ -153,7 +164,7 @@ def _naming_what_is_saved(folder: RunFolder) -> Iterator[None]:
     except (RunError, OSError, jax.errors.JaxRuntimeError) as error:
         cause = str(error)
         if isinstance(error, OSError):
-            cause = f"cannot write in {folder.path}: {error.strerror}"
+            cause = f"cannot write in {folder}: {error.strerror}"
         elif not isinstance(error, RunError):
             cause = hosts.explain(error)
         saved = folder.checkpoints.latest()
@@ -171,7 +182,7 @@ def _introduce(run: Run, start: Start, corpus: Corpus, backend: str) -> None:
         f"{sum(d.end - d.boundary for d in corpus.domains):,}",
         ", ".join(names) if len(names) <= 8 else f"{len(names)} domains",
     )
-    total, active = count_parameters(shapes.model)
+    total, active = count_parameters(with_base(shapes.model, run.program.base))
     moe = config.moe
     kind = f"top-{moe.top_k} of {moe.num_experts} experts" if shapes.model.moe_layers else "dense"
     backend += " backend"

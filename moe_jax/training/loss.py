@@ -11,10 +11,13 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from moe_jax.data import Batch
+from moe_jax.errors import require
 from moe_jax.model import Transformer
-from moe_jax.model.depth import run_blocks, scan_blocks
+from moe_jax.model.block import packing
+from moe_jax.model.depth import BlockInputs, run_blocks, scan_blocks
 from moe_jax.model.moe import RoutingOptions
 from moe_jax.parallel.sharding import axes_size, gathered
+from moe_jax.parameters import is_trained
 from moe_jax.routing import Controls, Routing
 from moe_jax.trees import PyTree
 
@@ -22,7 +25,7 @@ LOGITS_AT_ONCE = 1 << 27  # On each device.
 
 
 class Losses(NamedTuple):
-    """Cross-entropy in nats, summed over the real tokens."""
+    """Cross-entropy in nats, summed over the predictions that count."""
 
     total: jax.Array
     by_row: jax.Array  # [B], which has no gradient.
@@ -30,14 +33,14 @@ class Losses(NamedTuple):
 
 class _Targets(NamedTuple):
     tokens: jax.Array  # [B, S]
-    is_real: jax.Array
+    has_loss: jax.Array
 
 
 def _cross_entropy(logits: jax.Array, targets: _Targets) -> Losses:
     # Picking the target by comparison, not by index, leaves a split vocabulary where it is.
     is_target = targets.tokens[..., None] == jnp.arange(logits.shape[-1])[None, None]
     losses = jax.nn.logsumexp(logits, axis=-1) - logits.sum(-1, where=is_target)
-    by_row = losses.sum(1, where=targets.is_real)
+    by_row = losses.sum(1, where=targets.has_loss)
     return Losses(by_row.sum(), jax.lax.stop_gradient(by_row))
 
 
@@ -84,6 +87,16 @@ def _chunk_count(positions: int, logits: int) -> int:
     return min(positions, math.ceil(per_device / LOGITS_AT_ONCE))
 
 
+def real_tokens(batch: Batch) -> jax.Array:
+    """[B, S] False for padding."""
+    return jnp.arange(batch.tokens.shape[1] - 1)[None] < batch.lengths[:, None]
+
+
+def loss_mask(batch: Batch) -> jax.Array:
+    """[B, S] which predictions count."""
+    return real_tokens(batch) if batch.has_loss is None else jnp.asarray(batch.has_loss)
+
+
 def batch_losses(
     model: Transformer,
     batch: Batch,
@@ -91,21 +104,30 @@ def batch_losses(
     key: jax.Array | None = None,
     noise: ArrayLike | None = None,
     controls: Controls | None = None,
+    by_layer: Controls | None = None,
     scan_layers: bool = False,
 ) -> tuple[Losses, Routing | None]:
     """The loss of predicting each of a batch's tokens from those before it, and their routing."""
     inputs = batch.tokens[:, :-1]
     rows, positions = jnp.shape(inputs)
-    is_real = jnp.arange(positions)[None] < batch.lengths[:, None]
-    targets = _Targets(jnp.asarray(batch.tokens[:, 1:]), is_real)
+    targets = _Targets(jnp.asarray(batch.tokens[:, 1:]), loss_mask(batch))
+    within = None if batch.positions is None else jnp.asarray(batch.positions)
     if type(model).__call__ is not Transformer.__call__:
+        require(
+            by_layer is None,
+            f"{type(model).__name__} overrides __call__, so optimizer.balance_over cannot be batch",
+        )
+        packed = packing(model, within)
         logits, routing = model(
-            inputs, lengths=batch.lengths, key=key, noise=noise, controls=controls
+            inputs, lengths=batch.lengths, key=key, noise=noise, controls=controls, **packed
         )
         return _cross_entropy(logits, targets), routing
-    options = RoutingOptions(mask=is_real, key=key, step=0, noise=noise, controls=controls)
+    options = RoutingOptions(
+        mask=real_tokens(batch), key=key, step=0, noise=noise, controls=controls
+    )
     run = scan_blocks if scan_layers else run_blocks
-    x, routing = run(model.config, options, model.embed(jnp.asarray(inputs)), list(model.blocks))
+    x = model.embed(jnp.asarray(inputs))
+    x, routing = run(model.config, BlockInputs(options, by_layer, within), x, list(model.blocks))
     count = _chunk_count(positions, inputs.size * model.config.vocab_size)
     if count == 1:
         return _cross_entropy(model.unembed(x), targets), routing
@@ -115,5 +137,5 @@ def batch_losses(
         padded = jnp.pad(array, padding, mode="edge" if array.ndim > 2 else "constant")
         return padded.reshape(rows, count, -1, *array.shape[2:]).swapaxes(0, 1)
 
-    graph, params, *rest = nnx.split(gathered(model.without_blocks()), nnx.Param, ...)
+    graph, params, *rest = nnx.split(gathered(model.without_blocks()), is_trained, ...)
     return _of_chunks(graph, params, *rest, *jax.tree.map(in_chunks, (x, targets))), routing

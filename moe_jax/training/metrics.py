@@ -6,7 +6,7 @@ import json
 import math
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -24,6 +24,7 @@ from moe_jax.training.step import Totals, TrainState
 from moe_jax.trees import PyTree
 
 Record = dict[str, PyTree]  # One line of the log.
+OnMetrics = Callable[[int, dict[str, float]], object]
 
 NON_CAUSAL_LOSS = "non_causal_loss"
 _EVENTS_SUFFIX = ".moe-jax"
@@ -46,8 +47,8 @@ def _measure(
         return record
     load = totals.routing.load
     experts_per_token = load.sum(-1) / jnp.maximum(totals.tokens, 1)
-    thetas = [layer.router.params.log_noise for layer in state.model.moe_layers.values()]
-    noise = [routing.noise_scale(config.moe, step, theta).mean() for theta in thetas]
+    thetas = [jax.tree.leaves(layer.router.log_noise) for layer in state.model.moe_layers.values()]
+    noise = [routing.noise_scale(config.moe, step, *theta).mean() for theta in thetas]
     own = {"router_losses": totals.routing.losses, "router_metrics": totals.routing.metrics}
     return record | {
         "balance_loss": totals.routing.balance_loss,
@@ -92,7 +93,7 @@ def _strict_json(value: PyTree) -> PyTree:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _scalars(record: Record) -> Iterator[tuple[str, float]]:
+def scalars(record: Record) -> Iterator[tuple[str, float]]:
     for name, value in record.items():
         if isinstance(value, dict):
             yield from ((f"{name}/{key}", item) for key, item in value.items())
@@ -120,6 +121,7 @@ class MetricsLog(contextlib.AbstractContextManager):
     def __init__(self, folder: RunFolder, step: int) -> None:
         """Opens the log of a run that goes on from `step`. Later lines will be made again."""
         self.last: Record | None = None
+        self._folder = folder
         self._file = folder.metrics_file.open("a+b")
         self._file.seek(0)
         _remove_own_events(folder, self._file.readline())
@@ -146,12 +148,13 @@ class MetricsLog(contextlib.AbstractContextManager):
     def sync(self) -> None:
         """Puts the lines on disk. A checkpoint must not get there before them."""
         os.fsync(self._file.fileno())
+        self._folder.upload()
 
     def _mirror(self, record: Record) -> None:
         self.last = record
         values = [
             Summary.Value(tag=tag, simple_value=math.nan if value is None else value)
-            for tag, value in _scalars(record)
+            for tag, value in scalars(record)
         ]
         event = Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values))
         self._events.write_event(event)

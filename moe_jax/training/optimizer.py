@@ -1,6 +1,7 @@
-"""AdamW in three groups, each with its own learning rate and clipping norm."""
+"""AdamW and Muon in three groups, each with its own method, learning rate and clipping norm."""
 
 import collections
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,8 @@ from jax.typing import ArrayLike
 from moe_jax.config import OptimizerConfig
 from moe_jax.kernels.backends import target_platform
 from moe_jax.parameters import ParamInfo, map_parameters, named_infos
-from moe_jax.trees import named_leaves
+from moe_jax.training.muon import scale_by_muon
+from moe_jax.trees import PyTree, named_leaves
 
 GROUPS = ("router", "experts", "rest")
 
@@ -43,22 +45,25 @@ def group_norms(grads: nnx.State) -> ByGroup:
 
 
 def learning_rate_factor(config: OptimizerConfig, steps: int, step: ArrayLike) -> jax.Array:
-    """The share of the peak learning rate after `step` steps: a linear warm-up, then the decay.
+    """The share of the peak learning rate after `step` steps: warm-up, any stable part, and decay.
 
     It is above 0 from the first step, so that a very short run learns too.
     """
     warmup = max(1, round(config.warmup_fraction * steps))
-    span = max(1, steps - warmup)
+    first_decayed = max(warmup, steps - round(config.decay_fraction * steps))
+    span = max(1, steps - first_decayed)
     decay = {
         "cosine": optax.cosine_decay_schedule(1.0, span, config.final_rate_fraction),
         "linear": optax.linear_schedule(1.0, config.final_rate_fraction, span),
         "constant": optax.constant_schedule(1.0),
     }[config.decay]
     step = jnp.asarray(step)
-    return jnp.where(step < warmup, (step + 1) / warmup, decay(step - warmup))
+    return jnp.where(
+        step < warmup, (step + 1) / warmup, decay(jnp.maximum(step - first_decayed, 0))
+    )
 
 
-def _setting(config: OptimizerConfig, group: str, name: str) -> float:
+def _setting(config: OptimizerConfig, group: str, name: str) -> PyTree:
     own = None if group == "rest" else getattr(getattr(config, group), name)
     return getattr(config, name) if own is None else own
 
@@ -67,11 +72,45 @@ def _scaled(updates: nnx.State, factors: ByGroup) -> nnx.State:
     return map_parameters(lambda update, info: factors[group_of(info)] * update, updates)
 
 
-def adamw(
-    config: OptimizerConfig, factor: ArrayLike = 1.0, norms: ByGroup | None = None
+class _Moments(NamedTuple):
+    adam: optax.OptState
+    muon: optax.OptState
+
+
+def _directions(config: OptimizerConfig, backend: str) -> optax.GradientTransformation:
+    """Muon is for matrices between hidden values. Embeddings, the head and vectors keep Adam."""
+    adam = optax.scale_by_adam(config.b1, config.b2)
+    if all(_setting(config, group, "method") == "adamw" for group in GROUPS):
+        return adam
+    muon = scale_by_muon(config.muon_momentum, config.muon_steps, backend)
+
+    def takes_muon(_path: object, variable: nnx.Variable) -> bool:
+        info = variable.get_metadata().get("info")
+        if info is None or not info.is_matrix or info.role in ("embedding", "head", "other"):
+            return False
+        return _setting(config, group_of(info), "method") == "muon"
+
+    def init(params: nnx.State) -> _Moments:
+        matrices, others = nnx.split_state(params, takes_muon, ...)
+        return _Moments(adam.init(others), muon.init(matrices))
+
+    def update(grads: nnx.State, moments: _Moments, _: object = None) -> tuple[nnx.State, _Moments]:
+        matrices, others = nnx.split_state(grads, takes_muon, ...)
+        others, adam_moments = adam.update(others, moments.adam)
+        matrices, muon_moments = muon.update(matrices, moments.muon)
+        return nnx.merge_state(matrices, others), _Moments(adam_moments, muon_moments)
+
+    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+
+
+def by_group(
+    config: OptimizerConfig,
+    factor: ArrayLike = 1.0,
+    norms: ByGroup | None = None,
+    backend: str = "auto",
 ) -> optax.GradientTransformation:
     """For one step, at `factor` of the peak learning rates and with these gradient norms."""
-    adam = optax.scale_by_adam(config.b1, config.b2)
+    directions = _directions(config, backend)
 
     def update(
         grads: nnx.State, moments: optax.OptState, params: nnx.State
@@ -81,7 +120,7 @@ def adamw(
             own_norms = dict.fromkeys(GROUPS, optax.tree.norm(own_norms))
         # A plain factor fuses into the update, where Optax's clip writes out another gradient.
         clips = {g: jnp.minimum(1, _setting(config, g, "clip_norm") / own_norms[g]) for g in GROUPS}
-        updates, moments = adam.update(_scaled(grads, clips), moments)
+        updates, moments = directions.update(_scaled(grads, clips), moments)
         # Norm scales, biases and noise scales should not be pulled towards 0.
         is_matrix = map_parameters(lambda _, info: info.is_matrix, params)
         decay = optax.add_decayed_weights(config.weight_decay, is_matrix)
@@ -89,4 +128,4 @@ def adamw(
         rates = {g: -jnp.asarray(factor) * _setting(config, g, "learning_rate") for g in GROUPS}
         return _scaled(updates, rates), moments
 
-    return optax.GradientTransformation(adam.init, update)
+    return optax.GradientTransformation(directions.init, update)

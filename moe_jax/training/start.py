@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 from moe_jax.checkpoints.checkpoint import Checkpoint, InMemory
-from moe_jax.checkpoints.loading import open_checkpoint, require_floats, tokenizer_of
+from moe_jax.checkpoints.loading import open_base, open_checkpoint, require_floats, tokenizer_of
 from moe_jax.checkpoints.run_folder import RunFolder, StoredRun, with_trained_length
 from moe_jax.config import (
     DERIVED_FIELDS,
@@ -40,6 +40,13 @@ _MESH_FIELDS = tuple(f"mesh.{axis}" for axis in AXES)
 
 # Defaults for a model that has learned something. The learning rate for a new one would undo that.
 _FINE_TUNING = {"optimizer.learning_rate": 5e-5}
+# With the routers frozen, a balance loss would only bend the adapters away from their task.
+_LORA = {
+    "optimizer.learning_rate": 3e-4,
+    "optimizer.weight_decay": 0.0,
+    "moe.balance_weight": 0.0,
+}
+_LORA_SEQ_LEN = 1024
 _UPCYCLING = {"moe.num_experts": 8, "model.dense_layers": ()}
 
 # Fields of the model that a run may set anew. The others decide what its weights mean.
@@ -47,18 +54,20 @@ _OPEN_FIELDS: tuple[str, ...] = (
     *("model.dtype", "model.remat", "model.max_positions", "model.end_tokens"),
     *("model.rope_theta", "model.rope_scaling.*", "moe.backend"),
     *("moe.top_k", "moe.estimator", "moe.temperature", "moe.noise_*", "moe.learn_noise"),
-    *("moe.balance_*", "moe.z_weight", "moe.bias_rate", "moe.capacity_factor"),
+    *("moe.balance_*", "moe.z_weight", "moe.bias_*", "moe.capacity_factor"),
 )
 _OPEN_IN_UPCYCLING = (
     *("model.dense_layers", "moe.num_experts", "moe.router*", "moe.scores", "moe.*group*"),
 )
-_WITH_OWN_OPTIMIZER = ("optimizer.microbatches", "optimizer.max_skipped_steps")
+_WITH_OWN_OPTIMIZER = (
+    *("optimizer.microbatches", "optimizer.balance_over", "optimizer.max_skipped_steps"),
+)
 
 
 class Start(NamedTuple):
     config: Config
     tokenizer: Tokenizer
-    source: Checkpoint | None = None  # Of the first weights, unless random or already saved.
+    source: Checkpoint | None = None  # Of LoRA's base, or of first weights that are not yet saved.
     data_version: int = DATA_VERSION
     init_commit: str | None = None
     changes: Sequence[str] = ()  # In what a model in memory differs from its config's.
@@ -81,12 +90,36 @@ def _overridden(base: Fields, chosen: Fields) -> Fields:
     return {name: value for name, value in base.items() if not name.startswith(replaced)} | chosen
 
 
+def _lora_defaults(source: Checkpoint, chosen: Fields) -> Fields:
+    context = chosen.get("model.max_positions", source.model.max_positions)
+    lengths = (_LORA_SEQ_LEN, source.model.trained_length, context)
+    parts = [chosen.get(name, 1) for name in ("mesh.data", "mesh.expert", "optimizer.microbatches")]
+    # A wrong type is refused later, by name.
+    return _LORA | {
+        "data.seq_len": min(own for own in lengths if isinstance(own, int)),
+        "data.batch_size": math.prod(own for own in parts if isinstance(own, int)),
+    }
+
+
+def _check_frozen(source: Checkpoint, wanted: Fields) -> None:
+    """Refuses settings that would add parameters to LoRA's base, or take some away."""
+    has_bias = wanted["moe.bias_rate"] > 0 or wanted["moe.selection_bias"]
+    for name, is_kept in (
+        ("moe.learn_noise", wanted["moe.learn_noise"] == source.moe.learn_noise),
+        ("moe.bias_rate", has_bias == source.moe.has_selection_bias),
+    ):
+        require(is_kept, f"LoRA freezes all of {source.name}, so {name} cannot change")
+
+
 def _fitted(source: Checkpoint, fields: Fields, is_changed: bool = False) -> Fields:
     """All fields of a run that starts from `source`, with the defaults for fine-tuning."""
     own = model_fields(source.model, with_default_arguments(source.moe))
     # A model that its config does not describe cannot be built anew with other settings.
     open_fields = KNOB_FIELDS if is_changed else _OPEN_FIELDS
-    if not source.model.moe_layers and not is_changed:
+    is_lora = fields.get("finetune.train") == "lora"
+    if is_lora:
+        fields = _lora_defaults(source, fields) | fields
+    if not source.model.moe_layers and not is_changed and not is_lora:
         # Copies of one block, under gates that sum to 1, compute what that block did.
         own = {k: v for k, v in own.items() if k.startswith(("model.", "moe.expert"))}
         own |= _UPCYCLING | {"moe.d_expert": source.model.d_dense, "moe.normalize_gates": True}
@@ -107,6 +140,8 @@ def _fitted(source: Checkpoint, fields: Fields, is_changed: bool = False) -> Fie
         wanted["moe.bias_rate"] or own["moe.selection_bias"] or not own["moe.bias_rate"],
         f"{source.name} routes with a selection bias, so moe.bias_rate cannot be 0",
     )
+    if is_lora:
+        _check_frozen(source, wanted)
     has_learned = source.folder or source.model.trained_length or source.model.max_positions
     return wanted | (_FINE_TUNING if has_learned else {}) | fields
 
@@ -175,13 +210,13 @@ def _resumed(
     """A field that contradicts the stored run is refused later, when its folder is claimed."""
     has_checkpoint = folder.checkpoints.latest() > 0
     needs_model = stored.changes or (stored.began_in_memory and not has_checkpoint)
-    require(given or not needs_model, f"{folder.path} needs its model again, as train(model=...)")
+    require(given or not needs_model, f"{folder} needs its model again, as train(model=...)")
     if given:
-        require(stored.began_in_memory, f"the run in {folder.path} did not begin from this model")
+        require(stored.began_in_memory, f"the run in {folder} did not begin from this model")
         differing = set(changes) ^ set(stored.changes)
         require(
             not differing,
-            f"the model is not that of the run in {folder.path}: "
+            f"the model is not that of the run in {folder}: "
             f"in only one of them, {min(differing, default='')}",
         )
         own = _fitted(given, chosen, bool(changes)).items()
@@ -193,7 +228,9 @@ def _resumed(
     config = _with_vocabulary(fields, tokenizer)
     config = with_trained_length(config, stored.config.model.trained_length)
     source: Checkpoint | None = given
-    if config.init_from == stored.config.init_from != "" and not has_checkpoint:
+    if stored.base:
+        source = open_base(folder, stored.base)
+    elif config.init_from == stored.config.init_from != "" and not has_checkpoint:
         source = _first_model(stored, fields)
     return Start(
         config,
@@ -215,7 +252,7 @@ def _chosen(settings: Config | Mapping[str, Value], own_optimizer: bool) -> Fiel
             f"{name} would have no effect, since train was given an optimizer",
         )
     path = chosen.get("data.path")
-    if isinstance(path, str | os.PathLike) and path and not str(path).startswith("hf:"):
+    if isinstance(path, str | os.PathLike) and path and not str(path).startswith(("hf:", "gs://")):
         # So that the run can resume from any directory.
         chosen["data.path"] = os.path.abspath(local_path(os.fspath(path)))
     return chosen
@@ -235,7 +272,7 @@ def _settled(
         wanted = (
             "needs its optimizer again" if stored.own_optimizer else "has the config's optimizer"
         )
-        require(own_optimizer == stored.own_optimizer, f"the run in {folder.path} {wanted}")
+        require(own_optimizer == stored.own_optimizer, f"the run in {folder} {wanted}")
         return _resumed(folder, stored, chosen, given, changes)
     if given:
         return _from_model(given, chosen, changes)
@@ -255,5 +292,9 @@ def settle(
     own_optimizer: bool = False,
 ) -> Start:
     start = _settled(_chosen(settings, own_optimizer), folder, model, own_optimizer)
+    require(
+        start.config.init_from or not start.config.finetune.is_lora,
+        "finetune.train=lora needs init_from, the folder or name of the model to adapt",
+    )
     moe = with_default_arguments(start.config.moe)
     return start._replace(config=dataclasses.replace(start.config, moe=moe))

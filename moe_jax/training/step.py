@@ -1,6 +1,7 @@
 """One training step, as a pure function of the state and a batch."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,15 +10,17 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from moe_jax.config import Config
+from moe_jax.config import Config, FinetuneConfig
 from moe_jax.data import Batch
 from moe_jax.kernels.backends import target_platform
-from moe_jax.model import Transformer
+from moe_jax.model import Transformer, model_shapes
 from moe_jax.model.surgery import transplant
-from moe_jax.routing import Routing, auxiliary_loss, noise_scale
-from moe_jax.training.loss import batch_losses
-from moe_jax.training.optimizer import ByGroup, adamw, group_norms, learning_rate_factor
+from moe_jax.routing import Controls, Routing, auxiliary_loss, noise_scale
+from moe_jax.training.lora import Base, add_adapters, with_base, without_base
+from moe_jax.training.loss import batch_losses, loss_mask
+from moe_jax.training.optimizer import ByGroup, by_group, group_norms, learning_rate_factor
 from moe_jax.training.trainable import trainable, trained_layers, with_trainable
+from moe_jax.trees import PyTree
 
 
 class TrainState(NamedTuple):
@@ -39,6 +42,7 @@ class RoutingTotals(NamedTuple):
     metrics: dict[str, jax.Array]
     load: jax.Array  # [L, E]
     dropped: jax.Array  # [L]
+    even_bias: jax.Array | None  # [L, E] under quantile balancing.
 
 
 class Totals(NamedTuple):
@@ -64,6 +68,13 @@ def new_model(
     return model if source is None else transplant(source, model)
 
 
+def new_adapters(config: Config, seed: ArrayLike) -> Transformer:
+    """The config's model with new LoRA adapters, and with None for each frozen weight."""
+    model = model_shapes(config.model, config.moe)
+    add_adapters(config.finetune, model, _keys(seed)[0])
+    return without_base(model)
+
+
 def init_state(
     config: Config,
     model: Transformer | None = None,
@@ -71,7 +82,7 @@ def init_state(
 ) -> TrainState:
     """The state before the first step. By default, of the config's own model and optimizer."""
     model = new_model(config) if model is None else model
-    moments = (optimizer or adamw(config.optimizer)).init(trainable(config.finetune, model))
+    moments = (optimizer or by_group(config.optimizer)).init(trainable(config.finetune, model))
     return TrainState(model, moments, *(jnp.zeros((), jnp.int32) for _ in range(3)))
 
 
@@ -89,23 +100,37 @@ def _routing_totals(routing: Routing, share: jax.Array) -> RoutingTotals:
         metrics={name: share * jnp.nanmean(values) for name, values in routing.metrics.items()},
         load=routing.load,
         dropped=routing.dropped,
+        even_bias=None if routing.even_bias is None else share * routing.even_bias,
     )
+
+
+def _summed_over[Tree](function: Callable[..., Tree], *parts: PyTree) -> Tree:
+    """Of each microbatch in turn. The arguments have those on their first axis."""
+    first = jax.tree.map(lambda array: array[0], parts)
+    zeros = optax.tree.zeros_like(jax.eval_shape(function, *first))
+    sums, _ = jax.lax.scan(
+        lambda sums, own: (optax.tree.add(sums, function(*own)), None), zeros, parts
+    )
+    return sums
 
 
 def gradients(
     config: Config, model: Transformer, batch: Batch, step: jax.Array
 ) -> tuple[nnx.State, Totals]:
-    """The objective's raw gradient. Every real token weighs the same, whatever its microbatch."""
+    """The objective's raw gradient. Every token weighs the same, whatever its microbatch."""
     tokens = jnp.maximum(batch.lengths.sum(), 1)
-    noise = noise_scale(config.moe, step)
+    predictions = jnp.maximum(loss_mask(batch).sum(), 1)
+    losses_of = functools.partial(
+        batch_losses, noise=noise_scale(config.moe, step), scan_layers=scans_layers(config)
+    )
 
-    def objective(params: nnx.State, part: Batch, key: jax.Array) -> tuple[jax.Array, Totals]:
+    def objective(
+        params: nnx.State, by_layer: Controls | None, part: Batch, key: jax.Array
+    ) -> tuple[jax.Array, Totals]:
         trained = with_trainable(config.finetune, model, params)
-        losses, routing = batch_losses(
-            trained, part, key=key, noise=noise, scan_layers=scans_layers(config)
-        )
+        losses, routing = losses_of(trained, part, key=key, by_layer=by_layer)
         own_tokens = jnp.sum(part.lengths)
-        loss = losses.total / tokens
+        loss = losses.total / predictions
         if routing is None:
             return loss, Totals(own_tokens, loss, None)
         share = own_tokens / tokens
@@ -117,16 +142,30 @@ def gradients(
     key = jax.random.fold_in(_keys(config.seed)[1], step)
     count = config.optimizer.microbatches
     if count == 1:
-        return gradient(batch, key)
+        return gradient(None, batch, key)
+
+    def load_of(part: Batch, key: jax.Array) -> jax.Array:
+        _, routing = losses_of(model, part, key=key)
+        assert routing is not None
+        return routing.load
 
     # Microbatch i is every count-th row from row i, so it spreads over all shards of the batch.
     parts = jax.tree.map(lambda a: a.reshape(-1, count, *a.shape[1:]).swapaxes(0, 1), batch)
-    inputs = (parts, jax.random.split(key, count))
-    zeros = optax.tree.zeros_like(jax.eval_shape(gradient, *jax.tree.map(lambda a: a[0], inputs)))
-    sums, _ = jax.lax.scan(
-        lambda sums, own: (optax.tree.add(sums, gradient(*own)), None), zeros, inputs
-    )
-    return sums
+    keys = jax.random.split(key, count)
+    by_layer = None
+    if config.optimizer.balance_over == "batch" and model.moe_layers:
+        # The gradient for each microbatch depends on the load of all, which takes a pass to count.
+        by_layer = Controls(batch_load=_summed_over(load_of, parts, keys))
+    return _summed_over(functools.partial(gradient, by_layer), parts, keys)
+
+
+def _update_biases(config: FinetuneConfig, model: Transformer, routing: RoutingTotals) -> None:
+    trained = trained_layers(config, model)
+    for number, (layer, moe) in enumerate(model.moe_layers.items()):
+        if layer in trained and routing.even_bias is None:
+            moe.update_bias(routing.load[number])
+        elif layer in trained and routing.even_bias is not None:
+            moe.update_bias(routing.load[number], routing.even_bias[number])
 
 
 def train_step(
@@ -134,12 +173,14 @@ def train_step(
     state: TrainState,
     batch: Batch,
     optimizer: optax.GradientTransformation | None = None,
+    base: Base | None = None,
 ) -> tuple[TrainState, Totals, ByGroup]:
     """Returns the next state, the batch's statistics and each group's gradient norm.
 
-    If any gradient is not finite, the step is counted and changes nothing else.
+    If any gradient is not finite, the step is counted and changes nothing else. `base` has the
+    frozen weights of a LoRA run.
     """
-    grads, totals = gradients(config, state.model, batch, state.step)
+    grads, totals = gradients(config, with_base(state.model, base or {}), batch, state.step)
     if scans_layers(config):
         # Or XLA would fuse the updates of many layers, which read one stack, into huge kernels.
         grads = jax.lax.optimization_barrier(grads)
@@ -148,14 +189,13 @@ def train_step(
 
     def update(model: Transformer, moments: optax.OptState) -> tuple[Transformer, optax.OptState]:
         factor = learning_rate_factor(config.optimizer, config.steps, state.step)
-        rule = optax.with_extra_args_support(optimizer or adamw(config.optimizer, factor, norms))
+        own = optimizer or by_group(config.optimizer, factor, norms, config.moe.backend)
+        rule = optax.with_extra_args_support(own)
         params = trainable(config.finetune, model)
         updates, moments = rule.update(grads, moments, params, value=totals.loss)
         model = with_trainable(config.finetune, model, optax.apply_updates(params, updates))
-        if totals.routing is not None and config.finetune.train != "experts":
-            loads = dict(zip(model.moe_layers, totals.routing.load, strict=True))
-            for layer in trained_layers(config.finetune, model):
-                model.moe_layers[layer].update_bias(loads[layer])
+        if totals.routing is not None and config.finetune.train in ("all", "routers"):
+            _update_biases(config.finetune, model, totals.routing)
         return model, moments
 
     old = (state.model, state.moments)

@@ -19,7 +19,7 @@ from moe_jax.errors import Diverged
 from moe_jax.limits import memory_limit
 from moe_jax.parallel import hosts
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device
-from moe_jax.training.metrics import MetricsLog, Record, step_record
+from moe_jax.training.metrics import MetricsLog, OnMetrics, Record, scalars, step_record
 from moe_jax.training.program import Program
 from moe_jax.training.progress import Progress
 from moe_jax.training.signals import deferred_signals
@@ -49,6 +49,7 @@ class Run(NamedTuple):
     validate: Validation
     is_causal: bool
     own_optimizer: bool
+    on_metrics: OnMetrics | None = None
 
 
 def _is_on_cpu() -> bool:
@@ -173,8 +174,12 @@ def run_steps(run: Run, state: TrainState, metrics: MetricsLog | None) -> Result
                     record |= run.validate(state.model)
                 if metrics:
                     metrics.write(record)
+                    if run.on_metrics:
+                        run.on_metrics(step, dict(scalars(record)))
             progress.update(step, record)
             if diverged:
+                if metrics:
+                    metrics.sync()
                 raise Diverged(
                     f"stopped at step {step}: {counter.skipped_in_a_row} steps in a row had "
                     "non-finite gradients; try a lower optimizer.learning_rate in a new --workdir, "

@@ -8,6 +8,7 @@ from flax import nnx
 
 from moe_jax.config import FinetuneConfig
 from moe_jax.model import Transformer
+from moe_jax.parameters import is_trained
 
 _TRAINED_ROLE = {"routers": "router", "experts": "expert"}
 
@@ -18,15 +19,15 @@ def trained_layers(config: FinetuneConfig, model: Transformer) -> list[int]:
 
 def trainable(config: FinetuneConfig, model: Transformer) -> nnx.State:
     """Nested like the model. Of chosen experts, it has just their rows."""
-    if config.train == "all":
-        return nnx.state(model, nnx.Param)
+    if config.train in ("all", "lora"):
+        return nnx.state(model, is_trained)
     layers = trained_layers(config, model)
 
-    def is_trained(path: tuple[object, ...], variable: nnx.Variable) -> bool:
+    def is_chosen(path: tuple[object, ...], variable: nnx.Variable) -> bool:
         info = variable.get_metadata().get("info")
         return info is not None and info.role == _TRAINED_ROLE[config.train] and path[1] in layers
 
-    params = nnx.state(model, nnx.All(nnx.Param, is_trained))
+    params = nnx.state(model, nnx.All(nnx.Param, is_chosen))
     if config.experts:
         return jax.tree.map(lambda stack: stack[np.unique(config.experts)], params)
     return params

@@ -174,6 +174,7 @@ def augment(
         validation_fraction=validation_fraction,
     )
     corpus = open_corpus(text, load_tokenizer("bytes"))
+    require(not corpus.has_conversations, "augment rewrites plain text, and not conversations")
     chosen = _choose_domain(corpus, domain)
 
     generator = Generator(source, max_batch=_BATCH, **model)

@@ -28,7 +28,7 @@ from moe_jax.inference.evaluation import window_length
 from moe_jax.model import Transformer
 from moe_jax.operations.embeddings import write_embeddings
 from moe_jax.routing import Controls
-from moe_jax.training.loss import batch_losses
+from moe_jax.training.loss import batch_losses, loss_mask
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +53,12 @@ _gradient = jax.jit(jax.value_and_grad(_summed_loss))
 def _batch(windows: list[Window], length: int) -> Batch:
     rows = np.zeros((_ROWS, length + 1), np.int32)
     lengths = np.zeros(_ROWS, np.int32)
+    has_loss = np.zeros((_ROWS, length), bool)
     for row, window in enumerate(windows):
+        has_loss[row, : len(window.tokens) - 1] = window.is_scored
         rows[row, : len(window.tokens)] = window.tokens
         lengths[row] = len(window.tokens) - 1
-    return Batch(rows, lengths)
+    return Batch(rows, lengths, has_loss)
 
 
 def _train(
@@ -70,7 +72,7 @@ def _train(
     def held_out_loss(embedding: jax.Array) -> float:
         batches = [_batch(held_out[i : i + _ROWS], length) for i in range(0, len(held_out), _ROWS)]
         total = sum(float(_summed_loss(embedding, model, batch)) for batch in batches)
-        return total / sum(int(batch.lengths.sum()) for batch in batches)
+        return total / sum(int(loss_mask(batch).sum()) for batch in batches)
 
     embedding = zero = jnp.zeros(model.config.d_model, jnp.float32)
     optimizer = optax.adam(optax.linear_schedule(learning_rate, 0, steps))
@@ -86,7 +88,7 @@ def _train(
             fitted[0].domain,
             step,
             steps,
-            loss / batch.lengths.sum(),
+            loss / loss_mask(batch).sum(),
         )
     before = held_out_loss(zero)
     after = held_out_loss(embedding)

@@ -99,12 +99,19 @@ def tokens_a_second(run, prompts, steps):
 
 
 def speeds_in_turns(contenders, text, case, rng):
-    """Each one's median tokens a second. A case is (sequences, prompt tokens, tokens decoded)."""
+    """Each one's median tokens a second. A case is (sequences, prompt tokens, tokens decoded).
+
+    A contender that has run for a minute sits out the remaining turns.
+    """
     count, length, steps = case
     speeds = {name: [] for name in contenders}
+    seconds = dict.fromkeys(contenders, 0.0)
     for _ in range(1 if length > 512 else 5 if count * length > 32 else 9):
         starts = rng.integers(len(text) - length, size=count)
         prompts = np.stack([text[start : start + length] for start in starts])
         for name, run in contenders.items():
-            speeds[name].append(tokens_a_second(run, prompts, steps))
+            if seconds[name] < 60:
+                start = time.perf_counter()
+                speeds[name].append(tokens_a_second(run, prompts, steps))
+                seconds[name] += time.perf_counter() - start
     return {name: statistics.median(values) for name, values in speeds.items()}

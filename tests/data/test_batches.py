@@ -26,7 +26,7 @@ def test_windows_predict_each_token_once(sizes, seq_len):
 def test_weights_set_each_domains_share_of_the_rows():
     domains = [Domain("a", 0, 801, 801), Domain("b", 801, 810, 810), Domain("c", 810, 900, 900)]
     corpus = Corpus(np.arange(900), domains, "")
-    rows = training_rows(corpus, 4, 0, DataConfig(weights="*=0.5, b=1.5,c=0").domain_weights)
+    rows = training_rows(corpus, DataConfig(seq_len=4, weights="*=0.5, b=1.5,c=0"), 0)
     firsts = np.array([rows[i].tokens[0] for i in range(400)])
     assert np.histogram(firsts, [0, 801, 810, 900])[0].tolist() == [100, 300, 0]
     assert len(set(firsts[firsts < 801])) == 100  # No row comes twice within its domain's epoch.
@@ -36,14 +36,14 @@ def test_weights_set_each_domains_share_of_the_rows():
         ("a", "one weight"),
     ]:
         with pytest.raises(InputError, match=message):
-            training_rows(corpus, 4, 0, DataConfig(weights=weights).domain_weights)
+            training_rows(corpus, DataConfig(seq_len=4, weights=weights), 0)
 
 
 def test_each_epoch_has_all_training_rows_in_a_new_order():
     corpus = Corpus(np.arange(200), [Domain("a", 0, 81, 100), Domain("b", 100, 181, 200)], "")
 
     def epoch(number, seed=0):
-        rows = training_rows(corpus, 4, seed)
+        rows = training_rows(corpus, DataConfig(seq_len=4), seed)
         return [rows[i] for i in range(40 * number, 40 * (number + 1))]
 
     chex.assert_shape(read_batch(epoch(0)).tokens, (40, 5))
@@ -57,7 +57,7 @@ def test_no_seed_repeats_an_epoch_of_another():
     corpus = Corpus(np.arange(201), [Domain("a", 0, 201, 201)], "")
     orders = [
         tuple(rows[row].tokens[0] for row in range(50 * epoch, 50 * epoch + 50))
-        for rows in (training_rows(corpus, 4, seed) for seed in range(4))
+        for rows in (training_rows(corpus, DataConfig(seq_len=4), seed) for seed in range(4))
         for epoch in range(4)
     ]
     assert all(sorted(order) == list(range(0, 200, 4)) for order in orders)

@@ -104,7 +104,7 @@ def test_the_default_corpus_is_code_and_prose():
         ({"a.jsonl": "[" * 100_000}, "line 1 is not a JSON object"),
         (
             {"a.jsonl": '{"body": "x"}'},
-            r"no field 'text' \(data.text_field\); it has \['body'\]",
+            r"no field 'text' \(data.text_field\) and no conversation; it has \['body'\]",
         ),
         ({"a.jsonl": '{"text": 3}'}, "holds int, not a string"),
         ({"a.jsonl": '{"text": "\\ud800"}'}, "line 1 holds half"),
@@ -132,7 +132,7 @@ def test_missing_files_and_overlong_lines_are_refused(tmp_path, monkeypatch):
 def test_whole_documents_are_held_out(tmp_path, count):
     texts = [f"document {i}" for i in range(count)]
     write(tmp_path, {"a.jsonl": "".join(json.dumps({"text": t}) + "\n" for t in texts)})
-    tokens, (domain,), _ = corpus_of(tmp_path, validation_fraction=0.05)
+    tokens, (domain,), *_ = corpus_of(tmp_path, validation_fraction=0.05)
     trained, held = documents(tokens[: domain.boundary]), documents(tokens[domain.boundary :])
     assert sorted(trained + held) == sorted(texts)
     assert 0.025 <= len(held) / count <= 0.15
@@ -140,7 +140,7 @@ def test_whole_documents_are_held_out(tmp_path, count):
 
 def test_copies_of_a_document_stay_on_one_side(tmp_path):
     write(tmp_path, {"a.jsonl": "".join(f'{{"text": "{i % 500}"}}\n' for i in range(2000))})
-    tokens, (domain,), _ = corpus_of(tmp_path, validation_fraction=0.1)
+    tokens, (domain,), *_ = corpus_of(tmp_path, validation_fraction=0.1)
     held = set(documents(tokens[domain.boundary :]))
     assert held
     assert held.isdisjoint(documents(tokens[: domain.boundary]))
@@ -149,7 +149,7 @@ def test_copies_of_a_document_stay_on_one_side(tmp_path):
 @pytest.mark.parametrize("fraction", [0.1, 0.99])
 def test_a_single_long_document_gives_its_end_to_validation(tmp_path, fraction):
     text = "".join(f"line {i}\n" for i in range(30_000))
-    tokens, (domain,), _ = corpus_of(write(tmp_path, {"a": text}), validation_fraction=fraction)
+    tokens, (domain,), *_ = corpus_of(write(tmp_path, {"a": text}), validation_fraction=fraction)
     assert documents(tokens) == [text]
     assert domain.boundary == pytest.approx((1 - fraction) * len(text), abs=2)
 

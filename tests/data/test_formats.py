@@ -148,7 +148,7 @@ def test_a_held_out_document_is_not_trained_on_through_a_copy(tmp_path):
 
 def test_a_validation_split_of_no_domain_is_still_scored(tmp_path):
     write(tmp_path, {"train/web/a.txt": "learn", "validation/a.txt": "check"})
-    tokens, domains, _ = corpus_of(tmp_path, validation_fraction=0.02)
+    tokens, domains, *_ = corpus_of(tmp_path, validation_fraction=0.02)
     assert [documents(tokens[d.boundary : d.end]) for d in domains] == [[], ["check"]]
 
 
@@ -164,9 +164,9 @@ def test_the_same_text_is_held_out_under_every_tokenizer(tmp_path, tokenizer_fol
     """`augment` goes by the split in bytes. Here tokens are far denser at one end of the text."""
     write(tmp_path, {"a.txt": "汉字" * 900 + "the cat sat on mat and other words " * 150})
     tokenizer = load_tokenizer(str(tokenizer_folder))
-    in_bytes, (domain,), _ = corpus_of(tmp_path, validation_fraction=0.1)
+    in_bytes, (domain,), *_ = corpus_of(tmp_path, validation_fraction=0.1)
     expected = bytes(in_bytes[domain.boundary : -1]).decode()
-    tokens, (domain,), _ = corpus_of(tmp_path, tokenizer_folder, validation_fraction=0.1)
+    tokens, (domain,), *_ = corpus_of(tmp_path, tokenizer_folder, validation_fraction=0.1)
     assert tokenizer.decode(tokens[domain.boundary :].tolist()) == expected
 
 

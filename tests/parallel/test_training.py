@@ -83,7 +83,7 @@ def test_shard_norms_3_and_4_clip_as_5():
         values = jax.device_put(np.float32([3, 4]), jax.P("expert"))
         grads = [nnx.Param(values, info=ParamInfo("expert", ("expert",)))]
         norms = optimizer.group_norms(grads)
-        adamw = optimizer.adamw(Config().optimizer)
+        adamw = optimizer.by_group(Config().optimizer)
         _, moments = adamw.update(grads, adamw.init(grads), grads)
     assert norms["experts"] == 5
     assert_close(moments.mu, 0.1 * np.array([0.6, 0.8]))

@@ -96,7 +96,7 @@ def test_each_group_is_optax_adamw_with_its_own_rate_and_clip(name, rate, clip):
         }
 
     params = random_tree(1)
-    ours = optimizer.adamw(config, 0.5)
+    ours = optimizer.by_group(config, 0.5)
     moments = ours.init(params)
     adamw = optax.adamw(rate / 2, 0.9, 0.95, weight_decay=0.1, mask=[True, False])
     peer = optax.chain(optax.clip_by_global_norm(clip), adamw)

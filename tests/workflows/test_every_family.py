@@ -71,6 +71,22 @@ def test_the_commands(family, folder, corpus_folder, tmp_path, succeeds):
     assert tuned["loss"] < loss - 0.3
 
 
+def test_lora_on_packed_pairs_over_int8(folder, tmp_path):
+    pairs = ({"prompt": f"cat {n}: ", "completion": "the mat"} for n in range(40))
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    settings = {
+        **{"init_from": str(folder), "data.path": tmp_path / "pairs.jsonl", "data.seq_len": 48},
+        **{"finetune.train": "lora", "finetune.base_dtype": "int8", "steps": 8},
+        "optimizer.learning_rate": 0.01,
+    }
+    moe_jax.train(settings, tmp_path / "run")
+    before, after = (
+        moe_jax.evaluate(own, tmp_path / "pairs.jsonl").overall.loss
+        for own in (folder, tmp_path / "run")
+    )
+    assert after < before - 0.5
+
+
 def test_on_a_mesh_in_int8(folder):
     logits = moe_jax.load(folder, "int8", backend="xla")([TEXT]).logits[0, :-1]
     expected = jax.nn.log_softmax(logits)[np.arange(len(TEXT) - 1), np.array(TEXT[1:])]

@@ -164,7 +164,8 @@ class Family:
         skipped: a regular expression for how the names of tensors begin that are not read.
         has_mtp_layers: whether layers past the last one predict further tokens, and are not read.
         tensors: for each of our parameters, the tensors that it may be stored as. An export takes
-            the first. A block's parameters are named within the block, as in `ffn.router.weight`.
+            the first, and a LoRA adapter the last, which should be as transformers holds it in
+            memory. A block's parameters are named within the block, as in `ffn.router.weight`.
         gguf: its architecture in llama.cpp, if it can be exported as GGUF. This is not inherited.
     """
 

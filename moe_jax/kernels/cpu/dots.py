@@ -104,6 +104,13 @@ class Dot(abc.ABC):
         """What each 32 bits of the four activations are multiplied by."""
         return [levels]
 
+    def columns(self, builder: ir.IRBuilder, levels: ir.Value) -> list[ir.Value]:
+        """Each of a word's four levels, as floats."""
+        words = builder.bitcast(levels, INTEGERS)
+        shift_down = builder.lshr if self.bias else builder.ashr  # A bias makes them unsigned.
+        at_top = (builder.shl(words, INTEGERS(shift)) for shift in (24, 16, 8, 0))
+        return [builder.sitofp(shift_down(own, INTEGERS(24)), FLOATS) for own in at_top]
+
     @abc.abstractmethod
     def add(
         self, builder: ir.IRBuilder, total: ir.Value, left: ir.Value, word: ir.Value
@@ -195,6 +202,8 @@ class _Floats(Dot):
         columns = (shuffle(builder, levels, levels, range(i, BYTES.count, 4)) for i in range(4))
         shifted = (builder.shl(builder.sext(column, halves), halves(7)) for column in columns)
         return [emit_widen(builder, builder.and_(own, halves(0xBFFF)), FLOAT16) for own in shifted]
+
+    columns = operands
 
     def add(
         self, builder: ir.IRBuilder, total: ir.Value, left: ir.Value, word: ir.Value

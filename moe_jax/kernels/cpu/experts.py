@@ -9,10 +9,18 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from moe_jax.kernels.cpu import ARRAYS_PER_MATRIX, FIRST_BIAS_COLUMN, READY, STATE_COLUMN
+from moe_jax.kernels.cpu.expert_rows import (
+    CHUNK_ROWS,
+    activate,
+    activate_backward,
+    chunk_size,
+    gather,
+    store,
+)
 from moe_jax.kernels.cpu.host import Call, host_call, padded, prefer_huge_pages, unpack
 from moe_jax.kernels.cpu.matmul import matmul, workspace
 from moe_jax.kernels.cpu.runtime import address, ceil_divide, floats_at, helper
-from moe_jax.kernels.cpu.scalar import ONE, Float, add_in_any_order, narrow, sigmoid, widen
+from moe_jax.kernels.cpu.scalar import ONE, Float
 from moe_jax.kernels.cpu.schedule import (
     leave_out_non_finite,
     make_plan,
@@ -33,71 +41,11 @@ from moe_jax.kernels.cpu.weights import (
 )
 from moe_jax.quantization import Weight
 
-_CHUNK_ROWS = 512  # Rows taken at a time, so that their activations stay in cache.
 _SLICED_ROWS_PER_THREAD = 128  # With fewer, whole experts would not share out evenly.
 
 Array = np.ndarray
 Stacks = tuple[Weight, ...]  # gate [E, F, D], up [E, F, D], down [E, D, F]
 _GATE, _UP, _DOWN = range(3)
-
-
-@helper
-def _chunk_size(rows: int) -> int:
-    return max(1, ceil_divide(rows, max(1, ceil_divide(rows, _CHUNK_ROWS))))
-
-
-@helper
-def _gather(out: Array, x: Array, slots: Array, top_k: int) -> None:
-    for i in range(len(slots)):
-        source = x[slots[i] // top_k]
-        target = out[i]
-        for j in range(len(source)):
-            target[j] = source[j]
-
-
-@helper
-def _store(target: Array, source: Array) -> None:
-    for j in range(len(target)):
-        target[j] = narrow(source[j], target)
-
-
-@helper
-def _activate(out: Array, gate: Array, up: Array, curve: Array, scale: Float) -> None:
-    """scale times the activation that a `GateCurve` describes. NaN passes its limits."""
-    slope, cubic, limit, shift = curve[0], curve[1], curve[2], curve[3]
-    for j in range(len(out)):
-        g = limit if gate[j] > limit else gate[j]
-        u = limit if up[j] > limit else up[j]
-        u = -limit if u < -limit else u
-        out[j] = narrow(scale * g * sigmoid(g * (slope + cubic * g * g)) * (u + shift), out)
-
-
-@helper
-def _activate_backward(
-    d_gate: Array,
-    d_up: Array,
-    hidden: Array,
-    d_hidden: Array,
-    saved: Array,
-    curve: Array,
-    scale: Float,
-) -> Float:
-    """Fills one row's pre-activation gradients and scaled activation. Returns scale's gradient."""
-    slope = curve[0]
-    cubic = curve[1]
-    d_scale = np.float32(0)
-    for j in range(saved.shape[1]):
-        gate = widen(saved[0, j])
-        up = widen(saved[1, j])
-        bend = cubic * gate * gate
-        s = sigmoid(gate * (slope + bend))
-        d = d_hidden[j]
-        d_scale = add_in_any_order(d_scale, d * gate * s * up)
-        hidden[j] = narrow(scale * gate * s * up, hidden)
-        d_up[j] = narrow(scale * d * gate * s, d_up)
-        steepness = slope + np.float32(3) * bend
-        d_gate[j] = narrow(scale * d * up * s * (ONE + gate * steepness * (ONE - s)), d_gate)
-    return d_scale
 
 
 @helper
@@ -156,12 +104,12 @@ def _forward(call: Call) -> None:
         expert, start, end, _ = task_at(plan, team[TASK] // slices)
         low = team[TASK] % slices * span
         high = min(low + span, width)
-        step = _chunk_size(end - start)
+        step = chunk_size(end - start)
         sound = _await(addresses, expert)
         for first in range(start, end, step):
             slots = plan[0][first : min(first + step, end)]
             n = len(slots)
-            _gather(inputs, x, slots, top_k)
+            gather(inputs, x, slots, top_k)
             for which, products in ((_GATE, gate), (_UP, up)):
                 matrix = _matrix(weights, addresses, expert, which)
                 multiply(products[:n, : high - low], inputs[:n, :d_model], matrix, low, scratch)
@@ -169,10 +117,10 @@ def _forward(call: Call) -> None:
                     _add_bias(products[i, : high - low], ONE, biases, addresses, expert, which, low)
             hidden = all_hidden[first : first + n] if sliced else own_hidden[:n]
             for i in range(n):
-                _activate(hidden[i, low:high], gate[i], up[i], curve, sound * scales[slots[i]])
+                activate(hidden[i, low:high], gate[i], up[i], curve, sound * scales[slots[i]])
                 if len(saved):
-                    _store(saved[first + i, 0, low:high], gate[i])
-                    _store(saved[first + i, 1, low:high], up[i])
+                    store(saved[first + i, 0, low:high], gate[i])
+                    store(saved[first + i, 1, low:high], up[i])
             if not sliced:
                 down = _matrix(weights, addresses, expert, _DOWN)
                 multiply(outputs[first : first + n, :d_model], hidden[:, :width], down, 0, scratch)
@@ -213,18 +161,18 @@ def _backward(call: Call) -> None:
         # Weight gradients are summed in float32: in place if they can be, else on the side.
         in_place = part < 0 and x.itemsize == 4
         sums = own_sums if part < 0 else parts[part]
-        step = _chunk_size(end - start)
+        step = chunk_size(end - start)
         for first in range(start, end, step):
             slots = plan[0][first : min(first + step, end)]
             n = len(slots)
-            _gather(inputs, x, slots, top_k)
-            _gather(d_outputs, dy, slots, top_k)
+            gather(inputs, x, slots, top_k)
+            gather(d_outputs, dy, slots, top_k)
             tokens = inputs[:n, :d_model]
             d_tokens = d_outputs[:n, :d_model]
             matmul(d_hidden[:n, :width], d_tokens, weights[2][expert], False, work)
             for i in range(n):
                 slot = slots[i]
-                d_scales[slot] = _activate_backward(
+                d_scales[slot] = activate_backward(
                     d_gate[i],
                     d_up[i],
                     hidden[i],
@@ -246,7 +194,7 @@ def _backward(call: Call) -> None:
             if start == end:
                 flat[:] = 0
             elif part < 0 and not in_place:
-                _store(flat, sums[w])
+                store(flat, sums[w])
 
     # The first task of an expert that several shared adds up their weight gradients.
     while claim(team, 3 * tasks if len(parts) else 0):
@@ -259,7 +207,7 @@ def _backward(call: Call) -> None:
                     piece = parts[plan[2][other, 3], w]
                     for j in range(len(whole)):
                         whole[j] += piece[j]
-            _store(d_weights[w][expert].reshape(len(whole)), whole)
+            store(d_weights[w][expert].reshape(len(whole)), whole)
     sum_by_token(team, dx, d_inputs, plan[1], total)
 
 
@@ -292,7 +240,7 @@ def forward(
     width = weights[0].shape[1]
     d_model = x.shape[1]
     threads = _threads(num_experts, width, d_model, rows)
-    chunk = min(rows, _CHUNK_ROWS)
+    chunk = min(rows, CHUNK_ROWS)
     sliced = threads > 1 and rows < _SLICED_ROWS_PER_THREAD * threads
     busy = min(rows, num_experts)
     slice_sizes = [
@@ -332,7 +280,7 @@ def backward(
     num_experts, width, d_model = weights[0].shape
     rows = len(saved)
     threads = _threads(num_experts, width, d_model, rows)
-    chunk = min(rows, _CHUNK_ROWS)
+    chunk = min(rows, CHUNK_ROWS)
     results = (
         *(weights, x, gates),
         ShapeDtypeStruct((rows, d_model), jnp.float32),

@@ -11,12 +11,14 @@ from moe_jax.kernels.cpu.weights import (
     kernel_argument,
     matrix_in,
     multiply,
+    multiply_transposed,
     scratch_for,
     slice_rows,
 )
 from moe_jax.quantization import Weight
 
 _CHUNK_ROWS = 256
+_CHUNK_COLUMNS = 256
 _PRODUCTS = 3  # The kernel always takes this many, some of them empty, so it is compiled once.
 
 
@@ -65,6 +67,26 @@ def products(x: jax.Array, weights: tuple[Weight, ...]) -> tuple[jax.Array, ...]
         _products, threads, results, (scratch_for(depth),), x, matrices, jnp.int32([step])
     )
     return ys[: len(weights)]
+
+
+def _transposed_product(call: Call) -> None:
+    team, (y,), (scratch,), (x, weights) = unpack(call)
+    depth = y.shape[1]
+    slices = ceil_divide(depth, _CHUNK_COLUMNS)
+    while claim(team, slices * ceil_divide(len(x), _CHUNK_ROWS)):
+        chunk, index = divmod(team[TASK], slices)
+        rows = slice(chunk * _CHUNK_ROWS, (chunk + 1) * _CHUNK_ROWS)
+        first = index * _CHUNK_COLUMNS
+        out = y[rows, first : first + _CHUNK_COLUMNS]
+        multiply_transposed(out, x[rows], matrix_in(weights, 0, 0), depth, first, False, scratch)
+
+
+def transposed_product(x: jax.Array, weight: Weight) -> jax.Array:
+    """x [T, out] times a weight [out, in], which gives the gradient of a product's input."""
+    result = jax.ShapeDtypeStruct((len(x), weight.shape[1]), x.dtype)
+    threads = threads_for((len(x) + 16) * weight.size)
+    matrices = kernel_argument((weight,), x.dtype, transposed=True)
+    return host_call(_transposed_product, threads, (result,), (scratch_for(1),), x, matrices)[0]
 
 
 def _products_by_head(call: Call) -> None:

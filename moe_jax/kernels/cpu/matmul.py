@@ -40,7 +40,7 @@ _FEW_ROWS = 16  # So few do not repay that copy.
 _AHEAD_ROWS = 16
 
 _PACKED = padded(_BLOCK_WORDS, _BLOCK_COLUMNS)
-_PACKED_SHAPE = _PACKED.shape
+PACKED_SHAPE = _PACKED.shape
 PRODUCT_SCRATCH_BYTES = 4 * _PACKED.size
 
 Workspace = tuple[np.ndarray, np.ndarray]
@@ -64,11 +64,11 @@ def _pack(words: np.ndarray, b: np.ndarray, like: np.ndarray) -> None:
     source = address(b)
     whole_words = depth // per_word
     whole_columns = columns - columns % LANES
-    if b.strides[1] == b.itemsize == like.itemsize:
+    if b.strides[1] == b.itemsize:
         for k in range(whole_words):
             for j in range(0, whole_columns, LANES):
                 start = source + k * per_word * b.strides[0] + j * b.itemsize
-                simd.copy_words(b, target + k * target_row + 4 * j, start, b.strides[0])
+                simd.copy_words((like, b), target + k * target_row + 4 * j, start, b.strides[0])
     else:
         whole_words -= whole_words % LANES
         for j in range(0, whole_columns, LANES):
@@ -198,7 +198,7 @@ def matmul(typing: TypingContext, c: Type, a: Type, b: Type, add: Type, work: Ty
     """c [M, N] (+)= a [M, K] @ b [K, N], with K > 0.
 
     c is float32 and stored by rows. a and b are stored by rows or by columns. A bfloat16 `a` that
-    is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b` stored by columns.
+    is stored by rows needs an even K. A float32 `a` may meet a 16-bit `b`.
     """
     # Strided views all have one type, so the product is compiled once whatever the layouts.
     kinds = *(array.copy(layout="A") for array in (c, a, b)), numba.boolean, work
@@ -229,6 +229,32 @@ def product(
 ) -> None:
     """With a matrix of floats, as `weights.multiply` calls it."""
     weight = array_at(values, (first_row + rows, depth))[first_row:]
-    packed = array_at(scratch, _PACKED_SHAPE)
+    packed = array_at(scratch, PACKED_SHAPE)
     results = array_at(out, (tokens, out_row))[:, :rows]
     matmul(results, array_at(x, (tokens, x_row))[:, :depth], weight.T, False, (packed, packed))
+
+
+def transposed_product(
+    out: Pointer,
+    out_row: int,
+    x: Pointer,
+    x_row: int,
+    tokens: int,
+    rows: int,
+    depth: int,
+    first_row: int,
+    first_column: int,
+    columns: int,
+    add: int,
+    scratch: Pointer,
+    _format: int,
+    values: Pointer,
+    _scales: int,
+    _multipliers: int,
+) -> None:
+    """With a matrix of floats, as `weights.multiply_transposed` calls it."""
+    stack = array_at(values, (first_row + rows, depth))
+    weight = stack[first_row:, first_column : first_column + columns]
+    packed = array_at(scratch, PACKED_SHAPE)
+    results = array_at(out, (tokens, out_row))[:, :columns]
+    matmul(results, array_at(x, (tokens, x_row))[:, :rows], weight, add != 0, (packed, packed))

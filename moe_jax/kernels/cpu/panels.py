@@ -112,7 +112,8 @@ class Packed:
         for line in range(0, self._sizes.step_bytes, CACHE_LINE):
             prefetch(self._builder, self._builder.add(ahead, I64(_AHEAD_BYTES + line)))
 
-    def operands(self, step: ir.Value, word: int, vector: int) -> list[ir.Value]:
+    def _levels(self, step: ir.Value, word: int, vector: int) -> ir.Value:
+        """With the dot's bias."""
         builder = self._builder
         format = self._format
         dot = self._sizes.dot
@@ -125,10 +126,23 @@ class Packed:
             codes = builder.or_(codes, builder.shl(own, INTEGERS(plane.first_bit)))
         codes = builder.bitcast(codes, BYTES)
         if format.table:
-            levels = dots.look_up(builder, [level + dot.bias for level in format.table], codes)
-        else:
-            levels = builder.add(codes, BYTES(dot.bias - format.zero))
-        return dot.operands(builder, levels)
+            return dots.look_up(builder, [level + dot.bias for level in format.table], codes)
+        return builder.add(codes, BYTES(dot.bias - format.zero))
+
+    def operands(self, step: ir.Value, word: int, vector: int) -> list[ir.Value]:
+        return self._sizes.dot.operands(self._builder, self._levels(step, word, vector))
+
+    def dequantise(self, target: ir.Value, target_row: ir.Value, step: ir.Value) -> None:
+        """Writes a step's weights as float32 [STEP, PANEL], which is their transpose."""
+        builder = self._builder
+        sizes = self._sizes
+        for word, vector in itertools.product(range(STEP_WORDS), VECTORS):
+            scale, *shifts = self.factors(step, word * sizes.parts // STEP_WORDS, vector)
+            columns = sizes.dot.columns(builder, self._levels(step, word, vector))
+            for column, levels in enumerate(columns, 4 * word):
+                weights = functools.reduce(builder.fadd, shifts, builder.fmul(levels, scale))
+                row = offset(builder, target, I64(column), target_row)
+                builder.store(weights, pointer(builder, row, FLOATS, vector), align=4)
 
     def _of_block(self, step: ir.Value, which: int, vector: int) -> ir.Value:
         builder = self._builder

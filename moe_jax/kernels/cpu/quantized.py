@@ -1,4 +1,4 @@
-"""A single-threaded product of float32 tokens and a quantised matrix. It is compiled by format."""
+"""Single-threaded products of float32 tokens and a quantised matrix, compiled by format."""
 
 import numba
 import numpy as np
@@ -6,7 +6,8 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from moe_jax.kernels.cpu import tiles
+from moe_jax.kernels.cpu import matmul, tiles
+from moe_jax.kernels.cpu.host import padded
 from moe_jax.kernels.cpu.numba_types import (
     Context,
     Pointer,
@@ -22,6 +23,7 @@ from moe_jax.kernels.cpu.runtime import (
     address,
     array_at,
     ceil_divide,
+    floats_at,
     helper,
     intrinsic,
 )
@@ -36,6 +38,11 @@ _UNPACKED_HEIGHTS = {16: [4, 12], 8: [2, 4, 6], 4: [2, 3]}[LANES]
 _PACKED_HEIGHT = _PACKED_HEIGHTS[-1]
 _UNPACKED_HEIGHT = _UNPACKED_HEIGHTS[-1]
 _FEW_TOKENS = 8  # So few do not repay unpacking.
+# For the transposed product, a matrix is dequantised this many rows and columns at a time.
+_BLOCK_ROWS = 256
+_BLOCK_COLUMNS = 128
+_BLOCK_SHAPE = padded(_BLOCK_COLUMNS, _BLOCK_ROWS).shape
+TRANSPOSED_SCRATCH_BYTES = matmul.PRODUCT_SCRATCH_BYTES + 4 * _BLOCK_SHAPE[0] * _BLOCK_SHAPE[1]
 
 
 class OfFormat(numba.types.Type):
@@ -82,6 +89,18 @@ def _unpack(_: TypingContext, kind: Type, target: Type, panel: Type, steps: Type
 
 
 @intrinsic
+def _dequantise(_: TypingContext, kind: Type, target: Type, panel: Type, step: Type) -> Typed:
+    """`target` is (address, row stride)."""
+
+    def emit(_context: Context, builder: ir.IRBuilder, _signature: Signature, args: Values) -> None:
+        packed = Packed(builder, kind.format, cgutils.unpack_tuple(builder, args[2]))
+        place, row_stride = cgutils.unpack_tuple(builder, args[1])
+        packed.dequantise(place, row_stride, args[3])
+
+    return numba.void(kind, numba.types.UniTuple(numba.int64, 2), panel, numba.int64), emit
+
+
+@intrinsic
 def _multiply_tile(
     _: TypingContext, kind: Type, panel: Type, out: Type, records: Type, size: Type
 ) -> Typed:
@@ -121,6 +140,19 @@ def _write_records(kind: OfFormat, target: int, row: np.ndarray, spare: np.ndarr
         _write_record(kind, target + first // span * _size(kind, "record"), source)
 
 
+@helper
+def _panel_at(kind: OfFormat, arrays: tuple[int, int, int], row: int, depth: int) -> tuple:
+    """The addresses of the codes, scales and multipliers of the panel that this row begins."""
+    steps = ceil_divide(depth, STEP)
+    blocks = ceil_divide(depth, _size(kind, "block") or depth)
+    number = row // PANEL
+    return (
+        arrays[0] + number * steps * _size(kind, "step_bytes"),
+        arrays[1] + number * blocks * _size(kind, "scale_bytes"),
+        arrays[2] + number * steps * _size(kind, "multiplier_bytes"),
+    )
+
+
 def product(
     out: Pointer,
     out_row: int,
@@ -140,7 +172,6 @@ def product(
     x = array_at(x_values, (tokens, x_row))
     results = array_at(out, (tokens, out_row))
     steps = ceil_divide(depth, STEP)
-    blocks = ceil_divide(depth, _size(kind, "block") or depth)
     spare = array_at(scratch, (LONGEST_SPAN,))
     unpacked = CACHE_LINE * ceil_divide(address(spare) + spare.nbytes, CACHE_LINE)
     records = unpacked + steps * _size(kind, "unpacked_bytes")
@@ -154,12 +185,7 @@ def product(
             _write_records(kind, records + token * records_row, x[first + token][:depth], spare)
         is_few = count <= _FEW_TOKENS
         for row in range(0, rows, PANEL):
-            number = (first_row + row) // PANEL
-            panel = (
-                codes + number * steps * _size(kind, "step_bytes"),
-                scales + number * blocks * _size(kind, "scale_bytes"),
-                multipliers + number * steps * _size(kind, "multiplier_bytes"),
-            )
+            panel = _panel_at(kind, (codes, scales, multipliers), first_row + row, depth)
             if not is_few:
                 _unpack(kind, unpacked, panel, steps)
             for token in range(0, count, _PACKED_HEIGHT if is_few else _UNPACKED_HEIGHT):
@@ -170,3 +196,45 @@ def product(
                     _multiply_tile(kind, panel, target, source, size)
                 else:
                     _multiply_tile(kind, unpacked, target, source, size)
+
+
+def transposed_product(
+    out: Pointer,
+    out_row: int,
+    x_values: Pointer,
+    x_row: int,
+    tokens: int,
+    rows: int,
+    depth: int,
+    first_row: int,
+    first_column: int,
+    columns: int,
+    add: int,
+    scratch: Pointer,
+    kind: OfFormat,
+    codes: int,
+    scales: int,
+    multipliers: int,
+) -> None:
+    """As `weights.multiply_transposed` calls it. The tokens stay in float32."""
+    x = array_at(x_values, (tokens, x_row))
+    results = array_at(out, (tokens, out_row))[:, :columns]
+    packed = array_at(scratch, matmul.PACKED_SHAPE)
+    floats = floats_at(address(packed) + packed.nbytes, _BLOCK_SHAPE[0] * _BLOCK_SHAPE[1])
+    block = floats.reshape(_BLOCK_SHAPE)
+    for top in range(0, rows, _BLOCK_ROWS):
+        height = min(_BLOCK_ROWS, rows - top)
+        for left in range(0, columns, _BLOCK_COLUMNS):
+            width = min(_BLOCK_COLUMNS, columns - left)
+            for row in range(0, height, PANEL):
+                panel = _panel_at(kind, (codes, scales, multipliers), first_row + top + row, depth)
+                for column in range(0, width, STEP):
+                    target = address(block[column]) + 4 * row, block.strides[0]
+                    _dequantise(kind, target, panel, (first_column + left + column) // STEP)
+            matmul.matmul(
+                results[:, left : left + width],
+                x[:, top : top + height],
+                block[:width, :height].T,
+                add != 0 or top > 0,
+                (packed, packed),
+            )

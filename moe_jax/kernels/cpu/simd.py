@@ -243,16 +243,22 @@ def transpose_square(_: TypingContext, like: Type, target: Type, source: Type) -
 
 @intrinsic
 def copy_words(_: TypingContext, like: Type, target: Type, source: Type, source_row: Type) -> Typed:
-    """Writes LANES words: from one row of float32, or zipped from two rows of bfloat16."""
-    paired = like.dtype == BFLOAT16
+    """Writes LANES words: float32 from one row, or bfloat16 zipped from two.
+
+    `like` is as for `transpose_square`.
+    """
+    wanted = like[0].dtype
+    stored = like[1].dtype
 
     def emit(_context: Context, builder: ir.IRBuilder, _signature: Signature, args: Values) -> None:
         _, target, source, source_row = args
-        kind = ir.VectorType(ir.IntType(16), LANES) if paired else FLOATS
-        words = builder.load(pointer(builder, source, kind), align=2)
-        if paired:
-            below = builder.load(pointer(builder, builder.add(source, source_row), kind), align=2)
-            words = shuffle(builder, words, below, _ZIPPED)
+        if wanted == BFLOAT16:
+            kind = ir.VectorType(ir.IntType(16), LANES)
+            rows = (source, builder.add(source, source_row))
+            above, below = (builder.load(pointer(builder, row, kind), align=2) for row in rows)
+            words = shuffle(builder, above, below, _ZIPPED)
+        else:
+            words = _load_words(builder, source, stored, wanted)
         builder.store(words, pointer(builder, target, words.type), align=4)
 
     return types.void(like, *[types.int64] * 3), emit

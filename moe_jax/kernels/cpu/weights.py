@@ -5,7 +5,7 @@ kernel is compiled once, whatever its weights are and however they are mixed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,28 +30,35 @@ type Weights = tuple[
 type Matrix = tuple[int, int, _Addresses]  # Its product, its first row in a stack, and its arrays.
 
 
-def _product_number(weight: Weight, x_dtype: DTypeLike) -> int:
+def _product_number(weight: Weight, x_dtype: DTypeLike, transposed: bool) -> int:
     floats = numba.types.CPointer(numba.float32)
     number = numba.int64
     tokens = numba.types.CPointer(numba_dtype(x_dtype))
-    first = (floats, number, tokens, number, *[number] * 4, floats)
+    first = (floats, number, tokens, number, *[number] * (7 if transposed else 4), floats)
+    product: Callable[..., None]
     if is_quantized(weight):
         signature = numba.void(
             *first, quantized.OfFormat(weight.dtype), *[number] * ARRAYS_PER_MATRIX
         )
-        return register_function(quantized.product, signature)
-    values = numba.types.CPointer(numba_dtype(weight.dtype))
-    return register_function(matmul.product, numba.void(*first, number, values, number, number))
+        product = quantized.transposed_product if transposed else quantized.product
+    else:
+        values = numba.types.CPointer(numba_dtype(weight.dtype))
+        signature = numba.void(*first, number, values, number, number)
+        product = matmul.transposed_product if transposed else matmul.product
+    return register_function(product, signature)
 
 
-def kernel_argument(weights: Sequence[Weight], x_dtype: DTypeLike) -> tuple:
-    """The argument by which a kernel gets matrices, or stacks of them."""
+def kernel_argument(
+    weights: Sequence[Weight], x_dtype: DTypeLike, transposed: bool = False
+) -> tuple:
+    """The argument by which a kernel gets matrices, or stacks of them. They are for `multiply`, or
+    else for `multiply_transposed`."""
     table = []
     addresses = []
     for weight in weights:
         rows = weight.shape[-2]
         padding = -rows % PANEL if is_quantized(weight) else 0
-        table.append((_product_number(weight, x_dtype), rows + padding))
+        table.append((_product_number(weight, x_dtype, transposed), rows + padding))
         arrays = jax.tree.leaves(weight)
         unread = arrays[-1:] * (ARRAYS_PER_MATRIX - len(arrays))
         addresses.append(tuple(map(Address, arrays + unread)))
@@ -59,8 +66,8 @@ def kernel_argument(weights: Sequence[Weight], x_dtype: DTypeLike) -> tuple:
 
 
 def scratch_for(depth: int) -> jax.ShapeDtypeStruct:
-    """What one thread needs for `multiply`."""
-    size = max(matmul.PRODUCT_SCRATCH_BYTES, quantized.scratch_bytes(depth))
+    """What one thread needs for either product."""
+    size = max(quantized.TRANSPOSED_SCRATCH_BYTES, quantized.scratch_bytes(depth))
     return jax.ShapeDtypeStruct((size // 4,), jnp.float32)
 
 
@@ -87,4 +94,22 @@ def multiply(
     product, first_in_stack, arrays = matrix
     operands = (address(out), out.strides[0] // 4, address(x), x.strides[0] // x.itemsize)
     sizes = (len(x), out.shape[1], x.shape[1], first_in_stack + first)
+    call_c(product, operands + sizes + (address(scratch), 0) + arrays)
+
+
+@helper
+def multiply_transposed(
+    out: np.ndarray,
+    x: np.ndarray,
+    matrix: Matrix,
+    depth: int,
+    first: int,
+    add: bool,
+    scratch: np.ndarray,
+) -> None:
+    """out [T, N] (+)= x [T, rows] times N columns of a matrix [rows, depth], from `first` on. That
+    is a multiple of 32."""
+    product, first_in_stack, arrays = matrix
+    operands = (address(out), out.strides[0] // 4, address(x), x.strides[0] // 4)
+    sizes = (len(x), x.shape[1], depth, first_in_stack, first, out.shape[1], np.int64(add))
     call_c(product, operands + sizes + (address(scratch), 0) + arrays)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from moe_jax.kernels.backends import needs_static_attention
 from moe_jax.model.layers import RMSNorm, add_bias, linear, random_param, zero_param
 from moe_jax.model.mixers.causal import NO_WINDOW, causal_attention
-from moe_jax.model.mixers.mixer import Mixer
+from moe_jax.model.mixers.mixer import Mixer, or_counted
 from moe_jax.model.mixers.paged import paged_attention
 from moe_jax.model.mixers.rope import Rope
 from moe_jax.model.mixers.state import Places, State, StateSpec
@@ -137,11 +137,12 @@ class Attention(Mixer):
     def _sink_logits(self) -> jax.Array | None:
         return None if self.sinks is None else self.sinks[...]
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         length = x.shape[1]
-        q, k, v, gates = self._heads(x, jnp.arange(length), length)
+        q, k, v, gates = self._heads(x, or_counted(positions, length), length)
         window = self.spec.window or NO_WINDOW
-        y = causal_attention(q, k, v, self.backend, self.spec.scale, window, self._sink_logits())
+        sinks = self._sink_logits()
+        y = causal_attention(q, k, v, self.backend, self.spec.scale, window, sinks, positions)
         return self._output(y, gates)
 
     def extend(self, x: jax.Array, state: State, places: Places) -> tuple[jax.Array, State]:

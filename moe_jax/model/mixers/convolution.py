@@ -14,11 +14,16 @@ def _weighted(taps: list[jax.Array], weight: jax.Array) -> jax.Array:
     return sum(terms[1:], terms[0])
 
 
-def convolve(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Whole sequences [B, S, channels]."""
+def convolve(x: jax.Array, weight: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+    """Whole sequences [B, S, channels]. With `positions` [B, S], no tap reaches before 0."""
     width = weight.shape[1]
     padded = jnp.pad(x, ((0, 0), (width - 1, 0), (0, 0)))
-    return _weighted([padded[:, first : first + x.shape[1]] for first in range(width)], weight)
+    taps = [padded[:, first : first + x.shape[1]] for first in range(width)]
+    if positions is not None:
+        lags = reversed(range(width))
+        pairs = zip(taps, lags, strict=True)
+        taps = [jnp.where(positions[..., None] >= lag, tap, 0) for tap, lag in pairs]
+    return _weighted(taps, weight)
 
 
 def convolve_step(

@@ -20,6 +20,7 @@ from moe_jax.parameters import ParamInfo
 # memory then lasts from about six tokens to a hundred.
 _RATES = (1.0, 16.0)
 _FIRST_STEP = 0.01
+_FORGETS_ALL = -1e4  # Its exp is 0. -inf would become NaN where it is masked by a product with 0.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,9 +135,12 @@ class DeltaNet(Mixer):
         gated = self.norm(y).reshape(gates.shape) * jax.nn.silu(gates)
         return linear(gated.astype(dtype), self.readout, backend=self.backend)[0]
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         inputs, gates = wide_linear(x, self.inputs, self.gates, backend=self.backend)
-        tokens = self._tokens(x, convolve(inputs, self.convolution[...]))
+        tokens = self._tokens(x, convolve(inputs, self.convolution[...], positions))
+        if positions is not None:
+            log_decays = jnp.where(positions[..., None] == 0, _FORGETS_ALL, tokens.log_decays)
+            tokens = tokens._replace(log_decays=log_decays)
         return self._output(jax.vmap(delta_rule.over_sequence)(tokens), gates, x.dtype)
 
     def extend(self, x: jax.Array, state: State, places: Places) -> tuple[jax.Array, State]:

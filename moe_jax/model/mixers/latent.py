@@ -17,11 +17,11 @@ from moe_jax.kernels.backends import needs_static_attention
 from moe_jax.kernels.products import precision_for
 from moe_jax.model.layers import RMSNorm, linear, linear_by_head, random_param
 from moe_jax.model.mixers.causal import NO_WINDOW, causal_attention
-from moe_jax.model.mixers.mixer import Mixer
+from moe_jax.model.mixers.mixer import Mixer, or_counted
 from moe_jax.model.mixers.paged import paged_attention
 from moe_jax.model.mixers.rope import Rope
 from moe_jax.model.mixers.state import Places, State, StateSpec
-from moe_jax.parameters import Axis
+from moe_jax.parameters import Axis, update_info
 
 _NORM_EPS = 1e-6  # In every published model, whatever the other norms have.
 
@@ -86,6 +86,8 @@ class LatentAttention(Mixer):
             heads * spec.kv_rank, spec.unrotated_size, "heads", "embed", std=spec.kv_rank**-0.5
         )
         self.values = matrix(heads * spec.value_size, spec.kv_rank, "heads", "embed")
+        for own in (self.keys, self.values):  # Checkpoints join the two, with the keys transposed.
+            update_info(own, takes_adapter=False)
         self.out = matrix(spec.d_model, heads * spec.value_size, "embed", "heads")
 
     @property
@@ -115,10 +117,10 @@ class LatentAttention(Mixer):
     def _output(self, heads: jax.Array) -> jax.Array:
         return linear(heads.reshape(*heads.shape[:2], -1), self.out, backend=self.backend)[0]
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         spec = self.spec
         batch, length, _ = x.shape
-        plain, rotated, latent, key = self._project(x, jnp.arange(length), length)
+        plain, rotated, latent, key = self._project(x, or_counted(positions, length), length)
         (v,) = linear(latent, self.values, backend=self.backend)
         by_head = self.keys[...].astype(x.dtype).reshape(spec.num_heads, spec.kv_rank, -1)
         k = jnp.einsum("bsr,hrd->bshd", latent[:, :, 0], by_head, precision=precision_for(x.dtype))
@@ -129,7 +131,7 @@ class LatentAttention(Mixer):
         )
         size = max(spec.head_size, spec.value_size)  # The kernels take one size for all three.
         q, k, v = (jnp.pad(own, [(0, 0)] * 3 + [(0, size - own.shape[-1])]) for own in heads)
-        y = causal_attention(q, k, v, self.backend, spec.scale)
+        y = causal_attention(q, k, v, self.backend, spec.scale, positions=positions)
         return self._output(y[..., : spec.value_size])
 
     def extend(self, x: jax.Array, state: State, places: Places) -> tuple[jax.Array, State]:

@@ -3,10 +3,15 @@
 import abc
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
 from moe_jax.model.mixers.state import Places, State, StateSpec
+
+
+def or_counted(positions: jax.Array | None, length: int) -> jax.Array:
+    return jnp.arange(length) if positions is None else positions
 
 
 class Mixer(nnx.Module):
@@ -21,8 +26,12 @@ class Mixer(nnx.Module):
         """What it keeps for a sequence between the engine's steps."""
 
     @abc.abstractmethod
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Mixes whole sequences, [B, S, D] -> [B, S, D]."""
+    def __call__(self, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+        """Mixes whole sequences, [B, S, D] -> [B, S, D].
+
+        If a row packs several documents, `positions` [B, S] are each token's within its own.
+        Nothing may then pass from one document to the next.
+        """
 
     @abc.abstractmethod
     def extend(self, x: jax.Array, state: State, places: Places) -> tuple[jax.Array, State]:

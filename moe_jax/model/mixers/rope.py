@@ -68,11 +68,12 @@ class Rope:
     def __call__(
         self, q: jax.Array, k: jax.Array, positions: jax.Array, length: int = 0
     ) -> tuple[jax.Array, jax.Array]:
-        """Rotates queries and keys [B, S, H, head] that stand at `positions` [S]."""
-        angles = positions.astype(jnp.float32)[:, None] * self.frequencies(length)[None]
+        """Rotates queries and keys [B, S, H, head] that stand at `positions` [S] or [B, S]."""
+        by_row = jnp.atleast_2d(positions).astype(jnp.float32)
+        angles = by_row[..., None] * self.frequencies(length)[None, None]
         both = jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.scaling.amplitude
         both = jax.lax.optimization_barrier(both)  # Or each head would compute them again.
-        cos, sin = both[:, None, :, None]
+        cos, sin = both[..., None, :]
 
         def rotate(x: jax.Array) -> jax.Array:
             """It leaves each pair apart, which changes no product of a query and a key."""
