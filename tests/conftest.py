@@ -20,6 +20,9 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests' programs are tiny, so nearly all of their time is compilation.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 
+# Whatever a test does with a gs:// path, Google's clients stay on this machine.
+os.environ |= {"STORAGE_EMULATOR_HOST": "http://127.0.0.1:0", "NO_GCE_CHECK": "true"}
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -47,7 +47,7 @@ def test_a_file_that_appears_meanwhile_costs_neither_itself_nor_the_result(tmp_p
 @pytest.mark.parametrize(
     "arguments",
     [
-        "train --workdir=gs://bucket/run",
+        "train --workdir=s3://bucket/run",
         "export --model={model} --out=s3://bucket/out",
         "profile --model={model} --data={data} --out=gs://bucket/out",
         "compress --model={model} --data={data} --keep_experts=4 --out=gs://bucket/out",

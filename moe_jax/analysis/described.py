@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from moe_jax.buckets import is_bucket, local_copy
+from moe_jax.checkpoints.adapted_step import merged_dtype
 from moe_jax.checkpoints.dtypes import FLOATS, DTypes, held_in, is_low_precision, main_dtype
 from moe_jax.checkpoints.hf_config import from_transformers, text_model
 from moe_jax.checkpoints.hf_quantized import quantization_of, quantized_roles
@@ -63,11 +65,14 @@ def describe(source: str | None, fields: Fields) -> Described:
         gguf = import_extra("moe_jax.checkpoints.gguf.reading", "hf").Gguf(source, download=False)
         stored = gguf.dtypes(model_shapes(gguf.model, gguf.moe))
         return _with_usual_batch(fields, gguf.model, gguf.moe, gguf.dtype, stored)
+    if is_bucket(source):
+        source = str(local_copy(source, lambda names: [n for n in names if n == "config.json"]))
     folder, values = read_config(source)
     if VERSION_KEY in values:
         run = RunFolder(folder).read()
         require(not run.changes, f"the config of {source} does not describe its model")
-        return Described(Config.from_dict(flatten(run.config.to_dict()) | fields), "float32")
+        dtype = merged_dtype(describe(run.base.name, {}).dtype) if run.base else "float32"
+        return Described(Config.from_dict(flatten(run.config.to_dict()) | fields), dtype)
     return _with_usual_batch(fields, *_published(source, values))
 
 

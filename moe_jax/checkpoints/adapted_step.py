@@ -1,7 +1,5 @@
 """The model in a LoRA run's checkpoint: its base model, with the adapters merged in."""
 
-import itertools
-from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -12,7 +10,7 @@ from moe_jax.buckets import is_bucket
 from moe_jax.checkpoints.base_model import BaseModel, files_digest
 from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.dtypes import FLOATS
-from moe_jax.checkpoints.saved_step import SavedStep
+from moe_jax.checkpoints.saved_step import SavedStep, by_block
 from moe_jax.experts.low_rank import LowRank
 from moe_jax.hub import split_revision
 from moe_jax.kernels.conversion import converted
@@ -36,6 +34,11 @@ def _whole_beside(leaf: jax.ShapeDtypeStruct, shape: tuple[int, ...]) -> PyTree:
     if isinstance(sharding, NamedSharding):
         sharding = sharding.update(spec=PartitionSpec())
     return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding)
+
+
+def merged_dtype(base_dtype: str) -> str:
+    """Rounding to a quantised base's format would wipe out most of what the adapters add."""
+    return base_dtype if base_dtype in FLOATS else "bfloat16"
 
 
 def as_base(checkpoint: Checkpoint) -> BaseModel:
@@ -65,8 +68,7 @@ class AdaptedStep(SavedStep):
         self.finetune = stored_run.config.finetune
         self.files += base.files
         self.family_name = base.family_name
-        # Rounding to the base model's format would wipe out most of what the adapters add.
-        self.dtype = base.dtype if base.dtype in FLOATS else "bfloat16"
+        self.dtype = merged_dtype(base.dtype)
         stored = (name.removeprefix("model.") for name in self.run.checkpoints.names(self.step))
         parameters = named_leaves(model_shapes(self.model, self.moe))
         self.adapted = {name.removesuffix(".a") for name in stored} & parameters.keys()
@@ -91,12 +93,8 @@ class AdaptedStep(SavedStep):
         floats = {name: _in_float32(leaf) for name, leaf in wanted.items() if name in self.adapted}
         adapters = self.adapters(floats)
         leaves = self.base.read({k: leaf for k, leaf in wanted.items() if k not in floats})
-        for names in _by_block(floats):  # All of them at once may not fit in float32.
+        for names in by_block(floats):  # All of them at once may not fit in float32.
             for name, weight in self.base.read({name: floats[name] for name in names}).items():
                 merged = converted(_merged(adapters[name], weight, "float32"), wanted[name].dtype)
                 leaves[name] = jax.device_put(merged, shardings_of(wanted[name]))
         return with_leaves(like, (leaves[name] for name in wanted))
-
-
-def _by_block(names: Iterable[str]) -> Iterable[Iterable[str]]:
-    return (own for _, own in itertools.groupby(names, lambda name: name.split(".")[:2]))

@@ -162,7 +162,8 @@ class Saving:
         try:
             yield
         except Exception as error:  # TensorStore reports system errors under several types.
-            self._checkpoints.remove_unfinished()
+            with contextlib.suppress(RunError, InputError):  # A bucket may be out of reach.
+                self._checkpoints.remove_unfinished()
             folder = self._checkpoints.folder
             raise RunError(f"cannot save step {self._step} in {folder}: {_cause(error)}") from None
 

@@ -7,8 +7,10 @@ folder, and are copied to the bucket whenever they would be synced to a disk.
 import contextlib
 import re
 import secrets
+import shutil
 import tempfile
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from etils import epath
@@ -34,7 +36,8 @@ class _BucketCheckpoints(Checkpoints):
 
     has_checksums = False
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, require_owner: Callable[[], None]) -> None:
+        self._require_owner = require_owner
         self.folder = epath.Path(url)
         self._url = url
 
@@ -60,6 +63,7 @@ class _BucketCheckpoints(Checkpoints):
         return self.folder / str(step)
 
     def publish(self, step: int, keep: int) -> None:
+        self._require_owner()
         with buckets.storage(self._url) as files:
             for old in self.steps()[:-keep]:
                 files.rm_file(f"{self._url}/{old}/{_WHOLE}")
@@ -68,6 +72,7 @@ class _BucketCheckpoints(Checkpoints):
     def remove_unfinished(self) -> None:
         for name in self._numbered() if hosts.is_leader() else ():
             if not self._is_whole(name):
+                self._require_owner()  # Or this may be what the new owner is writing.
                 folder = f"{self._url}/{name}"
                 with buckets.storage(self._url) as files:
                     for own in buckets.objects_in(folder):
@@ -79,10 +84,10 @@ class BucketRun(RunFolder):
     before it next writes."""
 
     def __init__(self, url: str) -> None:
-        self._temporary = tempfile.TemporaryDirectory(prefix="moe-jax-run-")
-        super().__init__(self._temporary.name)
+        super().__init__(tempfile.mkdtemp(prefix="moe-jax-run-"))
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
         self.name = url.rstrip("/")
-        self.checkpoints = _BucketCheckpoints(f"{self.name}/checkpoints")
+        self.checkpoints = _BucketCheckpoints(f"{self.name}/checkpoints", self._require_owner)
         self._owner = secrets.token_hex(16).encode()
         self._uploaded: dict[str, tuple[int, int]] = {}
         names = list(buckets.objects_in(self.name))
@@ -108,11 +113,15 @@ class BucketRun(RunFolder):
         buckets.download(self.name, self._small_files(), self.path)
         self._uploaded = self._stamps()
 
-    def upload(self) -> None:
-        stamps = self._stamps()
+    def _require_owner(self) -> None:
         with buckets.storage(self.name) as files:
             if files.cat_file(f"{self}/{RUN_LOCK}") != self._owner:
                 raise Busy(f"another training process has taken over {self}")
+
+    def upload(self) -> None:
+        self._require_owner()
+        stamps = self._stamps()
+        with buckets.storage(self.name) as files:
             # The config comes first, since it is what marks the folder as a run.
             for name in sorted(stamps, key=lambda name: name != "config.json"):
                 if stamps[name] != self._uploaded.get(name):

@@ -65,7 +65,7 @@ def open_base(run: RunFolder, base: BaseModel) -> Checkpoint:
     except InputError as error:
         raise InputError(
             f"the LoRA run {run} needs its base model: {error}. "
-            f"If that has moved, put its new path under base in the run's config.json"
+            f"If that has moved, put its new path as base.name in the run's config.json"
         ) from None
     require(
         files_digest(checkpoint) == base.digest,

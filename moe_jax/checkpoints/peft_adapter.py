@@ -53,8 +53,9 @@ def write_adapter(run: AdaptedStep, folder: Path) -> None:
     likes = {name: leaf for name, leaf in named_leaves(shapes).items() if name in run.adapted}
     parts = collections.defaultdict(list)
     bare = set()  # Tensors that are not the weight of a linear module.
+    inner = set()  # PEFT wraps a module once for each parameter, the experts' inputs first.
     for name, adapter in run.adapters(likes).items():
-        tensor = base.tensors_of(name)[-1]
+        tensor = base.tensor_in_memory(name)
         require(
             not (tensor.conversion or tensor.heads or "{expert}" in tensor.name),
             f"PEFT cannot adapt {tensor.name}; export the run without --adapter",
@@ -64,13 +65,14 @@ def write_adapter(run: AdaptedStep, folder: Path) -> None:
         parts[tensor.name].append(_Part(tensor, b.mT, a.mT) if is_router else _Part(tensor, a, b))
         if is_router or infos[name].role == "expert":
             bare.add(tensor.name)
+        if infos[name].role == "expert" and infos[name].axes[-1] == "embed":
+            inner.add(tensor.name)
 
     tensors = {}
     targets = {name: name if name in bare else name.removesuffix(".weight") for name in parts}
     for name, own in parts.items():
-        module, _, parameter = name.rpartition(".")
-        # PEFT wraps a module once for each of its parameters, with the first one innermost.
-        wrapped = f"{module}.base_layer" if parameter == "gate_up_proj" else module
+        module = name.rpartition(".")[0]
+        wrapped = f"{module}.base_layer" if name in inner else module
         for letter, factor in zip("AB", _joined(own), strict=True):
             tensors[f"base_model.model.{wrapped}.lora_{letter}.weight"] = factor
     counts = {re.escape(targets[name]): len(own) for name, own in parts.items() if len(own) > 1}

@@ -53,6 +53,7 @@ class Published(Located):
         require(len(renamed) == len(found), f"{source} has its text model's tensors twice")
         kept = {k: own for k, own in renamed.items() if not family.skips(k, model.num_layers)}
         tensors = joined_tensors(kept, format)
+        self._is_wrapped = family.keeps_wrapper and any(".language_model." in k for k, _ in found)
         self._table = family.tensor_table(model, moe)
         generation = read_generation_settings(folder)
         eos = generation.get("eos_token_id", values.get("eos_token_id"))
@@ -75,6 +76,13 @@ class Published(Located):
 
     def tensors_of(self, parameter: str) -> list[Tensor]:
         return tensors_in(self._table, parameter)
+
+    def tensor_in_memory(self, parameter: str) -> Tensor:
+        """As `AutoModelForCausalLM` holds it, which may differ from how it is stored."""
+        tensor = self.tensors_of(parameter)[-1]
+        if self._is_wrapped:
+            return tensor._replace(name=tensor.name.replace("model.", "model.language_model.", 1))
+        return tensor
 
     def _settle_tie(self) -> None:
         """As in transformers, a stored head that differs from the embedding unties them."""

@@ -118,8 +118,8 @@ class RunFolder:
                 config = Config.from_dict(stored["config"])
                 config = with_trained_length(config, stored["trained_length"])
                 base = BaseModel(**stored["base"]) if config.finetune.is_lora else None
-                others = {name: stored[name] for name in StoredRun._fields[1:-1]}
-                return StoredRun(config, **others, base=base)
+                parsed = stored | {"config": config, "base": base}
+                return StoredRun._make(parsed[name] for name in StoredRun._fields)
         except FileNotFoundError, NotADirectoryError, KeyError, TypeError:
             raise InputError(f"{self} is not a moe-jax run folder, with its config.json") from None
         except (OSError, ValueError) as error:

@@ -1,6 +1,7 @@
 """The model in one of a run's checkpoints."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import jax
@@ -15,6 +16,11 @@ from moe_jax.model.changes import changes_from_config
 from moe_jax.parallel.sharding import NO_MESH, placed
 from moe_jax.quantization import held_as, is_quantized
 from moe_jax.trees import named_leaves, shardings_of, with_leaves
+
+
+def by_block(names: Iterable[str]) -> Iterator[Iterable[str]]:
+    """Parameters' names, in groups that are each of one block."""
+    return (own for _, own in itertools.groupby(names, lambda name: name.split(".")[:2]))
 
 
 class SavedStep(Checkpoint):
@@ -61,7 +67,7 @@ class SavedStep(Checkpoint):
             return self._restore(like)
         # Floats that are to be quantised are read a block at a time, as all of them may not fit.
         leaves = []
-        for _, names in itertools.groupby(wanted, lambda name: name.split(".")[:2]):
+        for names in by_block(wanted):
             shapes = {name: held_as(wanted[name], "float32") for name in names}
             floats = self._restore(placed(shapes, NO_MESH))
             leaves += [

@@ -26,5 +26,6 @@ def main(argv: list[str]) -> int:
     from moe_jax.checkpoints.export import export  # Slow, so only once the flags are good.
 
     out = given.pop("out")
-    print(f"Wrote {out}, with model_type {export(given.pop('model'), out, **given)}")
+    kind = "an adapter for" if given.get("adapter") else "with"
+    print(f"Wrote {out}, {kind} model_type {export(given.pop('model'), out, **given)}")
     return 0

@@ -208,7 +208,7 @@ class Config(Section):
             "choose another moe.estimator, such as straight_through",
         )
         require(
-            all(layer < self.model.num_layers for layer in tuned.layers),
+            not tuned.is_lora or all(layer < self.model.num_layers for layer in tuned.layers),
             f"finetune.layers {tuned.layers} must be below model.num_layers "
             f"({self.model.num_layers})",
         )
@@ -220,6 +220,10 @@ class Config(Section):
         require(
             all(expert < moe.num_experts for expert in tuned.experts),
             f"finetune.experts {tuned.experts} must be below moe.num_experts ({moe.num_experts})",
+        )
+        require(
+            self.optimizer.balance_over != "batch" or moe.balance_loss != "switch_sequence",
+            "moe.balance_loss=switch_sequence cannot go with optimizer.balance_over=batch",
         )
         positions = self.model.max_positions or self.data.seq_len
         require(

@@ -87,8 +87,8 @@ def training_rows(corpus: Corpus, data: DataConfig, seed: int, version: int = DA
             f"every conversation in {domains[0].name} is longer than data.seq_len ({data.seq_len})",
         )
         if corpus.has_conversations and not weights:
-            steps = len(windows) / data.batch_size
-            log.info("Packed into %s rows, so an epoch is %.1f steps", f"{len(windows):,}", steps)
+            steps = -(-len(windows) // data.batch_size)
+            log.info("Packed rows: %s. Steps in an epoch: %s", f"{len(windows):,}", f"{steps:,}")
 
         def row(number: int) -> Batch:
             epoch, place = divmod(number, len(windows))

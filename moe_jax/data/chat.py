@@ -88,7 +88,8 @@ def _for_harmony(message: Json) -> Json:
     """Its template has another name for reasoning, and would drop all calls but the first."""
     calls = message.get("tool_calls", ())
     require(len(calls) <= 1, "this model takes one tool call in a message")
-    if calls and message.get("reasoning_content") and not message["content"]:
+    if calls and message.get("reasoning_content"):
+        message = _with_text_as_reasoning(message)  # It takes only one of the two beside a call.
         return message | {"thinking": message["reasoning_content"]}
     return message
 

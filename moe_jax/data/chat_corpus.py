@@ -46,10 +46,11 @@ class _Examples:
 
     def _add_one(self, conversation: Conversation) -> None:
         examples = examples_of(conversation, self._tokenizer)
-        self.without_answer += not examples
-        self.split += len(examples) > 1
         if not examples:
+            self.without_answer += 1
             return
+        if len(examples) > 1:
+            self.split += 1
         own = hashlib.blake2b(conversation.text.encode(), digest_size=8).digest()
         self.hashes.append(int.from_bytes(own))
         self.digest.update(own)
@@ -112,9 +113,10 @@ def write_conversations(source: Source, tokenizer: Tokenizer, fraction: float, p
         domains = []
         for name, (training, held_out) in sides.items():
             start = file.tell() // CHAT_TOKEN.itemsize
-            domain = Domain(name, start, copy(training), copy(held_out[~is_trained[held_out]]))
-            if domain.end > domain.start:
-                domains.append(domain)
+            boundary = copy(training)
+            end = copy(held_out[~is_trained[held_out]])
+            if end > start:
+                domains.append(Domain(name, start, boundary, end))
         size = file.tell()
     if examples.without_answer:
         log.warning("Left out %d conversations that have no answer", examples.without_answer)
@@ -123,7 +125,12 @@ def write_conversations(source: Source, tokenizer: Tokenizer, fraction: float, p
             "The chat template rewrites earlier turns, so %d conversations gave several examples",
             examples.split,
         )
-    return {"domains": domains, "digest": examples.digest.hexdigest(), "bytes": size, "chat": True}
+    return {
+        "domains": domains,
+        "digest": examples.digest.hexdigest(),
+        "bytes": size,
+        "template": tokenizer.template_fingerprint,
+    }
 
 
 def with_first_seen(source: Source) -> tuple[Source, bool]:

@@ -44,6 +44,7 @@ class CallFormat(NamedTuple):
         tags: if each argument is in tags of its own, instead of all in JSON.
         quote: if the arguments have bare keys, and this marker around each text.
         id_length: of a call's id, if the template insists on one.
+        hands_over: what the model writes after its calls to ask for their results, if not its EOS.
     """
 
     openers: tuple[str, ...]
@@ -57,6 +58,7 @@ class CallFormat(NamedTuple):
     tags: Tags | None = None
     quote: str | None = None
     id_length: int | None = None
+    hands_over: str | None = None
 
     def written(self, functions: list[Json]) -> str:
         """Calls with a `name` and JSON `arguments`, as the model would have written them."""
@@ -93,7 +95,14 @@ _GLM = _GLM_ON_ONE_LINE._replace(
     tags=Tags("<arg_key>{}</arg_key>\n<arg_value>", "</arg_value>", "\n"),
 )
 _GEMMA = CallFormat(
-    ("<|tool_call>",), "", "call:", "", "<tool_call|>", "<|tool_call>", quote='<|"|>'
+    ("<|tool_call>",),
+    "",
+    "call:",
+    "",
+    "<tool_call|>",
+    "<|tool_call>",
+    quote='<|"|>',
+    hands_over="<|tool_response>",
 )
 
 
@@ -185,6 +194,14 @@ class ChatFormat(NamedTuple):
     writes_calls: bool
     reasoning: tuple[str, str] | None
     headers: Headers | None = None
+
+    def written_reasoning(self, text: str) -> str:
+        """As the model would write it between its opening tag and its answer."""
+        assert self.reasoning
+        closer = self.reasoning[1]
+        if self.headers:
+            return f"{text}{closer}{self.headers.start}"
+        return f"{text}{closer}" if closer.startswith("[") else f"\n{text}\n{closer}"
 
     @classmethod
     def of(cls, template: str) -> ChatFormat:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 from moe_jax.data.chat import MAX_MESSAGES, Chat, called_function, template_message, template_tool
@@ -12,9 +13,10 @@ from moe_jax.trees import PyTree
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 _OTHER_FIELDS = (
     *("prompt", "completion", "instruction", "input", "output", "response", "history"),
-    *("system", "tools", "chat_template_kwargs"),
+    *("context", "system", "tools", "functions", "chat_template_kwargs"),
 )
 _MAX_DEPTH = 64
+_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -53,6 +55,11 @@ def chat_fields(names: Collection[str]) -> list[str]:
     if not (is_alpaca or is_pair or own & set(MESSAGE_FIELDS)):
         return []
     return [name for name in names if name.lower() in MESSAGE_FIELDS + _OTHER_FIELDS]
+
+
+def spells_messages(value: object) -> bool:
+    """Whether it is a list of messages that is written as text, as in a table's cell."""
+    return isinstance(value, str) and _AS_MESSAGES.match(value) is not None
 
 
 def _given(values: object, what: str) -> Json:
@@ -141,17 +148,21 @@ def _message(message: object) -> tuple[Json, bool]:
         tool_call_id=str(own.get("tool_call_id", "")),
         reasoning=_text(next(filter(None, thoughts), ""), "a message's reasoning"),
     )
-    return as_served, role == "assistant" and own.get("weight", 1) != 0
+    weight = own.get("weight", 1)
+    require(weight in (0, 1), f"a message's weight must be the number 0 or 1, got {weight!r:.40}")
+    # An empty answer is a missing one, as in a table, and would teach the model to say nothing.
+    is_answer = role == "assistant" and bool(as_served["content"].strip() or calls)
+    return as_served, is_answer and weight == 1
 
 
 def _said(role: str, value: PyTree, what: str) -> list:
     """A field that has either one speaker's text, or messages."""
-    is_messages = isinstance(value, list) or str(value).lstrip().startswith('[{"role"')
+    is_messages = isinstance(value, list) or spells_messages(value)
     return _list(value, what) if is_messages else [{"role": role, "content": _text(value, what)}]
 
 
 def _alpaca(record: Json) -> Iterator[Json]:
-    request = (_text(record.get(name, ""), name) for name in ("instruction", "input"))
+    request = (_text(record.get(name, ""), name) for name in ("instruction", "input", "context"))
     last = ["\n\n".join(filter(None, request)), record.get("output", record.get("response"))]
     for pair in (*_list(record.get("history"), "history"), last):
         require(isinstance(pair, list) and len(pair) == 2, "history must be a list of pairs")
@@ -170,7 +181,8 @@ def _conversation(record: Json, where: str) -> Conversation:
     elif "prompt" in record:
         context = _said("user", record["prompt"], "prompt")
         rest = _said("assistant", record.get("completion", record.get("response")), "completion")
-        is_pair = isinstance(record["prompt"], str) and len(context + rest) == 2
+        is_pair = isinstance(record["prompt"], str) and not spells_messages(record["prompt"])
+        is_pair = is_pair and len(rest) == 1
     else:
         rest = []
     require(len(context + rest) <= MAX_MESSAGES, f"it has over {MAX_MESSAGES:,} messages")
@@ -181,7 +193,7 @@ def _conversation(record: Json, where: str) -> Conversation:
         is_pair = False
     variables = _parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     require(isinstance(variables, dict), "chat_template_kwargs must be an object")
-    tools = list(map(_tool, _list(record.get("tools"), "tools")))
+    tools = list(map(_tool, _list(record.get("tools") or record.get("functions"), "tools")))
     # An assistant that speaks first has no prompt to answer.
     answers = tuple(number for number, (_, is_learned) in enumerate(turns) if is_learned and number)
     chat = Chat([message for message, _ in turns], tools, variables)

@@ -210,18 +210,20 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, version: int = DATA_VE
         source.name, tokenizer.fingerprint, config.validation_fraction, settings, version
     )
     folder = cache_root() / "tokens" / name
-    stamp = name_for(CACHE_VERSION, source.stamp, tokenizer.template_fingerprint)
+    stamp = name_for(CACHE_VERSION, source.stamp)
     with deriving(folder, "the token cache"):
         index = _read_index(folder, stamp)
-        if index is None:
+        template = tokenizer.template_fingerprint
+        if index is None or index.get("template", template) != template:
             (folder / "index.json").unlink(missing_ok=True)
             index = _tokenise(source, tokenizer, config, folder / "tokens.bin", version)
             with replacing(folder / "index.json") as file:
                 file.write(json.dumps({"stamp": stamp, **index}).encode())
-        dtype = CHAT_TOKEN if index.get("chat") else _token_dtype(tokenizer)
+        has_conversations = "template" in index
+        dtype = CHAT_TOKEN if has_conversations else _token_dtype(tokenizer)
         stored = np.memmap(folder / "tokens.bin", dtype, "r")
     domains = [Domain(*domain) for domain in index["domains"]]
-    if not index.get("chat"):
+    if not has_conversations:
         return Corpus(stored, domains, index["digest"], tokenizer.separator)
     bounds = np.append(np.flatnonzero(stored["is_first"]), len(stored))
     return Corpus(stored["token"], domains, index["digest"], None, stored["has_loss"], bounds)

@@ -1,10 +1,12 @@
 """From a conversation to tokens and a loss mask.
 
-Each answer is learned after exactly the tokens that a server would give the model for it. Answers
+Training and serving build the same prompt for each answer, token for token. Answers
 share one example for as long as the template leaves earlier turns as they were written. One that
 rewrites them, as by dropping their reasoning, gives an example for each.
 """
 
+import functools
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,7 +19,19 @@ from moe_jax.data.tokenizers import Tokenizer
 from moe_jax.errors import InputError
 from moe_jax.files import Json
 
+log = logging.getLogger(__name__)
+
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
+_CALL_END_CHARS = 8
+
+
+@functools.cache
+def _say_reasoning_is_dropped() -> None:
+    log.warning(
+        "Some answers have reasoning that is not learned, as the template has thinking off. "
+        "If it can think, give those records chat_template_kwargs, "
+        'such as {"enable_thinking": true}'
+    )
 
 
 class Example(NamedTuple):
@@ -41,6 +55,8 @@ class _Writer:
     """Writes one conversation's turns through the template."""
 
     def __init__(self, chat: Chat, tokenizer: Tokenizer) -> None:
+        assert tokenizer.chat_template
+        self._form = tokenizer.chat_template.format(bool(chat.tools))
         self._chat = chat
         self._tokenizer = tokenizer
         self._special = f"(?:{tokenizer.special_pattern})"
@@ -52,26 +68,45 @@ class _Writer:
     def prompt(self, turn: int) -> str:
         return self._rendered(self._chat.messages[:turn], as_prompt=True)
 
-    def _after_open_reasoning(self, prompt: str, answer: str, message: Json) -> str:
-        """A prompt may open the model's reasoning, although the template never writes any."""
-        template = self._tokenizer.chat_template
-        tags = template and template.format(bool(self._chat.tools)).reasoning
-        if not tags or not prompt.rstrip().endswith(tags[0]) or tags[1] in answer:
+    def _with_reasoning(self, prompt: str, answer: str, message: Json) -> str:
+        """Many templates write no reasoning, as they are made for prompts, where it is dropped."""
+        reasoning = message.get("reasoning_content", "")
+        if not self._form.reasoning:
+            if reasoning and self._tokenizer.as_plain_text(reasoning.strip()) not in answer:
+                _say_reasoning_is_dropped()
             return answer
-        within_content = message["content"].rpartition(tags[1])[0].strip().removeprefix(tags[0])
-        reasoning = self._tokenizer.as_plain_text(message.get("reasoning_content", within_content))
-        return f"{reasoning.strip()}\n{tags[1]}\n\n{answer.lstrip()}"
+        opener, closer = self._form.reasoning
+        inline = message["content"].rpartition(closer)[0].strip().removeprefix(opener)
+        reasoning = self._tokenizer.as_plain_text((reasoning or inline).strip())
+        ending = prompt.rstrip()
+        thought, has_closer, rest = answer.partition(closer)
+        if ending.endswith(closer):  # The prompt has turned thinking off.
+            is_written = has_closer and thought.lstrip().startswith(opener)
+            if reasoning or is_written:
+                _say_reasoning_is_dropped()
+            return rest if is_written else answer
+        is_open = ending.endswith(opener)
+        if has_closer and (not reasoning or reasoning in thought):
+            return answer
+        if not (reasoning or is_open):
+            return answer
+        written = self._form.written_reasoning(reasoning) + (rest if has_closer else answer)
+        return written.removeprefix(prompt[len(ending) :]) if is_open else opener + written
 
-    def _end_of_turn(self, messages: Sequence[Json], whole: str) -> str:
+    def _end_of_turn(self, messages: Sequence[Json], answer: str) -> str:
         """For a template that closes no answer, the special token that begins the next turn."""
-        calls = messages[-1].get("tool_calls")
+        *earlier, last = messages
         following: Json = {"role": "user", "content": _PLACEHOLDER}
-        if calls:
+        if calls := last.get("tool_calls"):
             following |= {"role": "tool", "tool_call_id": calls[0]["id"]}
-        before = self._rendered([*messages, following], as_prompt=True).rpartition(_PLACEHOLDER)[0]
-        between = before.rpartition(whole.rstrip()[-16:])[2]
-        found = re.match(rf"\s*{self._special}", between)
-        return found[0] if found else self._tokenizer.special_names[self._tokenizer.separator]
+            answer_end = answer[-_CALL_END_CHARS:]
+        else:
+            last = {"role": "assistant", "content": _PLACEHOLDER}
+            answer_end = _PLACEHOLDER
+        text = self._rendered([*earlier, last, following], as_prompt=True)
+        _, is_found, between = text.rpartition(_PLACEHOLDER)[0].rpartition(answer_end)
+        special = re.match(rf"\s*{self._special}", between) if is_found else None
+        return special[0] if special else self._tokenizer.special_names[self._tokenizer.separator]
 
     def answer(self, turn: int, prompt: str) -> str:
         """What the model should write after the prompt, up to the special token that ends it."""
@@ -82,11 +117,12 @@ class _Writer:
         else:  # The answer begins where the text for another one would differ.
             other = [*messages[:turn], {"role": "assistant", "content": _PLACEHOLDER}]
             common = _common_length(whole, self._rendered(other, as_prompt=False))
-            answer = self._after_open_reasoning(prompt, whole[common:], messages[turn])
-        answer = answer.rstrip()
-        if answer.endswith(tuple(self._tokenizer.special_names.values())):
+            answer = whole[common:]
+        answer = self._with_reasoning(prompt, answer, messages[turn]).rstrip()
+        endings = *self._tokenizer.special_names.values(), self._form.calls.hands_over
+        if answer.endswith(tuple(filter(None, endings))):
             return answer
-        return answer + self._end_of_turn(messages, whole)
+        return answer + self._end_of_turn(messages, answer)
 
 
 def _through_template(conversation: Conversation, tokenizer: Tokenizer) -> Iterator[Example]:
@@ -96,7 +132,7 @@ def _through_template(conversation: Conversation, tokenizer: Tokenizer) -> Itera
         """Tokens never merge across a special one, so what came before that does not matter."""
         if special is None:
             return tokenizer.encode_rendered(text)
-        return tokenizer.encode_rendered(tokenizer.special_names[special] + text)[1:]
+        return tokenizer.encode_rendered(tokenizer.token_bytes(special).decode() + text)[1:]
 
     parts: list[list[int]] = []
     written: str | None = None  # The text of those parts, if a later prompt may go on from them.

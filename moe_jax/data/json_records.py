@@ -15,7 +15,7 @@ MAX_RECORD_CHARS = 1 << 28  # A record is parsed whole.
 
 _DECODER = json.JSONDecoder(strict=False)
 _NOT_SPACE = re.compile(r"\S")
-_MESSAGES = re.compile(r'"(messages|conversations?)"\s*:\s*\[\s*\{\s*"(role|from|content|value)"')
+_MESSAGES = re.compile(r'\{.{0,200}"(messages|conversations?)"\s*:\s*\[\s*\{\s*"(role|from)"')
 
 
 def _parse(line: str) -> dict | None:
@@ -108,7 +108,7 @@ def is_lines(start: str, field: str) -> bool:
     """Whether a `.json` file that starts so is JSON Lines, as Spark writes them."""
     first, _, rest = start.lstrip().partition("\n")
     if len(first) >= PIECE_CHARS:  # Too long to parse here, so go by its start.
-        return first.startswith("{") and (f'"{field}"' in first or bool(_MESSAGES.search(first)))
+        return first.startswith("{") and f'"{field}"' in first
     record = _parse(first)
     return record is not None and (field in record or bool(rest.strip()))
 
@@ -116,7 +116,13 @@ def is_lines(start: str, field: str) -> bool:
 def is_one_record(start: str, field: str) -> bool:
     """Whether a whole file is one object on one line, with the field in any letter case."""
     record = _parse(start) if "\n" not in start.strip() else None
-    return field.lower() in map(str.lower, record or ()) or bool(record and _MESSAGES.search(start))
+    return field.lower() in map(str.lower, record or ())
+
+
+def begins_long_conversation(start: str) -> bool:
+    """Whether a file's first line is too long to parse here, and begins as a conversation does."""
+    first = start.lstrip().partition("\n")[0]
+    return len(first) >= PIECE_CHARS and _MESSAGES.match(first) is not None
 
 
 def has_records_within(start: str, field: str) -> bool:

@@ -113,7 +113,7 @@ def read_documents(path: Path, field: str, alone: bool) -> Iterable[Entry]:
     if json_records.is_array(start):
         return _records(json_records.read_array, path, field)
     is_lines = json_records.is_lines(start, field) or json_records.is_one_record(start, field)
-    if suffix != ".json" or is_lines:
+    if suffix != ".json" or is_lines or json_records.begins_long_conversation(start):
         return _records(json_records.read_lines, path, field)
     require(
         not json_records.has_records_within(start, field),

@@ -38,7 +38,8 @@ def fields_to_read(names: Collection[str], field: str, where: object) -> list[st
         shown = [name[:40] for name in list(names)[:10]]
         raise InputError(
             f"{where} has no field {field!r} (data.text_field) and no conversation; "
-            f"it has {shown}. Name another field, or leave the file out with data.exclude"
+            f"it has {shown}. A conversation needs `messages`, or `prompt` and `completion`. "
+            "For plain text name another field, or leave the file out with data.exclude"
         )
     return own + others
 
@@ -54,8 +55,6 @@ def as_entry(record: Mapping[str, object], field: str, where: str) -> Entry:
     if isinstance(value, list) and value and isinstance(value[0], Mapping):
         return read_conversation({**record, "messages": value}, where)
     if chat_fields(record):
-        if value is None:
-            return read_conversation(record, where)
         _say_text_comes_first(field)
     return as_document(value, where)
 

@@ -232,7 +232,8 @@ def _hugging_face(config: DataConfig) -> Source:
     except Exception as error:  # The hub, the network and each file format raise their own kinds.
         raise InputError(f"cannot load the dataset {config.path}: {first_line(error)}") from None
     columns = fields_to_read(dataset.column_names, config.text_field, config.path)
-    rows = enumerate(dataset.select_columns(columns), 1)
+    tables = dataset.select_columns(columns).with_format("arrow").iter(256)
+    rows = enumerate((row for table in tables for row in table.to_pylist()), 1)
     documents = (arrow_entry(row, config.text_field, f"{config.path} row {n}") for n, row in rows)
     return Source(config.path, dataset._fingerprint, {Path(name).name: documents}, {})
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from moe_jax.data.conversations import read_conversation, spells_messages
 from moe_jax.data.records import Entry, as_entry, fields_to_read
 from moe_jax.errors import InputError, require
 
@@ -89,7 +90,11 @@ def read_table(file: TextIO, path: Path, field: str) -> Iterator[Entry]:
                 not _swallows_rows(row[column], separator, named),
                 f"{where} opens a double quote that seems to take in the next rows; {_QUOTING}",
             )
-            yield as_entry({name: row[own] for name, own in columns.items()}, field, where)
+            if is_text and spells_messages(row[column]):
+                record = dict(zip(names, row, strict=False)) | {"messages": row[column]}
+                yield read_conversation(record, where)
+            else:
+                yield as_entry({name: row[own] for name, own in columns.items()}, field, where)
     except csv.Error as error:
         cause = str(error).replace("\t", r"\t")
         raise InputError(f"{path} row {number + 1}: {cause}; {_QUOTING}") from None

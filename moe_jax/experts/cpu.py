@@ -3,6 +3,8 @@
 Those that are not `is_fully_fused` get their gradients from `xla`.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -45,37 +47,60 @@ def backward(rows: int, inputs: Inputs, experts: jax.Array, saved: PyTree, dy: j
     return Inputs(d_params, dx.astype(x.dtype), d_gates)
 
 
+class _Kept(NamedTuple):
+    """By the adapted forward pass, for the backward pass."""
+
+    base: ExpertParams
+    adapters: dict[str, LowRank]
+    x: jax.Array
+    experts: jax.Array
+    gates: jax.Array
+    products: jax.Array
+
+
+def _as_layer(base: ExpertParams, adapters: dict[str, LowRank]) -> adapted.Layer:
+    return adapted.Layer(
+        weights=tuple(base),
+        factors=tuple((adapters[name].a, adapters[name].b) for name in base.form.matrices),
+        scale=jnp.float32([adapters[OUTPUT].scale]),
+        curve=curve_of(base.form),
+    )
+
+
+@jax.custom_vjp
+def apply_adapted(
+    base: ExpertParams,
+    adapters: dict[str, LowRank],
+    x: jax.Array,
+    experts: jax.Array,
+    gates: jax.Array,
+) -> jax.Array:
+    """For frozen experts of any format, and float32 tokens."""
+    return adapted.forward(_as_layer(base, adapters), x, experts, gates)[0]
+
+
 def _adapted_forward(
     base: ExpertParams,
     adapters: dict[str, LowRank],
     x: jax.Array,
     experts: jax.Array,
     gates: jax.Array,
-) -> tuple[jax.Array, tuple]:
-    layer = adapted.Layer(
-        weights=tuple(base),
-        factors=tuple((adapters[name].a, adapters[name].b) for name in base.form.matrices),
-        scale=jnp.float32([adapters[OUTPUT].scale]),
-        curve=curve_of(base.form),
-    )
-    y, saved = adapted.forward(layer, x, experts, gates)
-    return y, (base, adapters, layer, x, experts, gates, saved)
+) -> tuple[jax.Array, _Kept]:
+    y, products = adapted.forward(_as_layer(base, adapters), x, experts, gates)
+    return y, _Kept(base, adapters, x, experts, gates, products)
 
 
-def _adapted_backward(kept: tuple, dy: jax.Array) -> tuple:
-    base, adapters, layer, x, experts, gates, saved = kept
-    d_factors, dx, d_gates = adapted.backward(layer, x, experts, gates, saved, dy)
+def _adapted_backward(
+    kept: _Kept, dy: jax.Array
+) -> tuple[None, dict[str, LowRank], jax.Array, None, jax.Array]:
+    base, adapters, x, experts, gates, products = kept
+    layer = _as_layer(base, adapters)
+    d_factors, dx, d_gates = adapted.backward(layer, x, experts, gates, products, dy)
     d_adapters = {
-        name: LowRank(*own, adapters[name].scale)
-        for name, own in zip(base.form.matrices, d_factors, strict=True)
+        name: LowRank(d_a, d_b, adapters[name].scale)
+        for name, (d_a, d_b) in zip(base.form.matrices, d_factors, strict=True)
     }
     return None, d_adapters, dx, None, d_gates
-
-
-@jax.custom_vjp
-def apply_adapted(*arguments: PyTree) -> jax.Array:
-    """Takes frozen experts of any format, their adapters, and float32 tokens, experts and gates."""
-    return _adapted_forward(*arguments)[0]
 
 
 apply_adapted.defvjp(_adapted_forward, _adapted_backward)

@@ -158,8 +158,7 @@ class MoE(nnx.Module):
         Quantile balancing also needs the `even_bias` of that step's routing record.
         """
         self.router.update_bias(load)
-        bias = self.router.bias
-        if bias is not None and self.config.bias_update == "quantile":
+        if self.config.bias_update == "quantile":
             if even_bias is None:
                 raise ValueError("quantile balancing needs update_bias(load, routing.even_bias)")
-            bias[...] += self.config.bias_rate * (even_bias - bias[...])
+            self.router.move_bias_towards(even_bias)

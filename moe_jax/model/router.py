@@ -139,11 +139,16 @@ class Router(nnx.Module):
     def update_bias(self, load: jax.Array) -> None:
         """Is called after each training step, with the number of tokens [E] that each expert got.
 
-        This is the only method that may change the router's state, which is its `nnx.Variable`s.
+        Only this and `move_bias_towards` may change the router's state, its `nnx.Variable`s.
         They are saved with the model. By default it moves the selection bias, if there is one.
         """
         if self.bias is not None and self.config.bias_update == "sign":
             self.bias[...] = update_bias(self.bias[...], load, self.config.bias_rate)
+
+    def move_bias_towards(self, even_bias: jax.Array) -> None:
+        """Is called after that under quantile balancing, with the bias [E] that evens the load."""
+        assert self.bias is not None
+        self.bias[...] += self.config.bias_rate * (even_bias - self.bias[...])
 
     def __call__(
         self,

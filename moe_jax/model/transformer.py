@@ -51,8 +51,13 @@ def _check_replay(experts: Array, tokens: Array, layers: int, moe: MoEConfig) ->
             f"replay must be integers [B, S, MoE layers, k], {shape}; "
             f"got {experts.dtype} {experts.shape}"
         )
-    if isinstance(experts, np.ndarray) and np.any((experts < -1) | (experts >= moe.num_experts)):
+    if not isinstance(experts, np.ndarray):
+        return
+    if np.any((experts < -1) | (experts >= moe.num_experts)):
         raise ValueError(f"replay must hold -1 or experts below {moe.num_experts}")
+    in_order = np.sort(experts)
+    if np.any((np.diff(in_order) == 0) & (in_order[..., 1:] >= 0)):
+        raise ValueError("replay gives a token the same expert twice")
 
 
 class Transformer(nnx.Module):

@@ -30,7 +30,7 @@ from moe_jax.registry import ROUTERS
 from moe_jax.schema import Value
 from moe_jax.training.knobs import MOE_KNOB_FIELDS
 from moe_jax.training.lora import with_base
-from moe_jax.training.metrics import NON_CAUSAL_LOSS, MetricsLog, OnMetrics
+from moe_jax.training.metrics import NON_CAUSAL_LOSS, MetricsLog, OnMetrics, Tracker
 from moe_jax.training.program import OwnParts, Program
 from moe_jax.training.start import Start, settle
 from moe_jax.training.step import TrainState
@@ -60,11 +60,12 @@ def train(
         optimizer: any Optax optimizer, in place of the config's AdamW with its schedule and its
             clipping. Give it again to resume.
         on_metrics: is called with each logged step's number and its metrics as a flat dict, as
-            for a tracker. With many hosts, only the first calls it.
+            for a tracker. With many hosts, only the first calls it. If it raises an error, the run
+            is saved and stopped, and `train` then raises that error.
     """
-    folder = open_run(workdir)
     own_optimizer = optimizer is not None
     with hosts.together():
+        folder = open_run(workdir)
         start = settle(settings, folder, model, own_optimizer)
         config = start.config
         check_mesh(config, jax.device_count(), jax.process_count())
@@ -95,7 +96,8 @@ def train(
         base,
     )
     validate = Validation(corpus, config, program)
-    run = Run(config, folder, rows, program, validate, is_causal, own_optimizer, on_metrics)
+    tracker = Tracker(on_metrics)
+    run = Run(config, folder, rows, program, validate, is_causal, own_optimizer, tracker)
     with _naming_what_is_saved(folder), _opened(folder, stored, start) as metrics:
         _introduce(run, start, corpus, backend)
         done = folder.checkpoints.latest()
@@ -109,13 +111,16 @@ def train(
         log.info("Compiling")
         with hosts.together():
             program.compile_step(rows[0])
-        program.read_base()
+            program.read_base()
         if done:
             log.info("Resuming from step %d", done)
             state = folder.checkpoints.restore(done, program.shapes)
         else:
             state = program.init()
-        return run_steps(run, state, metrics)
+        result = run_steps(run, state, metrics)
+    if tracker.error:
+        raise tracker.error
+    return result
 
 
 def _check_same_optimizer(folder: RunFolder, step: int, state: TrainState) -> None:
@@ -149,8 +154,9 @@ def _opened(folder: RunFolder, run: StoredRun, start: Start) -> Iterator[Metrics
                     start.tokenizer.save(folder.tokenizer)  # Such as one with another template.
                 metrics = stack.enter_context(MetricsLog(folder, folder.checkpoints.latest()))
                 folder.upload()
-        if not hosts.is_leader():
-            folder.refresh()
+        with hosts.together():
+            if not hosts.is_leader():
+                folder.refresh()
         seen = folder.config_file.exists(), folder.checkpoints.latest()
         if not hosts.same_everywhere(repr(seen)):
             raise InputError(f"all processes must share the folder {folder}")
@@ -167,8 +173,10 @@ def _naming_what_is_saved(folder: RunFolder) -> Iterator[None]:
             cause = f"cannot write in {folder}: {error.strerror}"
         elif not isinstance(error, RunError):
             cause = hosts.explain(error)
-        saved = folder.checkpoints.latest()
-        left = f"The checkpoint of step {saved} is intact" if saved else "No step was saved"
+        left = "Its checkpoints are as they were"
+        with contextlib.suppress(RunError):  # A bucket may be out of reach.
+            saved = folder.checkpoints.latest()
+            left = f"The checkpoint of step {saved} is intact" if saved else "No step was saved"
         raise (Diverged if isinstance(error, Diverged) else RunError)(f"{cause}. {left}") from None
 
 
@@ -196,7 +204,7 @@ def _introduce(run: Run, start: Start, corpus: Corpus, backend: str) -> None:
         trained = sum(leaf.size for leaf in jax.tree.leaves(run.program.gradient_shapes))
         how = f"at a learning rate of {config.optimizer.learning_rate:g}"
         log.info(
-            "From %s: training %s of them, %s",
+            "From %s: training %s parameters, %s",
             config.init_from or "the model in memory",
             f"{trained:,}",
             "with the given optimizer" if run.own_optimizer else how,

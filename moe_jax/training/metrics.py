@@ -47,8 +47,8 @@ def _measure(
         return record
     load = totals.routing.load
     experts_per_token = load.sum(-1) / jnp.maximum(totals.tokens, 1)
-    thetas = [jax.tree.leaves(layer.router.log_noise) for layer in state.model.moe_layers.values()]
-    noise = [routing.noise_scale(config.moe, step, *theta).mean() for theta in thetas]
+    thetas = [layer.router.params.log_noise for layer in state.model.moe_layers.values()]
+    noise = [routing.noise_scale(config.moe, step, theta).mean() for theta in thetas]
     own = {"router_losses": totals.routing.losses, "router_metrics": totals.routing.metrics}
     return record | {
         "balance_loss": totals.routing.balance_loss,
@@ -93,7 +93,7 @@ def _strict_json(value: PyTree) -> PyTree:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def scalars(record: Record) -> Iterator[tuple[str, float]]:
+def _scalars(record: Record) -> Iterator[tuple[str, float]]:
     for name, value in record.items():
         if isinstance(value, dict):
             yield from ((f"{name}/{key}", item) for key, item in value.items())
@@ -101,6 +101,21 @@ def scalars(record: Record) -> Iterator[tuple[str, float]]:
             yield from ((f"{name}/moe_layer_{i}", item) for i, item in enumerate(value))
         elif name not in ("step", "time", "load"):
             yield name, value
+
+
+class Tracker:
+    """Calls a user's `on_metrics`, and holds back its error until the run has been saved."""
+
+    def __init__(self, on_metrics: OnMetrics | None) -> None:
+        self._on_metrics = on_metrics
+        self.error: Exception | None = None
+
+    def write(self, record: Record) -> None:
+        if self._on_metrics and not self.error:
+            try:
+                self._on_metrics(record["step"], dict(_scalars(record)))
+            except Exception as error:  # It is the user's code.
+                self.error = error
 
 
 def _remove_own_events(folder: RunFolder, first_line: bytes) -> None:
@@ -154,7 +169,7 @@ class MetricsLog(contextlib.AbstractContextManager):
         self.last = record
         values = [
             Summary.Value(tag=tag, simple_value=math.nan if value is None else value)
-            for tag, value in scalars(record)
+            for tag, value in _scalars(record)
         ]
         event = Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values))
         self._events.write_event(event)

@@ -15,9 +15,8 @@ from moe_jax.kernels.backends import uses_cpu_inference_kernels
 
 _ADAM_RMS = 0.2
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-_LONGEST_SIDE_IN_KERNEL = (
-    512  # XLA shares a larger matrix between threads, which the kernel cannot.
-)
+# XLA shares a larger matrix between threads, which the kernel cannot.
+_LONGEST_SIDE_IN_KERNEL = 512
 
 
 def _orthogonalised(matrices: jax.Array, steps: int, backend: str) -> jax.Array:

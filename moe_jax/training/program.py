@@ -188,19 +188,23 @@ class Program:
     def batch(self, row: Callable[[int], Batch], first: int, size: int) -> Batch:
         """Rows `first` to `first + size` on the mesh. A process reads only those of its devices."""
 
-        @functools.cache
-        def read(rows: range) -> Batch:
-            return read_batch(map(row, rows))
+        parts: dict[range, Batch] = {}
 
-        def place(field: str, like: np.ndarray) -> jax.Array:
+        def place(field: str, *shape: int) -> jax.Array:
             def part(index: tuple[slice, ...] | None) -> np.ndarray:
                 assert index
-                return getattr(read(range(first, first + size)[index[0]]), field)
+                rows = range(first, first + size)[index[0]]
+                if rows not in parts:
+                    parts[rows] = read_batch(map(row, rows))
+                return getattr(parts[rows], field)
 
-            return jax.make_array_from_callback((size, *like.shape), self._by_row, part)
+            return jax.make_array_from_callback((size, *shape), self._by_row, part)
 
-        likes = row(first)._asdict().items()
-        return Batch(**{field: place(field, like) for field, like in likes if like is not None})
+        length = self._config.data.seq_len
+        batch = Batch(place("tokens", length + 1), place("lengths"))
+        like = next(iter(parts.values()))._asdict()
+        further = (field for field in Batch._field_defaults if like[field] is not None)
+        return batch._replace(**{field: place(field, length) for field in further})
 
     def compile_step(self, row: Batch | None = None) -> None:
         """Refuses a step whose activations, as the compiler has laid them out, do not fit."""

@@ -162,10 +162,9 @@ def gradients(
 def _update_biases(config: FinetuneConfig, model: Transformer, routing: RoutingTotals) -> None:
     trained = trained_layers(config, model)
     for number, (layer, moe) in enumerate(model.moe_layers.items()):
-        if layer in trained and routing.even_bias is None:
-            moe.update_bias(routing.load[number])
-        elif layer in trained and routing.even_bias is not None:
-            moe.update_bias(routing.load[number], routing.even_bias[number])
+        if layer in trained:  # A subclass's method need not take an even bias.
+            even = () if routing.even_bias is None else (routing.even_bias[number],)
+            moe.update_bias(routing.load[number], *even)
 
 
 def train_step(

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from signal import SIGTERM
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,8 @@ from moe_jax.errors import Diverged
 from moe_jax.limits import memory_limit
 from moe_jax.parallel import hosts
 from moe_jax.parallel.memory import NOTICEABLE_BYTES, bytes_per_device
-from moe_jax.training.metrics import MetricsLog, OnMetrics, Record, scalars, step_record
+from moe_jax.training.lora import with_base
+from moe_jax.training.metrics import MetricsLog, Record, Tracker, step_record
 from moe_jax.training.program import Program
 from moe_jax.training.progress import Progress
 from moe_jax.training.signals import deferred_signals
@@ -49,7 +51,7 @@ class Run(NamedTuple):
     validate: Validation
     is_causal: bool
     own_optimizer: bool
-    on_metrics: OnMetrics | None = None
+    tracker: Tracker
 
 
 def _is_on_cpu() -> bool:
@@ -76,8 +78,9 @@ class _Saver:
 
     def begin(self, step: int, state: TrainState) -> None:
         self.finish()
-        if self._metrics:
-            self._metrics.sync()
+        with hosts.together():
+            if self._metrics:
+                self._metrics.sync()
         if bytes_per_device(self._run.program.shapes) > NOTICEABLE_BYTES:
             log.info("Saving step %d", step)
         keep = self._run.config.keep_checkpoints
@@ -168,14 +171,16 @@ def run_steps(run: Run, state: TrainState, metrics: MetricsLog | None) -> Result
             record = None
             if logs or diverged:
                 speed = counter.tokens_per_second
-                record = step_record(config, state, totals, norms, run.is_causal, run.own_optimizer)
+                whole = state._replace(model=with_base(state.model, program.base))
+                record = step_record(config, whole, totals, norms, run.is_causal, run.own_optimizer)
                 record |= {"tokens_per_second": speed, "time": time.time()}
                 if validates:
                     record |= run.validate(state.model)
                 if metrics:
                     metrics.write(record)
-                    if run.on_metrics:
-                        run.on_metrics(step, dict(scalars(record)))
+                    run.tracker.write(record)
+                if run.tracker.error:
+                    signals.append(SIGTERM)  # So that all hosts save and stop at the same step.
             progress.update(step, record)
             if diverged:
                 if metrics:

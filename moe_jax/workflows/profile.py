@@ -40,9 +40,14 @@ def _repeated_tokens(model: Transformer, max_tokens: int) -> int:
     return min(max_tokens, int(np.clip(1e10 / count_parameters(model).active, 1024, 16384)))
 
 
+def _longest(windows: list[Window]) -> int:
+    """A conversation stays whole, even among short windows."""
+    return max(_SHORT_WINDOW, *(len(window.tokens) - 1 for window in windows))
+
+
 def _by_k(loaded: Loaded, windows: list[Window]) -> dict[int, Evaluation]:
     own = loaded.model.moe.top_k
-    engine = evaluation.scoring_engine(loaded, _SHORT_WINDOW)
+    engine = evaluation.scoring_engine(loaded, _longest(windows))
     results = {}
     for k in np.linspace(1, own, min(own, 8)).round().astype(int).tolist():
         log.info("Scoring with k = %d", k)
@@ -64,7 +69,7 @@ def _settling(
     for step in steps:
         log.info("Routing at step %d", step)
         earlier = open_checkpoint(checkpoint.run.path, step, checkpoint.moe.backend)
-        recorder = Recorder(load_for_engine(earlier, dtype), _SHORT_WINDOW)
+        recorder = Recorder(load_for_engine(earlier, dtype), _longest(windows))
         choices.append(np.concatenate([experts for _, experts, _ in recorder.run(windows)]))
     loads = [measures.count_load(experts, checkpoint.moe.num_experts) for experts in choices]
     agreement = [measures.shared_experts(choices[-1], experts) for experts in choices]

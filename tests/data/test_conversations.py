@@ -67,6 +67,13 @@ TEMPLATES = {
         f"{BODY}<end>{PROMPT}",
         "<end>",
     ),
+    "closes no turn, and drops earlier reasoning": (
+        HEAD
+        + "<|tool_call|>{{ m.role }}\n{% if loop.last and m.role == 'assistant' %}So: {% endif %}"
+        + BODY
+        + PROMPT.replace("ass", "<|tool_call|>ass"),
+        "<|tool_call|>",
+    ),
     "closes no turn": (
         HEAD + "<|tool_call|>{{ m.role }}\n" + BODY + PROMPT.replace("ass", "<|tool_call|>ass"),
         "<|tool_call|>",
@@ -139,7 +146,7 @@ def test_each_answer_follows_the_tokens_that_serving_gives_it(name, with_templat
         request = ChatRequest(model="", messages=WITH_TOOLS["messages"][:turn], tools=TOOLS)
         assert prompt.tolist() == tokenizer.encode_chat(request.prompts[0])
         texts.append(b"".join(map(tokenizer.token_bytes, answer.tolist())).decode())
-    start = {"drops": "So: ", "opens": "\n</think>\n\n"}.get(name[:5], "")
+    start = "So: " if "drops" in name else "\n</think>" if "opens" in name else ""
     assert texts[1:] == [f"{start}On the mat{end}", f"{start}Yes{end}"]
     assert texts[0].endswith(f'{{"name": "find", "arguments": {{"what": "cat"}}}}{end}')
     assert ("Hm\n</think>" in texts[0]) == name.startswith("opens")
@@ -165,6 +172,12 @@ def test_answers_in_a_prompt_or_of_weight_zero_are_not_learned():
     assert read_conversation({"messages": weighted}, "").answers == (4,)
 
 
+def test_an_empty_answer_is_missing_and_a_passage_is_kept():
+    assert read_conversation({"prompt": "Hi", "completion": " "}, "").answers == ()
+    dolly = read_conversation({"instruction": "Who?", "context": "Ann ran", "response": "Ann"}, "")
+    assert dolly.chat.messages[0]["content"] == "Who?\n\nAnn ran"
+
+
 def test_a_pair_needs_no_template():
     (example,) = examples_of(
         read_conversation({"prompt": "1+1=", "completion": "2"}, ""), load_tokenizer("bytes")
@@ -179,6 +192,7 @@ def test_a_pair_needs_no_template():
         ({"messages": "[{'role': 'user'}]"}, "messages is not valid JSON"),
         ({"messages": said(("user", [{"type": "image"}]))}, "images and other media"),
         ({"messages": said(("user", 7))}, "must be a string, not int"),
+        ({"prompt": "[{'content': 'Hi'}]", "completion": "Ho"}, "prompt is not valid JSON"),
         ({"messages": [{"role": "user"}]}, "has no content"),
         ({"instruction": "Hi", "output": None}, "has no content"),
         ({"messages": MESSAGES, "tools": "[" * 99 + "]" * 99}, "nested over 64"),
@@ -201,7 +215,7 @@ def test_an_epoch_has_each_conversation_that_fits_once(tokenizer, tmp_path, capl
     with caplog.at_level(logging.INFO):
         rows = training_rows(corpus, data, seed=0)
     assert "Left out 1 of 91 conversations" in caplog.text
-    count = int(caplog.text.split("Packed into ")[1].split()[0])
+    count = int(caplog.text.split("Packed rows: ")[1].split(".")[0])
     seen = []
     for row in map(rows.__getitem__, range(count)):
         starts = np.flatnonzero(row.positions[: row.lengths] == 0)[1:]

@@ -17,6 +17,7 @@ from helpers import (
     wait_until,
 )
 
+from moe_jax.checkpoints.run_folder import RunFolder
 from moe_jax.training import train
 
 
@@ -87,6 +88,16 @@ def test_a_callback_gets_each_logged_step(corpus_folder, tmp_path):
         own = seen.pop(record["step"])
         assert (own["loss"], own["entropy/moe_layer_0"]) == (record["loss"], record["entropy"][0])
     assert not seen
+
+
+def test_a_callback_that_fails_loses_no_step(corpus_folder, tmp_path):
+    def fail(step, _):
+        if step == 3:
+            raise ConnectionError("the tracker is down")
+
+    with pytest.raises(ConnectionError, match="the tracker is down"):
+        train(TINY | {"data.path": corpus_folder}, tmp_path, on_metrics=fail)
+    assert 3 <= RunFolder(tmp_path).checkpoints.latest() < 6
 
 
 @pytest.mark.long

@@ -203,9 +203,9 @@ def test_another_programs_folder_is_left_alone(tmp_path, settings):
 
 
 def test_divergence_stops_the_run_with_a_good_checkpoint(tmp_path, settings, monkeypatch):
-    def failing_from_step_4(config, state, batch, optimizer):
+    def failing_from_step_4(config, state, batch, *others):
         tokens = jnp.where(state.step >= 3, 10**6, batch.tokens)  # These embed as NaN.
-        return train_step(config, state, batch._replace(tokens=tokens), optimizer)
+        return train_step(config, state, batch._replace(tokens=tokens), *others)
 
     monkeypatch.setattr(program, "train_step", failing_from_step_4)
     with pytest.raises(RunError, match=r"step 8: 5 steps in a row .* step 2 is intact"):

@@ -181,6 +181,13 @@ def test_a_base_that_has_changed_or_gone_is_refused(run, settings, tmp_path):
             use(tmp_path / "run")
 
 
+def test_a_long_conversation_is_profiled_whole(chatml_folder, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "z" * 300, "completion": "the mat"}))
+    found = moe_jax.profile(chatml_folder, tmp_path / "a.jsonl", tmp_path / "out", seq_len=400)
+    assert found.trace.tokens > 300
+    assert found.evaluation.overall.tokens == np.isfinite(found.trace.head(400).loss).sum() < 8
+
+
 def test_rows_are_shown_with_their_loss_mask(settings, command):
     flags = (f"--config.{name}={value}" for name, value in settings.items())
     shown = command("train", "--show_rows=1", *flags)

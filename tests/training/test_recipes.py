@@ -103,8 +103,9 @@ def test_a_step_moves_the_bias_towards_the_even_one():
     config = tiny_config(frozen | {"moe.bias_update": "quantile", "moe.bias_rate": 1})
     step = jax.jit(functools.partial(train_step, config))
     state = init_state(config)
+    batch = Batch(np.random.default_rng(0).integers(0, 256, (40, 17)), np.full(40, 16))
     spreads = []
     for _ in range(8):
-        state, totals, _ = step(state, BATCH)
+        state, totals, _ = step(state, batch)
         spreads.append(np.ptp(totals.routing.load))
-    assert spreads[-1] < spreads[0] / 2
+    assert spreads[-1] < spreads[0] / 3

@@ -40,7 +40,10 @@ def test_accumulation_weighs_every_token_alike():
 
 
 def test_the_balance_gradient_does_not_grow_with_the_number_of_microbatches():
-    repeated, strong = Batch(*(np.repeat(a[:2], 4, 0) for a in BATCH)), {"moe.balance_weight": 10}
+    repeated, strong = (
+        jax.tree.map(lambda a: np.repeat(a[:2], 4, 0), BATCH),
+        {"moe.balance_weight": 10},
+    )
     whole = raw_gradients(strong, repeated)
     assert_close(raw_gradients(strong | {"optimizer.microbatches": 4}, repeated), whole)
 

@@ -155,6 +155,8 @@ class Family:
     Attributes:
         architecture: its class in transformers.
         text_type: if its checkpoints are multimodal, the `model_type` of the text model alone.
+        keeps_wrapper: whether `AutoModelForCausalLM` loads such a checkpoint whole, in which case
+            an adapter's names have `language_model` in them.
         other_types: further values of `model_type` that mean this family.
         keys: for each of our fields, its key in `config.json`.
         fixed: our fields that have one value in the whole family.
@@ -171,6 +173,7 @@ class Family:
 
     architecture: str
     text_type: str | None = None
+    keeps_wrapper = False
     other_types: tuple[str, ...] = ()
     keys: Mapping[str, Key]
     fixed: Mapping[str, Value] = {}

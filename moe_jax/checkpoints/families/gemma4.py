@@ -108,6 +108,7 @@ class _Gemma4InLlamaCpp(Architecture):
 class Gemma4(Family):
     architecture = "Gemma4ForCausalLM"
     text_type = "gemma4_text"
+    keeps_wrapper = True
     keys: Mapping[str, Key] = {
         **family.size_keys(
             vocab=262144, width=2304, layers=30, heads=8, kv_heads=4, context=131072, eps=1e-6
