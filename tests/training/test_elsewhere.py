@@ -23,14 +23,14 @@ from moe_jax.training import train
 
 @pytest.fixture
 def bucket(tmp_path):
-    """An emulator's bucket `b`, and an environment that reaches only that emulator."""
+    """An emulator's bucket `ours`, and an environment that reaches only that emulator."""
     from gcp_storage_emulator.server import create_server
     from google.auth.credentials import AnonymousCredentials
     from google.cloud import storage
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    server = create_server("127.0.0.1", port, in_memory=True, default_bucket="b")
+    server = create_server("127.0.0.1", port, in_memory=True, default_bucket="ours")
     server.start()
     address = f"127.0.0.1:{port}"
     environment = {
@@ -44,7 +44,7 @@ def bucket(tmp_path):
     own = {k: v for k, v in os.environ.items() if k != "GOOGLE_APPLICATION_CREDENTIALS"}
     options = {"api_endpoint": f"http://{address}"}
     client = storage.Client("none", AnonymousCredentials(), client_options=options)
-    yield client.bucket("b"), own | environment
+    yield client.bucket("ours"), own | environment
     server.stop()
 
 
@@ -57,7 +57,7 @@ def test_a_killed_run_in_a_bucket_resumes_as_a_local_one_goes(bucket, corpus_fol
     settings = {"steps": 12, "checkpoint_every": 4, "keep_checkpoints": 2}
     train(TINY | settings | {"data.path": tmp_path / "text.txt"}, tmp_path / "local")
 
-    command = train_command("gs://b/run", settings | {"data.path": "gs://b/corpus"})
+    command = train_command("gs://ours/run", settings | {"data.path": "gs://ours/corpus"})
     process = start(command, env=environment, cwd=tmp_path)
     wait_until(lambda: list(files.list_blobs(prefix="run/checkpoints/8/")), process)
     process.kill()
@@ -74,11 +74,11 @@ def test_a_killed_run_in_a_bucket_resumes_as_a_local_one_goes(bucket, corpus_fol
     generate = [sys.executable, "-m", "moe_jax", "generate", "--prompt=the", "--temperature=0"]
     ours, local = (
         run([*generate, f"--model={own}"], env=environment)
-        for own in ("gs://b/run", tmp_path / "local")
+        for own in ("gs://ours/run", tmp_path / "local")
     )
     assert (ours.returncode, ours.stdout) == (0, local.stdout), ours.stderr
-    refused = run(train_command("gs://b/corpus", {}), env=environment)
-    assert "gs://b/corpus is no run folder but has text.txt" in refused.stderr
+    refused = run(train_command("gs://ours/corpus", {}), env=environment)
+    assert "gs://ours/corpus is no run folder but has text.txt" in refused.stderr
 
 
 def test_a_callback_gets_each_logged_step(corpus_folder, tmp_path):

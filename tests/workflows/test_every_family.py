@@ -51,7 +51,7 @@ def test_the_commands(family, folder, corpus_folder, tmp_path, succeeds):
     assert found.tokens == expected[0, len(prompt) :].tolist()
 
     plan = json.loads(succeeds("plan", model, "--json"))
-    assert plan["total_params"] == their_model(folder).num_parameters()
+    assert plan["total_params"] == their_model(folder).num_parameters(only_trainable=True)
     loss = json.loads(succeeds("evaluate", model, *text, "--json"))["loss"]
     succeeds("profile", model, *text, f"--out={tmp_path / 'profile'}")
     succeeds("compress", model, *text, "--keep_experts=9", f"--out={tmp_path / 'small'}")
