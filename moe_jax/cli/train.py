@@ -95,7 +95,8 @@ def main(argv: list[str]) -> int:
 def _train(fields: Fields, workdir: str, project: str | None) -> int:
     from moe_jax.training.allocator import keep_freed_memory
 
-    keep_freed_memory()
+    if fields.get("finetune.train") != "lora":  # Its steps are long, and its memory is tight.
+        keep_freed_memory()
     from moe_jax.training import train  # Slow, so only once the flags are known to be good.
     from moe_jax.training.trackers import weights_and_biases
 

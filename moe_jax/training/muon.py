@@ -28,7 +28,7 @@ def _orthogonalised(matrices: jax.Array, steps: int, backend: str) -> jax.Array:
     if is_small and uses_cpu_inference_kernels(backend, matrices.dtype):
         from moe_jax.kernels.cpu.newton_schulz import orthogonalise  # Numba is slow to import.
 
-        return orthogonalise(matrices, np.float32([_COEFFICIENTS] * steps))
+        return orthogonalise(matrices, np.array([_COEFFICIENTS] * steps, np.float32))
     rule = optax.contrib.scale_by_muon(
         _COEFFICIENTS,
         steps,

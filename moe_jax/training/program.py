@@ -64,7 +64,8 @@ def _first_state(
     config: Config, own: OwnParts, source: Transformer | None, seed: jax.Array
 ) -> TrainState:
     if config.finetune.is_lora:
-        return init_state(config, new_adapters(config, seed), own.optimizer)
+        adapters = new_adapters(config, seed) if source is None else source
+        return init_state(config, adapters, own.optimizer)
     if own.model is None:
         return init_state(config, new_model(config, source, seed), own.optimizer)
     # A copy, since the first step consumes the state and the caller keeps its model.
@@ -159,7 +160,9 @@ class Program:
         """A new state, random or from the source. Each device makes or reads only its part."""
         source = self._source
         model = None
-        if source and not self.base:
+        if self.base:  # Drawn one by one, since hundreds of draws in one program compile slowly.
+            model = new_adapters(self._config, self._knobs["seed"])
+        elif source:
             model = source.read(
                 planned(source, None, self._mesh, self._config.mesh.shard_over_data)
             )

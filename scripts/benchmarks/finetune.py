@@ -18,7 +18,6 @@ from moe_jax.data.examples import examples_of
 from moe_jax.inference.evaluation import evaluate
 from moe_jax.inference.generator import Generator
 from moe_jax.parallel.mesh import make_mesh
-from moe_jax.training.allocator import keep_freed_memory
 from moe_jax.training.program import Program
 from moe_jax.training.start import settle
 
@@ -148,7 +147,6 @@ def peft_step(dtype, tokens):
 
 def speed(folder):
     """PEFT is in float32, which a CPU without bfloat16 instructions multiplies far faster."""
-    keep_freed_memory()
     ours, tokens = our_step(LORA | {"data.path": write_records(folder, records(20))})
     seconds = interleaved({"moe-jax": ours, "PEFT": peft_step("float32", tokens)})
     row = table("Tokens a second, at 512 a step", *seconds)
