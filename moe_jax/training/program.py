@@ -161,7 +161,7 @@ class Program:
         source = self._source
         model = None
         if self.base:  # Drawn one by one, since hundreds of draws in one program compile slowly.
-            model = new_adapters(self._config, self._knobs["seed"])
+            model = new_adapters(self._config, np.int32(self._knobs["seed"]))
         elif source:
             model = source.read(
                 planned(source, None, self._mesh, self._config.mesh.shard_over_data)

@@ -51,7 +51,9 @@ def test_the_commands(family, folder, corpus_folder, tmp_path, succeeds):
     assert found.tokens == expected[0, len(prompt) :].tolist()
 
     plan = json.loads(succeeds("plan", model, "--json"))
-    assert plan["total_params"] == their_model(folder).num_parameters(only_trainable=True)
+    # ERNIE has its selection bias among its parameters, where other families have a buffer.
+    theirs = their_model(folder).named_parameters()
+    assert plan["total_params"] == sum(own.numel() for name, own in theirs if "e_score" not in name)
     loss = json.loads(succeeds("evaluate", model, *text, "--json"))["loss"]
     succeeds("profile", model, *text, f"--out={tmp_path / 'profile'}")
     succeeds("compress", model, *text, "--keep_experts=9", f"--out={tmp_path / 'small'}")
